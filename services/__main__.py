@@ -1,0 +1,3 @@
+from fourstroke.cli.main import main
+
+main()

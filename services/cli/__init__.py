@@ -1,0 +1,1 @@
+"""The `fourstroke` commands, and the supervisor behind `serve`."""

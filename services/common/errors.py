@@ -1,0 +1,5 @@
+"""The error that ends a command with one message and no traceback."""
+
+
+class StartupError(Exception):
+    """Something that the operator can mend. The message names the cause and, if it can, the cure."""

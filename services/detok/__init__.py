@@ -1,0 +1,1 @@
+"""Turns token logs into text, reasoning and tool calls."""

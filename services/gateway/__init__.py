@@ -1,0 +1,1 @@
+"""HTTP in, rendered requests out: the wire formats, chat rendering and admission."""

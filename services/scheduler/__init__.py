@@ -1,0 +1,1 @@
+"""Decides which token rows run in each step, and in which cache blocks."""

@@ -1,0 +1,1 @@
+"""Runs the model: the only service that imports torch."""
