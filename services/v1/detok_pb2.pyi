@@ -8,6 +8,7 @@ from fourstroke.v1 import request_pb2 as _request_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -18,6 +19,53 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _Thinking:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ThinkingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Thinking.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    THINKING_UNSPECIFIED: _Thinking.ValueType  # 0
+    """No reasoning: <think> and </think> are ordinary text."""
+    THINKING_OPEN: _Thinking.ValueType  # 1
+    """The prompt ends inside <think>, so the output starts as reasoning."""
+    THINKING_OPTIONAL: _Thinking.ValueType  # 2
+    """The output is reasoning if the model begins it with <think>, as Qwen3 does."""
+
+class Thinking(_Thinking, metaclass=_ThinkingEnumTypeWrapper):
+    """Where the rendered prompt leaves the model."""
+
+THINKING_UNSPECIFIED: Thinking.ValueType  # 0
+"""No reasoning: <think> and </think> are ordinary text."""
+THINKING_OPEN: Thinking.ValueType  # 1
+"""The prompt ends inside <think>, so the output starts as reasoning."""
+THINKING_OPTIONAL: Thinking.ValueType  # 2
+"""The output is reasoning if the model begins it with <think>, as Qwen3 does."""
+Global___Thinking: _TypeAlias = Thinking  # noqa: Y015
+
+class _CallFormat:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _CallFormatEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CallFormat.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    CALL_FORMAT_UNSPECIFIED: _CallFormat.ValueType  # 0
+    """Nothing is a call: no tool is offered, or tool_choice is none."""
+    CALL_FORMAT_TAGS: _CallFormat.ValueType  # 1
+    """<tool_call>NAME<arg_key>K</arg_key><arg_value>V</arg_value></tool_call>"""
+    CALL_FORMAT_JSON: _CallFormat.ValueType  # 2
+    """<tool_call>{"name": NAME, "arguments": {K: V}}</tool_call>"""
+
+class CallFormat(_CallFormat, metaclass=_CallFormatEnumTypeWrapper): ...
+
+CALL_FORMAT_UNSPECIFIED: CallFormat.ValueType  # 0
+"""Nothing is a call: no tool is offered, or tool_choice is none."""
+CALL_FORMAT_TAGS: CallFormat.ValueType  # 1
+"""<tool_call>NAME<arg_key>K</arg_key><arg_value>V</arg_value></tool_call>"""
+CALL_FORMAT_JSON: CallFormat.ValueType  # 2
+"""<tool_call>{"name": NAME, "arguments": {K: V}}</tool_call>"""
+Global___CallFormat: _TypeAlias = CallFormat  # noqa: Y015
 
 @_typing.final
 class DecodeRequest(_message.Message):
@@ -82,18 +130,50 @@ class Decoding(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ToolSchemasEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     CONTEXT_FIELD_NUMBER: _builtins.int
     STOP_FIELD_NUMBER: _builtins.int
     INCLUDE_STOP_STRING_FIELD_NUMBER: _builtins.int
     KEEP_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    THINKING_FIELD_NUMBER: _builtins.int
+    CALL_FORMAT_FIELD_NUMBER: _builtins.int
+    TOOL_SCHEMAS_FIELD_NUMBER: _builtins.int
+    SINGLE_CALL_FIELD_NUMBER: _builtins.int
     include_stop_string: _builtins.bool
     keep_special_tokens: _builtins.bool
+    thinking: Global___Thinking.ValueType
+    call_format: Global___CallFormat.ValueType
+    single_call: _builtins.bool
+    """parallel_tool_calls=false: the turn ends, with FINISH_END_TOKEN, where a second call would open."""
     @_builtins.property
     def context(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt's last few tokens, if the text continues them."""
 
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def tool_schemas(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Each offered tool's parameters, as a JSON Schema in JSON. They type the values of CALL_FORMAT_TAGS."""
+
     def __init__(
         self,
         *,
@@ -101,10 +181,14 @@ class Decoding(_message.Message):
         stop: _abc.Iterable[_builtins.str] | None = ...,
         include_stop_string: _builtins.bool = ...,
         keep_special_tokens: _builtins.bool = ...,
+        thinking: Global___Thinking.ValueType = ...,
+        call_format: Global___CallFormat.ValueType = ...,
+        tool_schemas: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        single_call: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "include_stop_string", b"include_stop_string", "keep_special_tokens", b"keep_special_tokens", "stop", b"stop"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_format", b"call_format", "context", b"context", "include_stop_string", b"include_stop_string", "keep_special_tokens", b"keep_special_tokens", "single_call", b"single_call", "stop", b"stop", "thinking", b"thinking", "tool_schemas", b"tool_schemas"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -143,8 +227,11 @@ class Delta(_message.Message):
     PROGRESS_FIELD_NUMBER: _builtins.int
     PIECES_FIELD_NUMBER: _builtins.int
     STOP_STRING_FIELD_NUMBER: _builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: _builtins.int
     stop_string: _builtins.str
     """With FINISH_STOP_STRING."""
+    reasoning_tokens: _builtins.int
+    """To be added up over a request's deltas; <think> and </think> count."""
     @_builtins.property
     def progress(self) -> _request_pb2.Progress:
         """The tokens behind this delta. A stop string cuts the log after the token that completed it."""
@@ -159,10 +246,11 @@ class Delta(_message.Message):
         progress: _request_pb2.Progress | None = ...,
         pieces: _abc.Iterable[Global___Piece] | None = ...,
         stop_string: _builtins.str = ...,
+        reasoning_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pieces", b"pieces", "progress", b"progress", "stop_string", b"stop_string"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pieces", b"pieces", "progress", b"progress", "reasoning_tokens", b"reasoning_tokens", "stop_string", b"stop_string"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -176,12 +264,17 @@ class Piece(_message.Message):
     REASONING_FIELD_NUMBER: _builtins.int
     CALL_NAME_FIELD_NUMBER: _builtins.int
     CALL_ARGUMENTS_FIELD_NUMBER: _builtins.int
+    CALL_END_FIELD_NUMBER: _builtins.int
     content: _builtins.str
     reasoning: _builtins.str
     call_name: _builtins.str
     """Opens the next tool call."""
     call_arguments: _builtins.str
     """A fragment of the open call's JSON object."""
+    call_end: _builtins.bool
+    """The open call is complete; its fragments join into "{}" at least. A call that never gets this was
+    cut short: it is the last piece of the message, and its fragments do not join into valid JSON.
+    """
     def __init__(
         self,
         *,
@@ -189,12 +282,13 @@ class Piece(_message.Message):
         reasoning: _builtins.str = ...,
         call_name: _builtins.str = ...,
         call_arguments: _builtins.str = ...,
+        call_end: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["call_arguments", b"call_arguments", "call_name", b"call_name", "content", b"content", "kind", b"kind", "reasoning", b"reasoning"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["call_arguments", b"call_arguments", "call_end", b"call_end", "call_name", b"call_name", "content", b"content", "kind", b"kind", "reasoning", b"reasoning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_arguments", b"call_arguments", "call_name", b"call_name", "content", b"content", "kind", b"kind", "reasoning", b"reasoning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_arguments", b"call_arguments", "call_end", b"call_end", "call_name", b"call_name", "content", b"content", "kind", b"kind", "reasoning", b"reasoning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["content", "reasoning", "call_name", "call_arguments"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["content", "reasoning", "call_name", "call_arguments", "call_end"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
