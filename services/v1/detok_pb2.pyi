@@ -158,12 +158,15 @@ class Decoding(_message.Message):
     CALL_FORMAT_FIELD_NUMBER: _builtins.int
     TOOL_SCHEMAS_FIELD_NUMBER: _builtins.int
     SINGLE_CALL_FIELD_NUMBER: _builtins.int
+    MIN_TOKENS_FIELD_NUMBER: _builtins.int
     include_stop_string: _builtins.bool
     keep_special_tokens: _builtins.bool
     thinking: Global___Thinking.ValueType
     call_format: Global___CallFormat.ValueType
     single_call: _builtins.bool
     """parallel_tool_calls=false: the turn ends, with FINISH_END_TOKEN, where a second call would open."""
+    min_tokens: _builtins.int
+    """As in vLLM, a stop string that these first tokens complete is ordinary text."""
     @_builtins.property
     def context(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt's last few tokens, if the text continues them."""
@@ -185,10 +188,11 @@ class Decoding(_message.Message):
         call_format: Global___CallFormat.ValueType = ...,
         tool_schemas: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         single_call: _builtins.bool = ...,
+        min_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_format", b"call_format", "context", b"context", "include_stop_string", b"include_stop_string", "keep_special_tokens", b"keep_special_tokens", "single_call", b"single_call", "stop", b"stop", "thinking", b"thinking", "tool_schemas", b"tool_schemas"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_format", b"call_format", "context", b"context", "include_stop_string", b"include_stop_string", "keep_special_tokens", b"keep_special_tokens", "min_tokens", b"min_tokens", "single_call", b"single_call", "stop", b"stop", "thinking", b"thinking", "tool_schemas", b"tool_schemas"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
