@@ -84,7 +84,7 @@ def add_flags(parser: argparse.ArgumentParser, fields: Iterable[dataclasses.Fiel
     for field in fields:
         parse, help_text = field.metadata["parse"], field.metadata["help"].replace("%", "%%")
         if field.default not in (None, ()):
-            shown = ",".join(field.default) if parse is several else field.default
+            shown = ",".join(field.default) if isinstance(field.default, tuple) else field.default
             help_text += f" (default: {shown})"
         style: dict[str, Any] = {"metavar": field.name.rpartition("_")[2].upper()}
         if parse is switch:

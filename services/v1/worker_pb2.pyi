@@ -128,7 +128,7 @@ class Batch(_message.Message):
     def new_blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def copy_sources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Whole blocks are copied, in this order, before any row runs."""
+        """Whole blocks are copied before any row runs. No block is both a source and a target."""
 
     @_builtins.property
     def copy_targets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...

@@ -1,0 +1,1 @@
+"""Sets of kernels. Each implements `interface.Kernels`; `reference` is the specification."""

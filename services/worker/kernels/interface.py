@@ -1,0 +1,176 @@
+"""The operations that a model is written in.
+
+A set of kernels turns weights into operators. `A` is the set's own array type, which the model only
+passes on and slices by column. Activations are [rows, width], in whatever precision the set likes.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fourstroke.worker.kernels.formats import Formats
+from fourstroke.worker.models.config import AttentionConfig, ExpertsConfig, IndexerConfig
+from fourstroke.worker.weights import ExpertReader, MlpWeights, Weight
+
+
+class Array(Protocol):
+    """What torch's tensors and NumPy's arrays have in common, and all that a model may rely on."""
+
+    def __getitem__(self, index: Any, /) -> Any: ...
+
+    def __setitem__(self, index: Any, value: Any, /) -> None: ...
+
+    def __iter__(self) -> Iterator[Any]: ...
+
+
+A = TypeVar("A", bound=Array)
+
+
+class Span(NamedTuple):
+    """Consecutive rows that hold consecutive positions of one request."""
+
+    first_row: int
+    rows: int
+    first_position: int
+    slot: int  # the request's row of `block_tables`
+
+
+@dataclass(frozen=True)
+class Rows(Generic[A]):
+    """The token rows of one step. A row outside every span is padding: its position is -1."""
+
+    tokens: A  # [rows] int32
+    positions: A  # [rows] int32
+    slots: A  # [rows] int32
+    block_tables: A  # [slots, blocks] int32; entries past a request's length are junk
+    spans: Sequence[Span]
+    longest: int  # no row sees more tokens than this
+
+
+@dataclass(frozen=True)
+class Draws:
+    """How each row of logits is sampled. All are [rows], and zero switches a limit off."""
+
+    temperature: NDArray[np.float32]
+    top_k: NDArray[np.int32]
+    top_p: NDArray[np.float32]
+    min_p: NDArray[np.float32]
+    keys: NDArray[np.uint32]  # [rows, 2], made from the request's seed and choice
+    positions: NDArray[np.int32]  # of the token being drawn
+
+
+class Vocabulary(ABC, Generic[A]):
+    """A [vocabulary, hidden] matrix, as an embedding or an output head, or as both."""
+
+    @abstractmethod
+    def embed(self, tokens: A) -> A: ...
+
+    @abstractmethod
+    def logits(self, hidden: A) -> Tensor:
+        """[rows, vocabulary] float32."""
+
+
+class Norm(ABC, Generic[A]):
+    @abstractmethod
+    def __call__(self, x: A) -> A:
+        """RMS norm."""
+
+    @abstractmethod
+    def add(self, x: A, residual: A) -> A:
+        """Add `x` to `residual` in place, and return the norm of the sum."""
+
+
+class Indexer(ABC, Generic[A]):
+    @abstractmethod
+    def store(self, keys: A, turns: A, cache: A, rows: Rows[A]) -> None:
+        """Layer-normalise, rotate, quantise and cache keys [rows, dim]."""
+
+    @abstractmethod
+    def select(self, queries: A, weights: A, turns: A, cache: A, rows: Rows[A]) -> A:
+        """The best positions for queries [rows, heads * dim] with head weights [rows, heads].
+
+        Returns [rows, top_k] int32 positions within the request, ascending; -1 pads a short history.
+        Among equal scores the earlier position wins.
+        """
+
+
+class Attention(ABC, Generic[A]):
+    @abstractmethod
+    def store(self, latents: A, turns: A, cache: A, rows: Rows[A]) -> None:
+        """Normalise, rotate and cache latents [rows, latent_rank + rope_dim]."""
+
+    @abstractmethod
+    def attend(self, queries: A, picks: A | None, turns: A, cache: A, rows: Rows[A]) -> A:
+        """Unrotated queries [rows, heads * (nope_dim + rope_dim)] to values [rows, heads * value_dim].
+
+        A row sees its first min(position + 1, top_k) picks or, without picks, its whole history.
+        A padding row gives zeros.
+        """
+
+
+class Kernels(ABC, Generic[A]):
+    device = torch.device("cpu")
+
+    def __init__(self, formats: Formats, score_budget: int) -> None:
+        self.formats = formats
+        self.score_budget = score_budget  # bytes of indexer scores held at once
+
+    @abstractmethod
+    def describe(self) -> str:
+        """What was chosen, for the log."""
+
+    @abstractmethod
+    def array(self, host: NDArray[Any]) -> A:
+        """Integers as they are; floats in the precision of activations."""
+
+    @abstractmethod
+    def latent_cache(self, config: AttentionConfig, layers: int, blocks: int) -> A:
+        """[layers, blocks, ...]. A slot that was never stored to may hold anything, NaN too."""
+
+    @abstractmethod
+    def index_cache(self, config: IndexerConfig, layers: int, blocks: int) -> A:
+        """[layers, blocks, ...], under the same block numbers as the latent cache."""
+
+    @abstractmethod
+    def vocabulary(self, weight: Weight) -> Vocabulary[A]: ...
+
+    @abstractmethod
+    def linear(self, weight: Weight, bias: Tensor | None = None) -> Callable[[A], A]: ...
+
+    @abstractmethod
+    def norm(self, weight: Tensor, eps: float) -> Norm[A]: ...
+
+    @abstractmethod
+    def rotary(self, frequencies: Tensor, gain: float) -> Callable[[A], A]:
+        """Positions to `turns`: [rows, 2, pairs] float32 cosines and sines, times `gain`."""
+
+    @abstractmethod
+    def indexer(self, config: IndexerConfig, norm_weight: Tensor, norm_bias: Tensor) -> Indexer[A]: ...
+
+    @abstractmethod
+    def attention(self, config: AttentionConfig, norm_weight: Tensor, eps: float, up: Weight) -> Attention[A]:
+        """`up` holds, for each head, nope_dim rows that make keys and then value_dim that make values."""
+
+    @abstractmethod
+    def mlp(self, weights: MlpWeights) -> Callable[[A], A]: ...
+
+    @abstractmethod
+    def experts(
+        self,
+        config: ExpertsConfig,
+        gate: Weight,
+        bias: Tensor,
+        routed: ExpertReader,
+        shared: MlpWeights | None,
+    ) -> Callable[[A], A]:
+        """Routing, the chosen experts and the shared one. Among equal scores the lower expert wins."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        """One token per row, as `reference.sampling` defines it."""

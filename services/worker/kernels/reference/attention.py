@@ -1,0 +1,73 @@
+"""Absorbed latent attention: queries move into the latent space, so the cache is never expanded."""
+
+import torch
+from torch import Tensor
+
+from fourstroke.worker.kernels.formats import FP8_GROUP, LATENT_SCALE_FLOOR, PackedLatent
+from fourstroke.worker.kernels.interface import Attention, Norm, Rows
+from fourstroke.worker.kernels.reference import basics
+from fourstroke.worker.models.config import AttentionConfig
+
+
+class ReferenceAttention(Attention[Tensor]):
+    def __init__(self, config: AttentionConfig, norm: Norm[Tensor], up: Tensor, budget: int) -> None:
+        self.config = config
+        self.norm = norm
+        self.key_up, self.value_up = up.unflatten(0, (config.heads, -1)).split(
+            [config.nope_dim, config.value_dim], 1
+        )
+        self.budget = budget
+
+    def store(self, latents: Tensor, turns: Tensor, cache: Tensor, rows: Rows[Tensor]) -> None:
+        config = self.config
+        latent = self.norm(latents[:, : config.latent_rank].float())
+        rope_key = basics.rotate(latents[:, None, config.latent_rank :], turns, config.interleaved)[:, 0]
+        if cache.dtype == torch.uint8:
+            basics.write_pages(cache, pack_latents(latent, rope_key, config), rows)
+        else:
+            basics.write_pages(cache, torch.cat([latent, rope_key], dim=1).to(cache.dtype), rows)
+
+    def attend(
+        self, queries: Tensor, picks: Tensor | None, turns: Tensor, cache: Tensor, rows: Rows[Tensor]
+    ) -> Tensor:
+        config = self.config
+        nope, rope = queries.unflatten(1, (config.heads, -1)).split([config.nope_dim, config.rope_dim], dim=2)
+        absorbed = torch.einsum("rhn,hnl->rhl", nope, self.key_up)
+        wide = torch.cat([absorbed.float(), basics.rotate(rope, turns, config.interleaved)], dim=2)
+
+        mixed = torch.zeros_like(absorbed)
+        for span in rows.spans:
+            history = torch.arange(span.first_position + span.rows)
+            seen = len(history) if picks is None else picks.shape[1]
+            row_bytes = 4 * seen * (3 * config.heads + (0 if picks is None else 2 * wide.shape[2]))
+            for chunk in basics.chunks(span, row_bytes, self.budget):
+                unseen = torch.arange(seen) > rows.positions[chunk, None]
+                # Padding is replaced by a position that exists, because NaN survives a weight of zero.
+                positions = history if picks is None else picks[chunk].masked_fill(unseen, 0)
+                entries = basics.read_pages(cache, rows.block_tables[span.slot], positions)
+                keys = unpack_latents(entries, config) if cache.dtype == torch.uint8 else entries.float()
+                scores = (wide[chunk] @ keys.mT * config.softmax_scale).masked_fill(
+                    unseen[:, None], -torch.inf
+                )
+                mixed[chunk] = scores.softmax(dim=2) @ keys[..., : config.latent_rank]
+        return torch.einsum("rhl,hvl->rhv", mixed, self.value_up).flatten(1)
+
+
+def pack_latents(latent: Tensor, rope_key: Tensor, config: AttentionConfig) -> Tensor:
+    layout = PackedLatent.of(config)
+    groups = [basics.quantise(group, LATENT_SCALE_FLOOR) for group in latent.split(FP8_GROUP, dim=1)]
+    packed = torch.zeros(len(latent), layout.size, dtype=torch.uint8)
+    packed[:, : config.latent_rank] = torch.cat([basics.as_bytes(codes) for codes, _ in groups], dim=1)
+    packed[:, layout.scales : layout.rope] = torch.cat([basics.as_bytes(scale) for _, scale in groups], dim=1)
+    packed[:, layout.rope : layout.rope + 2 * config.rope_dim] = basics.as_bytes(rope_key.bfloat16())
+    return packed
+
+
+def unpack_latents(packed: Tensor, config: AttentionConfig) -> Tensor:
+    layout = PackedLatent.of(config)
+    codes = basics.from_bytes(packed[..., : config.latent_rank], torch.float8_e4m3fn)
+    scales = basics.from_bytes(packed[..., layout.scales : layout.rope], torch.float32)
+    rope_key = basics.from_bytes(packed[..., layout.rope : layout.rope + 2 * config.rope_dim], torch.bfloat16)
+    return torch.cat(
+        [codes * scales.repeat_interleave(FP8_GROUP, -1)[..., : config.latent_rank], rope_key], -1
+    )

@@ -1,0 +1,52 @@
+"""Sampling as a race: each token waits a random time, and the best weight / wait wins.
+
+The waits are a hash of (keys, position, token), so a draw needs no generator state and repeats
+after a restart, in any batch and under any set of kernels.
+"""
+
+import torch
+from torch import Tensor
+
+from fourstroke.worker.kernels.interface import Draws
+
+WORD = 0xFFFFFFFF
+MIX_FIRST, MIX_SECOND = 0x85EBCA6B, 0xC2B2AE35  # the finaliser of MurmurHash3
+BELOW_ONE = 1 - 2**-24
+
+
+def sample(logits: Tensor, draws: Draws) -> Tensor:
+    tokens = logits.argmax(dim=1)
+    for row in draws.temperature.nonzero()[0].tolist():
+        weights = ((logits[row] - logits[row].max()) / float(draws.temperature[row])).exp()
+        weights = truncate(weights, float(draws.min_p[row]), int(draws.top_k[row]), float(draws.top_p[row]))
+        first_key, second_key = draws.keys[row].tolist()
+        tokens[row] = (
+            weights / waits(first_key, second_key, int(draws.positions[row]), len(weights))
+        ).argmax()
+    return tokens
+
+
+def truncate(weights: Tensor, min_p: float, top_k: int, top_p: float) -> Tensor:
+    """Zero the tokens that the limits bar, in this order. Equal weights stand or fall together."""
+    weights = weights * (weights >= min_p)
+    if 0 < top_k < len(weights):
+        weights = weights * (weights >= weights.topk(top_k).values[-1])
+    if 0 < top_p < 1:
+        ranked = weights.sort(descending=True).values
+        mass = ranked.double().cumsum(0)
+        weights = weights * (weights >= ranked[torch.searchsorted(mass, mass[-1] * top_p)])
+    return weights
+
+
+def waits(first_key: int, second_key: int, position: int, vocabulary: int) -> Tensor:
+    """Exponentially distributed. Small waits decide the race, so they get all 32 bits of the hash."""
+    where = _mix(torch.tensor(position))
+    noise = _mix(_mix(torch.arange(vocabulary) ^ _mix(where ^ first_key)) + _mix(where + second_key))
+    return -torch.log1p(-((noise.float() + 0.5) * 2**-32).clamp(max=BELOW_ONE))
+
+
+def _mix(words: Tensor) -> Tensor:
+    words = words & WORD
+    words = (words ^ words >> 16) * MIX_FIRST & WORD
+    words = (words ^ words >> 13) * MIX_SECOND & WORD
+    return words ^ words >> 16

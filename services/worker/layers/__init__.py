@@ -1,0 +1,1 @@
+"""The parts of a decoder layer, written once against `kernels.interface`."""

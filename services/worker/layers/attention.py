@@ -1,0 +1,73 @@
+"""Latent attention over the positions that an indexer picks."""
+
+from typing import Generic, NamedTuple
+
+import torch
+
+from fourstroke.worker.kernels.interface import A, Kernels, Rows
+from fourstroke.worker.models.config import IndexerConfig, ModelConfig
+from fourstroke.worker.weights import Weights
+
+
+class LayerCache(NamedTuple, Generic[A]):
+    latents: A
+    index_keys: A | None  # only where the layer owns an indexer
+
+
+class IndexerLayer(Generic[A]):
+    def __init__(self, config: IndexerConfig, weights: Weights, prefix: str, kernels: Kernels[A]) -> None:
+        self.top_k = config.top_k
+        self.to_queries = kernels.linear(weights.matrix(f"{prefix}.wq_b"))
+        self.to_keys = kernels.linear(weights.matrix(f"{prefix}.wk"))
+        self.to_head_weights = kernels.linear(weights.matrix(f"{prefix}.weights_proj"))
+        self.indexer = kernels.indexer(
+            config, weights.vector(f"{prefix}.k_norm.weight"), weights.vector(f"{prefix}.k_norm.bias")
+        )
+
+    def __call__(self, x: A, query_latents: A, turns: A, cache: A, rows: Rows[A]) -> A | None:
+        self.indexer.store(self.to_keys(x), turns, cache, rows)
+        if rows.longest <= self.top_k:
+            return None  # every position would be picked
+        return self.indexer.select(
+            self.to_queries(query_latents), self.to_head_weights(x), turns, cache, rows
+        )
+
+
+class AttentionLayer(Generic[A]):
+    def __init__(self, config: ModelConfig, layer: int, weights: Weights, kernels: Kernels[A]) -> None:
+        prefix, dims = f"model.layers.{layer}.self_attn", config.attention
+        query_down, latent_down = f"{prefix}.q_a_proj", f"{prefix}.kv_a_proj_with_mqa"
+        down_bias = out_bias = None
+        if dims.has_bias:
+            down_bias = torch.cat(
+                [weights.vector(f"{query_down}.bias"), weights.vector(f"{latent_down}.bias")]
+            )
+            out_bias = weights.vector(f"{prefix}.o_proj.bias")
+
+        self.query_rank = dims.query_rank
+        self.down = kernels.linear(weights.matrix(query_down).above(weights.matrix(latent_down)), down_bias)
+        self.query_norm = kernels.norm(weights.vector(f"{prefix}.q_a_layernorm.weight"), config.norm_eps)
+        self.to_queries = kernels.linear(weights.matrix(f"{prefix}.q_b_proj"))
+        self.attention = kernels.attention(
+            dims,
+            weights.vector(f"{prefix}.kv_a_layernorm.weight"),
+            config.norm_eps,
+            weights.matrix(f"{prefix}.kv_b_proj"),
+        )
+        self.out = kernels.linear(weights.matrix(f"{prefix}.o_proj"), out_bias)
+        self.indexer = None
+        if config.indexer and config.owns_indexer[layer]:
+            self.indexer = IndexerLayer(config.indexer, weights, f"{prefix}.indexer", kernels)
+
+    def __call__(
+        self, x: A, picks: A | None, turns: A, cache: LayerCache[A], rows: Rows[A]
+    ) -> tuple[A, A | None]:
+        """Only a layer with an indexer replaces `picks`."""
+        down = self.down(x)
+        query_latents = self.query_norm(down[:, : self.query_rank])
+        self.attention.store(down[:, self.query_rank :], turns, cache.latents, rows)
+        if self.indexer is not None:
+            assert cache.index_keys is not None
+            picks = self.indexer(x, query_latents, turns, cache.index_keys, rows)
+        values = self.attention.attend(self.to_queries(query_latents), picks, turns, cache.latents, rows)
+        return self.out(values), picks

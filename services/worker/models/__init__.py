@@ -1,0 +1,39 @@
+"""The registry of architectures. Importing it loads no torch."""
+
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from fourstroke.worker.models.config import ModelConfig, UnsupportedCheckpoint, read_glm_config
+from fourstroke.worker.models.tensors import Shapes, glm_tensors
+
+if TYPE_CHECKING:
+    from fourstroke.worker.models.glm import GlmModel
+
+
+@dataclass(frozen=True)
+class Architecture:
+    read_config: Callable[[Mapping[str, Any]], ModelConfig]
+    tensors: Callable[[ModelConfig], Shapes]
+    model_path: str
+
+    def model_class(self) -> "type[GlmModel[Any]]":
+        model_class: type[GlmModel[Any]] = pkgutil.resolve_name(self.model_path)
+        return model_class
+
+
+ARCHITECTURES = {
+    "GlmMoeDsaForCausalLM": Architecture(read_glm_config, glm_tensors, f"{__name__}.glm:GlmModel"),
+}
+
+
+def find_architecture(raw_config: Mapping[str, Any]) -> Architecture:
+    names = raw_config.get("architectures") or []
+    for name in names:
+        if name in ARCHITECTURES:
+            return ARCHITECTURES[name]
+    raise UnsupportedCheckpoint(
+        f"Unsupported architecture: config.json names {', '.join(map(str, names)) or 'none'}, "
+        f"and fourstroke runs {', '.join(ARCHITECTURES)}."
+    )

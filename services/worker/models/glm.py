@@ -1,0 +1,49 @@
+"""GlmMoeDsaForCausalLM."""
+
+from typing import Generic
+
+from fourstroke.worker.cache import PagedCache
+from fourstroke.worker.kernels.interface import A, Kernels, Rows
+from fourstroke.worker.layers.attention import AttentionLayer
+from fourstroke.worker.layers.mlp import feed_forward
+from fourstroke.worker.layers.rope import rotary_frequencies
+from fourstroke.worker.models.config import ModelConfig
+from fourstroke.worker.weights import Weights
+
+
+class DecoderLayer(Generic[A]):
+    def __init__(self, config: ModelConfig, layer: int, weights: Weights, kernels: Kernels[A]) -> None:
+        prefix = f"model.layers.{layer}"
+        self.attention_norm = kernels.norm(
+            weights.vector(f"{prefix}.input_layernorm.weight"), config.norm_eps
+        )
+        self.attention = AttentionLayer(config, layer, weights, kernels)
+        self.mlp_norm = kernels.norm(
+            weights.vector(f"{prefix}.post_attention_layernorm.weight"), config.norm_eps
+        )
+        self.mlp = feed_forward(config, layer, weights, kernels)
+
+
+class GlmModel(Generic[A]):
+    def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels[A]) -> None:
+        self.config = config
+        self.kernels = kernels
+        self.embedding = kernels.vocabulary(weights.matrix("model.embed_tokens"))
+        self.rotary = kernels.rotary(*rotary_frequencies(config.rope, config.attention.rope_dim))
+        self.layers = [DecoderLayer(config, layer, weights, kernels) for layer in range(config.layers)]
+        self.norm = kernels.norm(weights.vector("model.norm.weight"), config.norm_eps)
+        self.head = (
+            self.embedding if config.tied_embeddings else kernels.vocabulary(weights.matrix("lm_head"))
+        )
+
+    def forward(self, rows: Rows[A], cache: PagedCache[A]) -> A:
+        """Fill the cache for `rows`, and return their final hidden states, ready for `head`."""
+        turns = self.rotary(rows.positions)
+        residual = self.embedding.embed(rows.tokens)
+        x = picks = None
+        for layer, layer_cache in zip(self.layers, cache.layers, strict=True):
+            x = layer.attention_norm(residual) if x is None else layer.attention_norm.add(x, residual)
+            x, picks = layer.attention(x, picks, turns, layer_cache, rows)
+            x = layer.mlp(layer.mlp_norm.add(x, residual))
+        assert x is not None
+        return self.norm.add(x, residual)

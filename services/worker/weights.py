@@ -1,0 +1,51 @@
+"""Weights as a checkpoint stores them, before a set of kernels gives them its own layout."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A matrix, [out, in]: plain values, or E4M3 codes with one float32 scale for each block."""
+
+    values: Tensor
+    scales: Tensor | None = None
+    block: tuple[int, int] = (128, 128)
+
+    def dense(self) -> Tensor:
+        if self.scales is None:
+            return self.values
+        rows, columns = self.values.shape
+        scales = self.scales.repeat_interleave(self.block[0], 0).repeat_interleave(self.block[1], 1)
+        return self.values.float() * scales[:rows, :columns]
+
+    def above(self, lower: "Weight") -> "Weight":
+        """One matrix that gives this one's outputs and then `lower`'s. FP8 stays FP8 if blocks line up."""
+        if self.scales is not None and lower.scales is not None and len(self.values) % self.block[0] == 0:
+            return Weight(
+                torch.cat([self.values, lower.values]), torch.cat([self.scales, lower.scales]), self.block
+            )
+        return Weight(torch.cat([self.dense(), lower.dense()]))
+
+
+class MlpWeights(NamedTuple):
+    gate: Weight
+    up: Weight
+    down: Weight
+
+
+# Reads one routed expert, so that a layer's experts never have to be in memory twice.
+ExpertReader = Callable[[int], MlpWeights]
+
+
+class Weights(Protocol):
+    """What a model is built from. Names are those of the checkpoint."""
+
+    def vector(self, name: str) -> Tensor: ...
+
+    def matrix(self, module: str) -> Weight:
+        """`module` is the name without `.weight`."""
