@@ -1,0 +1,84 @@
+"""The bytes that each token spells, for detok's text and the worker's grammars."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import orjson
+
+from fourstroke.common.checkpoint import Checkpoint
+from fourstroke.common.errors import StartupError
+
+# Byte-level BPE writes a visible Latin-1 byte as itself, and the others, in order, from U+0100 on.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_INVISIBLE = sorted(set(range(0x100)) - set(_VISIBLE))
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + n): byte for n, byte in enumerate(_INVISIBLE)
+}
+_FALLBACK_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Spellings(NamedTuple):
+    inner: list[bytes]  # by id; empty for an id that has no token
+    first: list[bytes]  # as the first token of a text, where SentencePiece and its like drop a space
+    special: frozenset[int]
+
+
+def read_spellings(checkpoint: Checkpoint) -> Spellings:
+    path = checkpoint.require("tokenizer.json")
+    described = checkpoint.read_json("tokenizer.json")
+    try:
+        tokens = _list_tokens(described)
+        special = frozenset(token["id"] for token in described.get("added_tokens", ()) if token["special"])
+        if _is_byte_level(described.get("decoder")):
+            inner = first = list(map(_spell_byte_level, tokens))
+        else:
+            decode = _load_decoder(described.get("decoder"))
+            inner, first = (list(_probe(decode, tokens, before)) for before in (["a"], []))
+    except Exception as error:  # the tokenizers library raises nothing narrower
+        raise StartupError(f"{path} does not describe a tokenizer: {error!r}.") from None
+    return Spellings(inner, first, special)
+
+
+def _list_tokens(described: dict[str, Any]) -> list[str]:
+    """Each id's token; empty for an id that has none."""
+    vocabulary = described["model"]["vocab"]
+    if isinstance(vocabulary, dict):
+        by_id = {token_id: token for token, token_id in vocabulary.items()}
+    else:
+        by_id = {token_id: token for token_id, (token, _score) in enumerate(vocabulary)}
+    by_id.update((token["id"], token["content"]) for token in described.get("added_tokens", ()))
+    return [by_id.get(token_id, "") for token_id in range(max(by_id) + 1)]
+
+
+def _is_byte_level(decoder: dict[str, Any] | None) -> bool:
+    if decoder is None:
+        return False
+    return decoder["type"] == "ByteLevel" or any(map(_is_byte_level, decoder.get("decoders", ())))
+
+
+def _spell_byte_level(token: str) -> bytes:
+    try:
+        return bytes(map(_BYTE_OF.__getitem__, token))
+    except KeyError:  # an added token, written as plain text
+        return token.encode()
+
+
+def _load_decoder(decoder: dict[str, Any] | None) -> Callable[[list[str]], str]:
+    if decoder is None:
+        return " ".join
+    from tokenizers import Tokenizer
+
+    empty_model = {"type": "WordLevel", "vocab": {}, "unk_token": ""}
+    tokenizer = Tokenizer.from_str(orjson.dumps({"model": empty_model, "decoder": decoder}).decode())
+    decode: Callable[[list[str]], str] = tokenizer.decoder.decode
+    return decode
+
+
+def _probe(decode: Callable[[list[str]], str], tokens: list[str], before: list[str]) -> Iterable[bytes]:
+    """What the tokenizer's own decoder writes for each token, between `before` and another token."""
+    head, tail = len(before), len(decode(["a", "a"])) - 1
+    for token in tokens:
+        text = decode([*before, token, "a"])[head:-tail] if token else ""
+        fallback = _FALLBACK_TOKEN.fullmatch(token) if text == "\ufffd" else None
+        yield bytes.fromhex(fallback[1]) if fallback else text.encode()
