@@ -1,8 +1,28 @@
 """The gateway's flags."""
 
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from fourstroke.common.settings import ModelSettings, integer, option, several
+from fourstroke.common.settings import (
+    ModelSettings,
+    integer,
+    one_of,
+    option,
+    positive_number,
+    several,
+    switch,
+)
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        if isinstance(value := json.loads(text), dict):
+            return value
+    except ValueError:
+        pass
+    raise ValueError("expected a JSON object")
 
 
 @dataclass(frozen=True)
@@ -12,3 +32,39 @@ class GatewaySettings(ModelSettings):
     served_model_name: tuple[str, ...] = option((), several, "names that clients use; MODEL if absent")
     scheduler_address: tuple[str, ...] = option(("127.0.0.1:8101",), several, "where the scheduler listens")
     detok_address: tuple[str, ...] = option(("127.0.0.1:8103",), several, "where the detoks listen")
+
+    chat_template: str | None = option(None, str, "a Jinja file, or its text, to use instead of the model's")
+    default_chat_template_kwargs: Mapping[str, Any] | None = option(
+        None, json_object, "template variables, as JSON, that a request may override"
+    )
+    tool_call_parser: str | None = option(
+        None, one_of("glm45", "glm47", "hermes"), "format of tool calls; read from the template if absent"
+    )
+    reasoning_parser: str | None = option(
+        None,
+        one_of("glm45", "glm47", "qwen3", "deepseek_r1", "deepseek_v3"),
+        "expect <think> tags even if the template has none",
+    )
+    enable_auto_tool_choice: bool = option(True, switch, "let the model decide whether to call a tool")
+
+    redis_url: str | None = option(None, str, "the Redis in which previous_response_id finds responses")
+    store_responses: bool = option(True, switch, "keep responses of /v1/responses in Redis")
+    response_ttl: int = option(3600, integer(1), "seconds that a stored response outlives its last use")
+
+    api_key: tuple[str, ...] = option((), several, "keys of which a client must present one")
+    allowed_origins: tuple[str, ...] = option((), several, "origins that CORS admits; * admits all")
+    keep_alive_interval: float = option(10.0, positive_number, "seconds of silence before a keep-alive event")
+    shutdown_timeout: int = option(0, integer(0), "seconds that requests get to finish when the server stops")
+
+    max_body_bytes: int = option(64 << 20, integer(1), "largest request body")
+    max_json_depth: int = option(100, integer(8, 190), "deepest nesting of a request body")
+    max_n: int = option(128, integer(1), "most choices per prompt")
+    max_sequences: int = option(1024, integer(1), "most prompts times choices in one request")
+    max_logprobs: int = option(20, integer(0), "most alternatives per scored token")
+    max_stop_strings: int = option(256, integer(0), "most stop strings in a request")
+    max_stop_length: int = option(1024, integer(1), "most characters in a stop string")
+    max_tools: int = option(2048, integer(0), "most tools in a request")
+    max_schema_bytes: int = option(1 << 20, integer(1), "largest schema or grammar, as JSON")
+    max_tokenize_tokens: int = option(
+        1 << 21, integer(1), "most tokens that are counted, tokenized or replayed without running the model"
+    )

@@ -1,0 +1,73 @@
+"""The HTTP application: the wire formats' routes behind the guards."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from importlib.metadata import version
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from fourstroke.gateway.errors import ApiError, quote
+from fourstroke.gateway.formats import chat, completions, status, tokens
+from fourstroke.gateway.gateway import Gateway
+from fourstroke.gateway.guards import RequireKey, refuse
+from fourstroke.gateway.jsontext import Json
+from fourstroke.gateway.routing import describe_bodies
+
+_FORMATS = (completions.routes, chat.routes, tokens.routes, status.routes)
+_THREADS = 32  # more than there are cores, so that a few huge prompts hold up no small one
+
+
+def build_app(gateway: Gateway) -> FastAPI:
+    @contextlib.asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
+        async with gateway.engine.connected():
+            yield
+
+    app = FastAPI(
+        title="fourstroke",
+        version=version("fourstroke"),
+        lifespan=lifespan,
+        docs_url=None,
+        redoc_url=None,
+        exception_handlers={ApiError: _refuse, HTTPException: _refuse, Exception: _refuse},
+    )
+    app.state.gateway = gateway
+    for routes in _FORMATS:
+        app.include_router(routes)
+    describe_routes = app.openapi
+
+    @cache
+    def describe() -> Json:
+        schemas = describe_bodies([shape for routes in _FORMATS for shape in routes.shapes])
+        description = describe_routes()
+        description.setdefault("components", {}).setdefault("schemas", {}).update(schemas)
+        return description
+
+    app.openapi = describe  # type: ignore[method-assign]
+
+    settings = gateway.settings
+    if settings.api_key:
+        app.add_middleware(RequireKey, settings.api_key)
+    if settings.allowed_origins:  # added last, so it runs first: a preflight request carries no key
+        app.add_middleware(
+            CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["*"], allow_headers=["*"]
+        )
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if isinstance(error, ApiError):
+        return refuse(path, error)
+    if isinstance(error, HTTPException):
+        message = f"{error.detail}: {request.method} {quote(path)}."
+        response = refuse(path, ApiError(message, status=error.status_code))
+        response.headers.update(error.headers or {})
+        return response
+    return refuse(path, ApiError("The server failed; its log has the cause.", status=500))

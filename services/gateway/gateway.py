@@ -1,0 +1,48 @@
+"""What every route works with."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from fastapi import Request
+
+from fourstroke.gateway.admission import Admission
+from fourstroke.gateway.bodies import B, read_body
+from fourstroke.gateway.engine import Engine
+from fourstroke.gateway.errors import ApiError
+from fourstroke.gateway.exchange import Exchange, Writer
+from fourstroke.gateway.inference import Inference
+from fourstroke.gateway.model import ServedModel
+from fourstroke.gateway.reply import Reply
+from fourstroke.gateway.settings import GatewaySettings
+
+
+class Gateway:
+    def __init__(self, settings: GatewaySettings, model: ServedModel) -> None:
+        self.settings = settings
+        self.model = model
+        self.engine = Engine(settings)
+        self._admission = Admission(model, settings)
+
+    @staticmethod
+    def of(request: Request) -> "Gateway":
+        gateway: Gateway = request.app.state.gateway
+        return gateway
+
+    async def read(self, request: Request, shape: type[B]) -> B:
+        """The body, with `model` set to a name that is served."""
+        body = await read_body(request, shape, self.settings)
+        body.model = self.model.resolve(body.model)
+        return body
+
+    async def tokenize(self, translate: Callable[[], Inference]) -> Sequence[int]:
+        return await asyncio.to_thread(lambda: self._admission.tokenize(translate()).ids[0])
+
+    async def admit(self, translate: Callable[[], Inference], reply_id: str) -> Reply:
+        """Translating and rendering a long history can take seconds, so both run on a thread."""
+        context = self.engine.max_model_len
+        if context is None:
+            raise ApiError(self.engine.obstacle or "No worker has joined yet.", status=503)
+        return await asyncio.to_thread(lambda: self._admission.admit(translate(), reply_id, context))
+
+    def answer(self, writer: Writer, stream: bool) -> Exchange:
+        return Exchange(self.engine, writer, stream, self.settings.keep_alive_interval)

@@ -1,0 +1,45 @@
+"""The API key check, and the error response in the shape that a path's clients understand."""
+
+import hashlib
+import hmac
+from collections.abc import Sequence
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from fourstroke.gateway.errors import ApiError
+from fourstroke.gateway.exchange import json_response
+
+_OPEN_PATHS = frozenset({"/health", "/ready", "/live", "/metrics"})
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+
+
+def refuse(path: str, error: ApiError) -> Response:
+    content = error.for_anthropic() if path.startswith("/v1/messages") else error.for_openai()
+    return json_response(content, error.status, _HEADERS.get(error.status))
+
+
+class RequireKey:
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+        self._app = app
+        self._digests = [_digest(key.encode()) for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http" and scope["path"] not in _OPEN_PATHS and not self._admits(scope):
+            message = "The API key is missing or wrong; send it as 'Authorization: Bearer' or as 'x-api-key'."
+            app = refuse(scope["path"], ApiError(message, status=401, code="invalid_api_key"))
+        await app(scope, receive, send)
+
+    def _admits(self, scope: Scope) -> bool:
+        headers = Headers(scope=scope)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        digests = [_digest(key.encode("latin-1")) for key in offered]
+        return sum(hmac.compare_digest(digest, known) for digest in digests for known in self._digests) > 0
+
+
+def _digest(key: bytes) -> bytes:
+    """Digests are all of one length, so the time of a comparison does not even tell a key's."""
+    return hashlib.sha256(key).digest()

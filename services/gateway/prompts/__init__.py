@@ -1,0 +1,1 @@
+"""From a conversation or a raw prompt to token ids."""
