@@ -64,7 +64,7 @@ class ArgumentTypes:
             # A client's patterns are not run here, where a slow one would hold up every stream.
             candidates = [*patterns.values()] if isinstance(patterns, Mapping) else []
             candidates.append(schema.get("additionalProperties"))
-        found = [self._fold(each, _own_types, self._seen) for each in candidates if each]
+        found = [self._fold(each, own_types, self._seen) for each in candidates if each]
         return frozenset().union(*found) or ANY_TYPE
 
     def _fold(
@@ -87,7 +87,8 @@ class ArgumentTypes:
         return types
 
 
-def _own_types(schema: Schema) -> Types:
+def own_types(schema: Schema) -> Types:
+    """The types that `type`, `enum` and `const` leave."""
     names = [schema["type"]] if isinstance(schema.get("type"), str) else _listed(schema, "type")
     values = [schema["const"]] if "const" in schema else _listed(schema, "enum")
     types = ANY_TYPE

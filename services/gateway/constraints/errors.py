@@ -1,4 +1,7 @@
-"""The error for a constraint that cannot be met or is not well formed."""
+"""The errors for a constraint that cannot be met or is not well formed."""
+
+import contextlib
+from collections.abc import Iterator
 
 
 class ConstraintError(Exception):
@@ -8,3 +11,16 @@ class ConstraintError(Exception):
         super().__init__(message)
         self.message = message
         self.param = param
+
+
+class Unenforceable(Exception):
+    """The same, from code that does not know which field it works on."""
+
+
+@contextlib.contextmanager
+def blame(param: str, subject: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (Unenforceable, RecursionError) as error:
+        cause = error if isinstance(error, Unenforceable) else "it is nested too deeply"
+        raise ConstraintError(f"{subject or param} cannot be enforced: {cause}.", param) from None

@@ -1,0 +1,78 @@
+"""Writes llguidance's dialect of Lark. A client's text enters only through the functions that quote it."""
+
+import json
+import re
+from collections.abc import Iterable
+
+from llguidance import LLMatcher, regex_to_lark
+
+from fourstroke.gateway.constraints.errors import Unenforceable
+
+ANY_TEXT = "/(?s:.*)/"
+# llguidance follows references by recursion, and at about twice this depth it overflows a thread's stack.
+MAX_DEPTH = 1500
+MAX_CHARACTERS = 2_000_000
+
+_POSITION = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")
+_EXCERPT = re.compile(r"\n +\d+ \| ")
+
+
+def literal(text: str) -> str:
+    return json.dumps(text)
+
+
+def regex(pattern: str) -> str:
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
+        raise Unenforceable("a regular expression ends in a lone backslash")
+    return f"/(?:{regex_to_lark(pattern, 'dw')})/"
+
+
+def either(options: Iterable[str]) -> str:
+    return f"({' | '.join(options)})"
+
+
+def text_without(*tags: str) -> str:
+    return f"({ANY_TEXT} & ~({ANY_TEXT} {either(map(literal, tags))} {ANY_TEXT}))"
+
+
+class Grammar:
+    """Collects definitions. Each method returns the name under which others can use its result."""
+
+    def __init__(self) -> None:
+        self._definitions: dict[str, str] = {}  # by the name's prefix and the body
+        self._embedded: list[dict[str, str]] = []
+        self._characters = 0
+
+    def rule(self, body: str) -> str:
+        return self._define("r", body)
+
+    def terminal(self, body: str) -> str:
+        """A regular language, read as one lexeme.
+
+        The lexer is greedy and never backs up, so free text must share a terminal with the tag that ends it.
+        """
+        return self._define("T", body)
+
+    def embed(self, source: str) -> str:
+        """A whole grammar, whose names and directives stay its own."""
+        name = f"embedded{len(self._embedded)}"
+        self._embedded.append({"name": name, "lark_grammar": source})
+        return f"@{name}"
+
+    def finish(self, start: str) -> str:
+        """The checked grammar. Raises Unenforceable."""
+        # Forcing would hold the model to one spelling of fixed text, which need not be the one it learnt.
+        lines = ['%llguidance {"no_forcing": true}', f"start: {start}"]
+        lines += [f"{name}: {key[1:]}" for key, name in self._definitions.items()]
+        grammar = json.dumps({"grammars": [{"lark_grammar": "\n".join(lines)}, *self._embedded]})
+        failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+        if failed:  # the position and the excerpt are of text that the client may never have seen
+            cause = _EXCERPT.split(_POSITION.sub("", messages[0]))[0]
+            raise Unenforceable(cause.strip().rstrip(".")[-500:])
+        return grammar
+
+    def _define(self, prefix: str, body: str) -> str:
+        self._characters += len(body)
+        if self._characters > MAX_CHARACTERS:
+            raise Unenforceable(f"its grammar would take more than {MAX_CHARACTERS} characters")
+        return self._definitions.setdefault(prefix + body, f"{prefix}{len(self._definitions)}")
