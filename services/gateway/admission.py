@@ -15,7 +15,7 @@ from fourstroke.gateway.jsontext import Json, dump_json
 from fourstroke.gateway.limits import check_limits, check_token_ids, too_many_tokens
 from fourstroke.gateway.model import ServedModel
 from fourstroke.gateway.prompts.vocabulary import Segment, TooManyTokens
-from fourstroke.gateway.reply import Reply
+from fourstroke.gateway.reply import Choice, Reply
 from fourstroke.gateway.schema import SamplingFields
 from fourstroke.gateway.settings import GatewaySettings
 from fourstroke.v1.detok_pb2 import (
@@ -79,7 +79,8 @@ class Admission:
                 if job.script:
                     job.script.id = job.request.id
                 jobs.append(job)
-        return Reply(reply_id, self.model.resolve(inference.sampling.model), prompts.ids, jobs)
+        choices = [Choice(index, prompts.ids[index // inference.n]) for index in range(len(jobs))]
+        return Reply(reply_id, self.model.resolve(inference.sampling.model), jobs, choices, inference.n)
 
     def tokenize(self, inference: Inference, context: int | None = None) -> Prompts:
         """Without a context to fit, only the limit on tokenizing applies."""

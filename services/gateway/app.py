@@ -12,13 +12,13 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from fourstroke.gateway.errors import ApiError, quote
-from fourstroke.gateway.formats import chat, completions, status, tokens
+from fourstroke.gateway.formats import chat, completions, messages, responses, status, tokens
 from fourstroke.gateway.gateway import Gateway
 from fourstroke.gateway.guards import RequireKey, refuse
 from fourstroke.gateway.jsontext import Json
 from fourstroke.gateway.routing import describe_bodies
 
-_FORMATS = (completions.routes, chat.routes, tokens.routes, status.routes)
+_FORMATS = (completions.routes, chat.routes, messages.routes, responses.routes, tokens.routes, status.routes)
 _THREADS = 32  # more than there are cores, so that a few huge prompts hold up no small one
 
 
@@ -28,6 +28,7 @@ def build_app(gateway: Gateway) -> FastAPI:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
         async with gateway.engine.connected():
             yield
+        await gateway.responses.close()
 
     app = FastAPI(
         title="fourstroke",

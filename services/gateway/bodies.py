@@ -80,12 +80,8 @@ def _path(mistake: ErrorDetails, value: Any) -> tuple[str | int, ...]:
     path: list[str | int] = []
     location = mistake["loc"]
     missing = location[-1:] if mistake["type"] == "missing" else ()
-    previous: str | int | None = None
     for step in location[: len(location) - len(missing)]:
-        # After an index may come the tag of a ByType member, which can also be one of its keys.
-        is_tag = isinstance(previous, int) and isinstance(value, dict) and value.get("type") == step
-        previous = step
-        is_key = isinstance(value, dict) and step in value and not is_tag
+        is_key = isinstance(value, dict) and step in value
         if is_key or (isinstance(value, list) and isinstance(step, int)):
             value = value[step]
             path.append(step)

@@ -13,6 +13,7 @@ from fourstroke.gateway.exchange import Exchange, Writer
 from fourstroke.gateway.inference import Inference
 from fourstroke.gateway.model import ServedModel
 from fourstroke.gateway.reply import Reply
+from fourstroke.gateway.response_store import ResponseStore
 from fourstroke.gateway.settings import GatewaySettings
 
 
@@ -21,6 +22,7 @@ class Gateway:
         self.settings = settings
         self.model = model
         self.engine = Engine(settings)
+        self.responses = ResponseStore(settings)
         self._admission = Admission(model, settings)
 
     @staticmethod
@@ -29,9 +31,8 @@ class Gateway:
         return gateway
 
     async def read(self, request: Request, shape: type[B]) -> B:
-        """The body, with `model` set to a name that is served."""
         body = await read_body(request, shape, self.settings)
-        body.model = self.model.resolve(body.model)
+        self.model.resolve(body.model)
         return body
 
     async def tokenize(self, translate: Callable[[], Inference]) -> Sequence[int]:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from fourstroke.gateway.engine import Job
 from fourstroke.gateway.errors import ApiError
+from fourstroke.gateway.inference import Call, Message, read_arguments
 from fourstroke.v1.detok_pb2 import Delta
 from fourstroke.v1.request_pb2 import (
     FINISH_ABORTED,
@@ -71,6 +72,10 @@ class Choice:
 
     def text(self, kind: Kind) -> str:
         return "".join(part.text for part in self.parts if part.kind == kind)
+
+    def message(self) -> Message:
+        calls = [Call(call.call_id, call.name, read_arguments(call.text)) for call in self.calls]
+        return Message("assistant", self.text("content"), self.text("reasoning") or None, calls)
 
     def absorb(self, delta: Delta) -> list[Event]:
         progress = delta.progress
@@ -143,15 +148,15 @@ class Usage(NamedTuple):
         )
 
 
+@dataclass(frozen=True)
 class Reply:
-    def __init__(self, id: str, model: str, prompts: Sequence[Sequence[int]], jobs: Sequence[Job]) -> None:
-        self.id = id
-        self.model = model
-        self.created = int(time.time())
-        self.jobs = jobs
-        self._n = len(jobs) // len(prompts)
-        self.choices = [Choice(index, prompts[index // self._n]) for index in range(len(jobs))]
+    id: str
+    model: str
+    jobs: Sequence[Job] = ()
+    choices: Sequence[Choice] = ()  # one for each job
+    n: int = 1  # choices per prompt
+    created: int = field(default_factory=lambda: int(time.time()))
 
     @property
     def usage(self) -> Usage:
-        return Usage.of(self.choices, self._n)
+        return Usage.of(self.choices, self.n)

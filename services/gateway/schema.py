@@ -51,23 +51,25 @@ class ByType:
     """
 
     def __get_pydantic_core_schema__(self, union: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
-        members: dict[str, CoreSchema] = {}
+        members: dict[str | None, CoreSchema] = {}
         implied = None
         for member in get_args(union):
             field = member.model_fields["type"]
-            names = get_args(field.annotation) if get_origin(field.annotation) is Literal else ("",)
+            names = get_args(field.annotation) if get_origin(field.annotation) is Literal else (None,)
             members |= dict.fromkeys(names, handler.generate_schema(member))
             implied = implied if field.is_required() else field.default
 
+        # Tags appear in the location of a mistake, where they must not pass for keys.
         def choose(data: Any) -> str:
             name = (data.get("type") or implied) if isinstance(data, dict) else None
-            return name if isinstance(name, str) and name in members else ""
+            return f"<{name if isinstance(name, str) and name in members else None}>"
 
+        known = ", ".join(filter(None, members))
         return core_schema.tagged_union_schema(
-            members,
+            {f"<{name}>": schema for name, schema in members.items()},
             choose,
             custom_error_type="unknown_type",
-            custom_error_message=f"Input should be an object whose type is one of {', '.join(members)}",
+            custom_error_message=f"Input should be an object whose type is one of {known}",
         )
 
     def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> Json:

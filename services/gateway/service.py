@@ -1,9 +1,11 @@
 """The gateway as a process."""
 
+import contextlib
 import logging
 import os
 import signal
 import socket
+from collections.abc import Iterator
 
 import uvicorn
 
@@ -23,7 +25,10 @@ def run(settings: GatewaySettings) -> None:
     """Serve until SIGINT or SIGTERM."""
     # Each request tokenizes on its own thread. In the library's shared pool a huge prompt would block all.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    with _bind(settings.host, settings.port) as listener:
+    with socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        with _explaining(settings):  # before the model's files load, so that a busy port is reported at once
+            listener.bind((settings.host, settings.port))
         config = uvicorn.Config(
             build_app(Gateway(settings, ServedModel.load(settings))),
             loop="uvloop",
@@ -42,17 +47,18 @@ def run(settings: GatewaySettings) -> None:
         # uvicorn raises the signal again once it has stopped; with these handlers that is a clean exit.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
+        with _explaining(settings):
+            listener.listen(_BACKLOG)
         log.info("Listening on %s port %d", settings.host, settings.port)
         server.run([listener])
 
 
-def _bind(host: str, port: int) -> socket.socket:
-    """Before the model's files are loaded, so that a busy port is reported at once."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+@contextlib.contextmanager
+def _explaining(settings: GatewaySettings) -> Iterator[None]:
     try:
-        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+        yield
     except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such address"
+        place = f"{settings.host} port {settings.port}"
         raise StartupError(
-            f"Cannot listen on {host} port {port}: {cause.lower()}. Choose another with --host or --port."
+            f"Cannot listen on {place}: {error.strerror}. Choose another with --host or --port."
         ) from None

@@ -29,7 +29,7 @@ class TextPart(Shape):
 
 class RefusalPart(Shape):
     type: Literal["refusal"]
-    refusal: str
+    text: str = Field(alias="refusal")
 
 
 class ToolReferencePart(Shape):
@@ -62,7 +62,7 @@ class ChatMessage(Shape):
         texts, revealed = [self.content] if isinstance(self.content, str) else [], []
         for part in () if isinstance(self.content, str) else self.content:
             if isinstance(part, TextPart | RefusalPart):
-                texts.append(part.text if isinstance(part, TextPart) else part.refusal)
+                texts.append(part.text)
             elif isinstance(part, ToolReferencePart) and self.role == "tool":
                 revealed.append(part.name)
             else:
@@ -128,6 +128,10 @@ class ThinkingSwitch(Shape):
     type: Literal["enabled", "disabled", "adaptive"]
     clear_thinking: bool | None = None
 
+    @property
+    def enabled(self) -> bool:
+        return self.type != "disabled"
+
 
 class ConversationFields(Body):
     messages: Annotated[Many[ChatMessage], Field(min_length=1)]
@@ -146,7 +150,7 @@ class ConversationFields(Body):
         return Conversation(
             [message.message(index) for index, message in enumerate(self.messages)],
             [t.function.definition() | describe_tool(defer_loading=t.defer_loading) for t in self.tools],
-            thinking=self.thinking.type != "disabled" if self.thinking else None,
+            thinking=self.thinking.enabled if self.thinking else None,
             effort=self.reasoning_effort,
             template_variables=kept | self.chat_template_kwargs,
             add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
