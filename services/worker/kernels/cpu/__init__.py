@@ -1,0 +1,104 @@
+"""Numba kernels on packed BF16 weights. Activations are float32 NumPy arrays.
+
+A row's bits depend on nothing but its own request's tokens: not on the batch, on chunking, on
+cache hits or on the number of threads.
+"""
+
+import logging
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fourstroke.worker.kernels.cpu import sampling, target
+from fourstroke.worker.kernels.cpu.attention import CpuAttention
+from fourstroke.worker.kernels.cpu.basics import CpuNorm, CpuRotary, CpuVocabulary
+from fourstroke.worker.kernels.cpu.experts import CpuExperts, CpuMlps
+from fourstroke.worker.kernels.cpu.indexer import CpuIndexer, Index
+from fourstroke.worker.kernels.cpu.latents import Latent
+from fourstroke.worker.kernels.cpu.machine import Array, Machine, aligned_bytes
+from fourstroke.worker.kernels.cpu.matmul import Matrix
+from fourstroke.worker.kernels.formats import Formats
+from fourstroke.worker.kernels.interface import Attention, Draws, Indexer, Kernels, Norm, Vocabulary
+from fourstroke.worker.models.config import AttentionConfig, ExpertsConfig, IndexerConfig
+from fourstroke.worker.weights import ExpertReader, MlpWeights, Weight
+
+log = logging.getLogger(__name__)
+
+
+class CpuKernels(Kernels[Array]):
+    def __init__(self, formats: Formats, score_budget: int) -> None:
+        super().__init__(formats, score_budget)
+        threads, pool = target.start_threads()
+        if pool != "omp":
+            log.warning(
+                "OpenMP is missing, so decoding may be several times slower: install libgomp or libomp"
+            )
+        exact = formats.dtype == "float32"
+        self.machine = Machine(threads, exact, paired=target.HAS_BF16_DOT and not exact)
+
+    def describe(self) -> str:
+        products = "BF16 dot products" if self.machine.paired else "float32 products"
+        return f"cpu kernels: {target.INSTRUCTIONS}, {products}, {self.machine.threads} threads"
+
+    def array(self, host: Array) -> Array:
+        return host.astype(np.float32) if host.dtype.kind == "f" else host
+
+    def latent_cache(self, config: AttentionConfig, layers: int, blocks: int) -> Array:
+        return _cache(layers, blocks, self.formats.block_size, Latent.of(config, self.formats).entry_bytes)
+
+    def index_cache(self, config: IndexerConfig, layers: int, blocks: int) -> Array:
+        index = Index.of(config, self.formats)
+        return _cache(layers, blocks, index.block_pages, index.page_bytes)
+
+    def vocabulary(self, weight: Weight) -> Vocabulary[Array]:
+        return CpuVocabulary(Matrix(self.machine, lambda _: weight.dense()))
+
+    def linear(self, weight: Weight, bias: Tensor | None = None) -> Callable[[Array], Array]:
+        return Matrix(self.machine, lambda _: weight.dense(), bias=bias)
+
+    def norm(self, weight: Tensor, eps: float) -> Norm[Array]:
+        return CpuNorm(weight, eps)
+
+    def rotary(self, frequencies: Tensor, gain: float) -> Callable[[Array], Array]:
+        return CpuRotary(frequencies, gain)
+
+    def indexer(self, config: IndexerConfig, norm_weight: Tensor, norm_bias: Tensor) -> Indexer[Array]:
+        index = Index.of(config, self.formats)
+        return CpuIndexer(self.machine, index, norm_weight, norm_bias, config.norm_eps, self.score_budget)
+
+    def attention(
+        self, config: AttentionConfig, norm_weight: Tensor, eps: float, up: Weight
+    ) -> Attention[Array]:
+        return CpuAttention(
+            self.machine, config, Latent.of(config, self.formats), norm_weight, eps, up.dense()
+        )
+
+    def mlp(self, weights: MlpWeights) -> CpuMlps:
+        return CpuMlps(self.machine, lambda _: weights)
+
+    def experts(
+        self,
+        config: ExpertsConfig,
+        gate: Weight,
+        bias: Tensor,
+        routed: ExpertReader,
+        shared: MlpWeights | None,
+    ) -> Callable[[Array], Array]:
+        experts = CpuMlps(self.machine, routed, config.count)
+        return CpuExperts(self.machine, config, gate, bias, experts, self.mlp(shared) if shared else None)
+
+    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+        threads = min(self.machine.threads, len(logits))
+        tokens = np.empty(len(logits), np.int64)
+        sampling.sample(
+            logits.numpy(), draws.temperature, draws.top_k, draws.top_p, draws.min_p, draws.keys, draws.positions,
+            self.machine.scratch(2 * logits.shape[1] * threads), tokens, threads,
+        )  # fmt: skip
+        return torch.from_numpy(tokens)
+
+
+def _cache(*shape: int) -> Array:
+    return aligned_bytes(math.prod(shape)).reshape(shape)

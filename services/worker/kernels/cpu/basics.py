@@ -1,0 +1,99 @@
+"""Embeddings, norms and rotary angles."""
+
+import math
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from fourstroke.worker.kernels.cpu import arithmetic
+from fourstroke.worker.kernels.cpu.machine import Array, as_vector
+from fourstroke.worker.kernels.cpu.matmul import Matrix
+from fourstroke.worker.kernels.cpu.simd import LANES, as_words, load, start, store
+from fourstroke.worker.kernels.cpu.target import RowKernel, routine
+from fourstroke.worker.kernels.cpu.tiles import PANEL, PLAIN
+from fourstroke.worker.kernels.interface import Norm, Vocabulary
+
+
+class CpuVocabulary(Vocabulary[Array]):
+    """Embeddings are read out of the packed matrix, so a tied head needs no second copy."""
+
+    def __init__(self, matrix: Matrix) -> None:
+        self.matrix = matrix
+
+    def embed(self, tokens: Array) -> Array:
+        out = np.empty((len(tokens), self.matrix.depth), np.float32)
+        _embed(tokens, self.matrix.packed, self.matrix.kind, out)
+        return out
+
+    def logits(self, hidden: Array) -> Tensor:
+        return torch.from_numpy(self.matrix(hidden))
+
+
+@RowKernel
+def _embed(tokens: Array, packed: Array, kind: int, out: Array) -> None:
+    for row in prange(len(tokens)):
+        _read_row(packed, kind, tokens[row], out, row)
+
+
+@routine
+def _read_row(packed: Array, kind: int, token: int, out: Array, row: int) -> None:
+    column = start(packed) + token // PANEL * packed.shape[2] * PANEL + token % PANEL
+    bits = as_words(start(out) + row * out.shape[1])
+    for at in range(out.shape[1]):
+        bits[at] = column[at * PANEL] if kind == PLAIN else column[at // 2 * PANEL] >> at % 2 * 16 << 16
+
+
+class CpuNorm(Norm[Array]):
+    def __init__(self, weight: Tensor, eps: float) -> None:
+        self.weight = as_vector(weight)
+        self.eps = eps
+
+    def __call__(self, x: Array) -> Array:
+        x, out = np.ascontiguousarray(x), np.empty(x.shape, np.float32)
+        _norm(x, x, False, self.weight, self.eps, out)
+        return out
+
+    def add(self, x: Array, residual: Array) -> Array:
+        out = np.empty(x.shape, np.float32)
+        _norm(x, residual, True, self.weight, self.eps, out)
+        return out
+
+
+@RowKernel
+def _norm(x: Array, residual: Array, adding: bool, weight: Array, eps: float, out: Array) -> None:
+    for row in prange(len(x)):
+        _norm_row(x, residual, adding, weight, eps, out, row)
+
+
+@routine
+def _norm_row(
+    x: Array, residual: Array, adding: bool, weight: Array, eps: float, out: Array, row: int
+) -> None:
+    width = len(weight)
+    addend, total = start(x) + row * width, start(residual) + row * width
+    if adding:
+        for at in range(0, width, LANES):
+            store(total + at, load(total + at, width - at) + load(addend + at, width - at), width - at)
+    arithmetic.rms_normalise(total, start(weight), width, eps, start(out) + row * width)
+
+
+class CpuRotary:
+    def __init__(self, frequencies: Tensor, gain: float) -> None:
+        self.frequencies = as_vector(frequencies)
+        self.gain = float(gain)
+
+    def __call__(self, positions: Array) -> Array:
+        turns = np.empty((len(positions), 2, len(self.frequencies)), np.float32)
+        _turns(positions, self.frequencies, self.gain, turns)
+        return turns
+
+
+@RowKernel
+def _turns(positions: Array, frequencies: Array, gain: float, turns: Array) -> None:
+    for row in prange(len(positions)):
+        for pair in range(len(frequencies)):
+            angle = np.float64(np.float32(positions[row]) * frequencies[pair])
+            turns[row, 0, pair] = math.cos(angle) * gain
+            turns[row, 1, pair] = math.sin(angle) * gain

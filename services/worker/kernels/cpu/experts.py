@@ -1,0 +1,146 @@
+"""Gated MLPs, and routing among them."""
+
+import math
+
+import numpy as np
+from numba import prange
+from torch import Tensor
+
+from fourstroke.worker.kernels.cpu import simd
+from fourstroke.worker.kernels.cpu.machine import Array, Machine, as_vector
+from fourstroke.worker.kernels.cpu.matmul import Grouping, Matrix
+from fourstroke.worker.kernels.cpu.simd import LANES, Pointer, load, splat, start, store
+from fourstroke.worker.kernels.cpu.target import RowKernel, kernel, routine
+from fourstroke.worker.models.config import ExpertsConfig
+from fourstroke.worker.weights import ExpertReader, Weight
+
+
+class CpuMlps:
+    """Several MLPs of one shape; or just one."""
+
+    def __init__(self, machine: Machine, read: ExpertReader, count: int = 1) -> None:
+        def gate_above_up(index: int) -> Tensor:
+            weights = read(index)
+            return weights.gate.above(weights.up).dense()
+
+        self.gate_up = Matrix(machine, gate_above_up, count, gated=True)
+        self.down = Matrix(machine, lambda index: read(index).down.dense(), count)
+
+    def __call__(self, x: Array, grouping: Grouping | None = None, fan: int = 1) -> Array:
+        return self.down(self.gate_up(x, grouping, fan), grouping)
+
+
+class CpuExperts:
+    def __init__(
+        self,
+        machine: Machine,
+        config: ExpertsConfig,
+        gate: Weight,
+        bias: Tensor,
+        routed: CpuMlps,
+        shared: CpuMlps | None,
+    ) -> None:
+        self.config = config
+        self.gate = Matrix(machine, lambda _: gate.dense())
+        self.bias = as_vector(bias)
+        self.routed, self.shared = routed, shared
+
+    def __call__(self, x: Array) -> Array:
+        config = self.config
+        chosen, weights = (
+            np.empty((len(x), config.chosen), np.int32),
+            np.empty((len(x), config.chosen), np.float32),
+        )
+        _route(
+            self.gate(x),
+            self.bias,
+            config.groups,
+            config.chosen_groups,
+            config.normalise,
+            config.scale,
+            chosen,
+            weights,
+        )
+        grouping = Grouping(np.empty(chosen.size, np.int32), np.zeros(config.count + 1, np.int32))
+        _sort_by_expert(chosen.ravel(), grouping.order, grouping.starts)
+        total = self.shared(x) if self.shared else np.zeros_like(x)
+        _combine(weights, self.routed(x, grouping, config.chosen), total)
+        return total
+
+
+@RowKernel
+def _route(
+    logits: Array, bias: Array, groups: int, chosen_groups: int, normalise: bool, scale: float, chosen: Array, weights: Array
+) -> None:  # fmt: skip
+    for row in prange(len(logits)):
+        _route_row(logits[row], bias, groups, chosen_groups, normalise, scale, chosen[row], weights[row])
+
+
+@routine
+def _route_row(
+    logits: Array, bias: Array, groups: int, chosen_groups: int, normalise: bool, scale: float, chosen: Array, weights: Array
+) -> None:  # fmt: skip
+    experts, size = len(logits), len(logits) // groups
+    scores, merit = simd.stack(np.float32, experts), simd.stack(np.float32, experts)
+    open_merit, group_merit = simd.stack(np.float32, experts), simd.stack(np.float32, groups)
+    for expert in range(experts):
+        scores[expert] = 1 / (1 + math.exp(-logits[expert]))
+        merit[expert] = scores[expert] + bias[expert]
+        open_merit[expert] = merit[expert]
+    for group in range(groups):
+        group_merit[group] = 0
+        for _ in range(min(2, size)):
+            group_merit[group] += merit[group * size + _take_best(open_merit + group * size, size)]
+    for expert in range(experts):
+        open_merit[expert] = -np.inf
+    for _ in range(chosen_groups):
+        first = _take_best(group_merit, groups) * size
+        for expert in range(first, first + size):
+            open_merit[expert] = merit[expert]
+
+    total = 1e-20
+    for rank in range(len(chosen)):
+        chosen[rank] = _take_best(open_merit, experts)
+        total += scores[chosen[rank]]
+    for rank in range(len(chosen)):
+        weights[rank] = scores[chosen[rank]] * scale / (total if normalise else 1)
+
+
+@routine
+def _take_best(values: Pointer, count: int) -> int:
+    """The first place of the largest value, which is struck out."""
+    best = 0
+    for index in range(1, count):
+        if values[index] > values[best]:
+            best = index
+    values[best] = -np.inf
+    return best
+
+
+@kernel
+def _sort_by_expert(chosen: Array, order: Array, starts: Array) -> None:
+    for expert in chosen:
+        starts[expert] += 1
+    for expert in range(1, len(starts)):
+        starts[expert] += starts[expert - 1]
+    for product in range(len(chosen) - 1, -1, -1):
+        starts[chosen[product]] -= 1
+        order[starts[chosen[product]]] = product
+
+
+@RowKernel
+def _combine(weights: Array, outputs: Array, total: Array) -> None:
+    for row in prange(len(weights)):
+        _combine_row(weights, outputs, total, row)
+
+
+@routine
+def _combine_row(weights: Array, outputs: Array, total: Array, row: int) -> None:
+    ranks, width = weights.shape[1], total.shape[1]
+    for at in range(0, width, LANES):
+        target = start(total) + row * width + at
+        sums = load(target, width - at)
+        for rank in range(ranks):
+            output = load(start(outputs) + (row * ranks + rank) * width + at, width - at)
+            sums = simd.fma(output, splat(weights[row, rank]), sums)
+        store(target, sums, width - at)

@@ -1,0 +1,47 @@
+"""What all CPU operators share: the arithmetic, the threads, and memory for weights and scratch."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fourstroke.worker.kernels.formats import round_up
+
+Array = NDArray[Any]
+
+CACHE_LINE = 64
+ARENA_BYTES = 256 << 20
+
+
+def aligned_bytes(size: int) -> Array:
+    """Untouched, so a page costs nothing until it is written."""
+    room = np.empty(size + CACHE_LINE, np.uint8)
+    return room[-room.ctypes.data % CACHE_LINE :][:size]
+
+
+def as_vector(tensor: Tensor) -> Array:
+    return tensor.float().numpy().copy()
+
+
+class Machine:
+    def __init__(self, threads: int, exact: bool, paired: bool) -> None:
+        self.threads = threads
+        self.exact = exact  # weights that BF16 cannot hold stay float32
+        self.paired = paired  # products round their operands to BF16 pairs
+        self._arena = self._scratch = aligned_bytes(0)
+
+    def keep(self, shape: tuple[int, ...]) -> Array:
+        """Words for a weight. Neighbours share one allocation, and so huge pages."""
+        size = 4 * math.prod(shape)
+        if size > len(self._arena):
+            self._arena = aligned_bytes(max(size, ARENA_BYTES))
+        kept, self._arena = self._arena[:size], self._arena[round_up(size, CACHE_LINE) :]
+        return kept.view(np.uint32).reshape(shape)
+
+    def scratch(self, words: int) -> Array:
+        """At least this many words, for the length of one kernel call."""
+        if words > len(self._scratch):
+            self._scratch = aligned_bytes(4 * words).view(np.uint32)
+        return self._scratch

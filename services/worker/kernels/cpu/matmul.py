@@ -1,0 +1,186 @@
+"""One grouped product serves linear layers, experts and per-head projections.
+
+Weights are packed as [groups, panels, steps, PANEL] words: a panel is PANEL output columns, stored
+in the order that a tile reads them, and a step is one float32 or one BF16 pair of the depth.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+from torch.nn import functional
+
+from fourstroke.worker.kernels.cpu import arithmetic, simd, tiles
+from fourstroke.worker.kernels.cpu.machine import Array, Machine
+from fourstroke.worker.kernels.cpu.simd import LANES, Pointer, load, splat, start, store
+from fourstroke.worker.kernels.cpu.target import FEW_ROWS, parallel_kernel, routine
+from fourstroke.worker.kernels.cpu.tiles import PAIRED, PANEL, PLAIN, TILE_ROWS, WIDENED
+from fourstroke.worker.kernels.formats import round_up
+
+BLOCK_WORDS = 96 << 10  # the operand rows that meet one panel should stay in the level-2 cache
+TASKS_PER_THREAD = 12
+PACKED_ROWS = 4096  # packed at a time, which bounds the copies made while loading
+
+
+class Grouping(NamedTuple):
+    """Group g multiplies the products order[starts[g] : starts[g + 1]]. Product p is row p of the result."""
+
+    order: Array
+    starts: Array
+
+
+@lru_cache(maxsize=64)
+def round_robin(products: int, groups: int) -> Grouping:
+    order = np.arange(products, dtype=np.int32).reshape(-1, groups).T.flatten()
+    return Grouping(order, np.arange(groups + 1, dtype=np.int32) * np.int32(products // groups))
+
+
+class Matrix:
+    """`groups` matrices of one shape, [width, depth]. A gated one is a gate above an up projection."""
+
+    def __init__(
+        self,
+        machine: Machine,
+        read: Callable[[int], Tensor],
+        groups: int = 1,
+        gated: bool = False,
+        bias: Tensor | None = None,
+    ) -> None:
+        self.machine, self.groups, self.gated = machine, groups, gated
+        plain = machine.exact and not all(_fits_bf16(read(group)) for group in range(groups))
+        self.kind = PLAIN if plain else PAIRED if machine.paired else WIDENED
+        for group in range(groups):
+            matrix = read(group)
+            self.width, self.depth = len(matrix) // (1 + gated), matrix.shape[1]
+            matrix = _interleave_halves(matrix) if gated else matrix
+            if group == 0:
+                steps = self.depth if plain else -(-self.depth // 2)
+                self.packed = machine.keep((groups, -(-len(matrix) // PANEL), steps, PANEL))
+            _pack(matrix, torch.float32 if plain else torch.bfloat16, self.packed[group])
+        self.bias = np.zeros(0, np.float32) if bias is None else bias.float().numpy().copy()
+        # An odd number of cache lines, so that the rows of a tile fall into different cache sets.
+        self.stride = round_up(self.depth, 4 * LANES) // (2 if self.kind == PAIRED else 1) + LANES
+
+    def __call__(self, x: Array, grouping: Grouping | None = None, fan: int = 1) -> Array:
+        """Product p reads the first `depth` values of x[p // fan]. By default the groups take turns."""
+        order, starts = grouping or round_robin(len(x), self.groups)
+        out = np.empty((len(order), self.width), np.float32)
+        operand = self.machine.scratch(len(order) * self.stride)
+        _multiply(
+            np.ascontiguousarray(x), fan, order, starts, self.packed, self.kind, self.depth, self.bias, self.gated,
+            operand, self.stride, out, self.machine.threads,
+        )  # fmt: skip
+        return out
+
+
+def _fits_bf16(matrix: Tensor) -> bool:
+    return matrix.dtype == torch.bfloat16 or torch.equal(matrix.bfloat16().to(matrix.dtype), matrix)
+
+
+def _interleave_halves(matrix: Tensor) -> Tensor:
+    """Give each panel 16 gate columns and the 16 up columns that go with them."""
+    halves = matrix.unflatten(0, (2, -1))
+    halves = functional.pad(halves, (0, 0, 0, -halves.shape[1] % LANES))
+    interleaved: Tensor = halves.unflatten(1, (-1, LANES)).transpose(0, 1).flatten(0, 2)
+    return interleaved
+
+
+def _pack(matrix: Tensor, dtype: torch.dtype, packed: Array) -> None:
+    steps = packed.shape[1]
+    parts = torch.from_numpy(packed.view(np.int32)).split(PACKED_ROWS // PANEL)
+    for rows, panels in zip(matrix.split(PACKED_ROWS), parts, strict=True):
+        padding = (0, steps * 4 // dtype.itemsize - rows.shape[1], 0, -len(rows) % PANEL)
+        words = functional.pad(rows.to(dtype), padding).contiguous().view(torch.int32)
+        panels.copy_(words.view(-1, PANEL, steps).transpose(1, 2))
+
+
+@parallel_kernel
+def _multiply(
+    x: Array, fan: int, order: Array, starts: Array, packed: Array, kind: int, depth: int, bias: Array, gated: bool,
+    operand: Array, stride: int, out: Array, threads: int,
+) -> None:  # fmt: skip
+    if len(order) * depth < FEW_ROWS * 1024:
+        for row in range(len(order)):
+            _gather(x, order[row] // fan, depth, kind, operand, row, stride)
+    else:
+        for row in prange(len(order)):
+            _gather(x, order[row] // fan, depth, kind, operand, row, stride)
+
+    block_rows = max(BLOCK_WORDS // stride // TILE_ROWS, 2) * TILE_ROWS
+    blocks = np.empty((len(starts) + len(order) // block_rows, 3), np.int64)
+    count = _list_blocks(starts, block_rows, blocks)
+    tickets = np.zeros(1, np.int64)
+    for _ in prange(threads):
+        _take_tasks(blocks, count, tickets, threads, order, packed, kind, bias, gated, operand, stride, out)
+
+
+@routine
+def _gather(x: Array, source: int, depth: int, kind: int, operand: Array, row: int, stride: int) -> None:
+    arithmetic.put_operand(
+        start(x) + source * x.shape[1], depth, start(operand) + row * stride, stride, kind == PAIRED
+    )
+
+
+@routine
+def _list_blocks(starts: Array, block_rows: int, blocks: Array) -> int:
+    """Cut each group's rows into even blocks of (group, first row, end row)."""
+    count = 0
+    for group in range(len(starts) - 1):
+        first, rows = starts[group], starts[group + 1] - starts[group]
+        parts = -(-rows // block_rows)
+        for part in range(parts):
+            blocks[count, 0] = group
+            blocks[count, 1] = first + rows * part // parts
+            blocks[count, 2] = first + rows * (part + 1) // parts
+            count += 1
+    return count
+
+
+@routine
+def _take_tasks(
+    blocks: Array, count: int, tickets: Array, threads: int, order: Array, packed: Array, kind: int, bias: Array,
+    gated: bool, operand: Array, stride: int, out: Array,
+) -> None:  # fmt: skip
+    """A task is a run of (block, panel) units. Threads claim them, so a delayed one holds up little."""
+    _, panels, steps, _ = packed.shape
+    units = count * panels
+    run = -(-units // (threads * TASKS_PER_THREAD))
+    sums = simd.stack(np.float32, TILE_ROWS * PANEL)
+    while True:
+        first_unit = simd.claim(start(tickets)) * run
+        if first_unit >= units:
+            return
+        for unit in range(first_unit, min(first_unit + run, units)):
+            block, panel = divmod(unit, panels)
+            weights = start(packed) + (blocks[block, 0] * panels + panel) * steps * PANEL
+            row, end = blocks[block, 1], blocks[block, 2]
+            for tiles_left in range(-((row - end) // TILE_ROWS), 0, -1):
+                rows = (end - row) // tiles_left  # even tiles: a thin one would wait on its own sums
+                tiles.multiply_tile(kind, rows, start(operand) + row * stride, stride, weights, steps, sums)
+                for each in range(rows):
+                    _finish(sums + each * PANEL, panel, bias, gated, out, order[row + each])
+                row += rows
+
+
+@routine
+def _finish(sums: Pointer, panel: int, bias: Array, gated: bool, out: Array, row: int) -> None:
+    width = out.shape[1]
+    target = start(out) + row * width
+    if gated:
+        gate, up = load(sums, LANES), load(sums + LANES, LANES)
+        store(
+            target + panel * LANES,
+            gate / (arithmetic.exp(splat(0.0) - gate) + 1.0) * up,
+            width - panel * LANES,
+        )
+        return
+    for half in (0, LANES):
+        column = panel * PANEL + half
+        total = load(sums + half, LANES)
+        if len(bias):
+            total = total + load(start(bias) + column, width - column)
+        store(target + column, total, width - column)

@@ -1,0 +1,219 @@
+"""The inner loops of every product: a tile of sums, held in registers.
+
+Each sum is one chain in ascending order of depth, whatever the tile's shape and whichever rows
+share it. That is why a row's bits never depend on its batch.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from fourstroke.worker.kernels.cpu import simd
+from fourstroke.worker.kernels.cpu.simd import FLOATS, I32, I64, LANES, WORDS, Builder, Value
+from fourstroke.worker.kernels.cpu.target import HAS_AVX512, HAS_BF16_DOT
+
+# What the words of the two operands hold.
+PLAIN = 0  # float32 times float32
+WIDENED = 1  # float32 times BF16 pairs, widened in registers
+PAIRED = 2  # pairs times pairs, by the BF16 dot product instruction
+
+PANEL = 2 * LANES  # columns of a tile
+TILE_ROWS = 12 if HAS_AVX512 else 6
+PREFETCH_WORDS = 512
+
+_BOTH_COLUMNS_UP_TO = TILE_ROWS if HAS_AVX512 else 2  # taller tiles take one column at a time
+_DOT = (PAIRED,) if HAS_BF16_DOT else ()
+_HALVES = ir.VectorType(ir.IntType(16), PANEL)
+
+
+class _Bfloat(ir.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+_BFLOATS = ir.VectorType(_Bfloat(), PANEL)
+
+
+class _Tile:
+    def __init__(self, builder: Builder, rows: int, columns: int) -> None:
+        self.builder = builder
+        self.sums = [
+            [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(columns)] for _ in range(rows)
+        ]
+
+    def add(self, kind: int, scalars: Sequence[Value], vectors: Sequence[Value]) -> None:
+        """sums[r][c] += (the word at scalars[r]) * vectors[c]"""
+        b = self.builder
+        for pointer, sums in zip(scalars, self.sums, strict=True):
+            scalar = simd.broadcast(b, b.load(pointer))
+            for vector, total in zip(vectors, sums, strict=True):
+                if kind == PAIRED:
+                    pairs = [b.bitcast(operand, _BFLOATS) for operand in (vector, scalar)]
+                    b.store(
+                        simd.call(b, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, b.load(total), *pairs), total
+                    )
+                else:
+                    b.store(
+                        simd.emit_fma(b, b.bitcast(scalar, FLOATS), b.bitcast(vector, FLOATS), b.load(total)),
+                        total,
+                    )
+
+    def write(self, out: Value, stride: Value, arrange: Callable[[list[Value]], list[Value]] = list) -> None:
+        b = self.builder
+        for row, sums in enumerate(self.sums):
+            for column, total in enumerate(arrange([b.load(each) for each in sums])):
+                target = _at(b, out, b.mul(stride, I64(row)), I64(column * LANES))
+                b.store(total, b.bitcast(target, FLOATS.as_pointer()), align=4)
+
+
+def _at(b: Builder, pointer: Value, *offsets: Value) -> Value:
+    for offset in offsets:
+        pointer = b.gep(pointer, [offset])
+    return pointer
+
+
+def _vector(b: Builder, pointer: Value) -> Value:
+    return b.load(b.bitcast(pointer, WORDS.as_pointer()), align=4)
+
+
+def _key(b: Builder, addresses: Value, index: Value) -> Value:
+    return b.inttoptr(b.load(_at(b, addresses, index)), I32.as_pointer())
+
+
+@contextmanager
+def _loop(b: Builder, count: Value) -> Iterator[Value]:
+    with cgutils.for_range(b, count) as loop:
+        yield loop.index
+
+
+def _cases(b: Builder, selector: Value, choices: Sequence[int]) -> Iterator[int]:
+    """Emit the caller's loop body once for each value that `selector` may have at run time."""
+    done = b.append_basic_block()
+    switch = b.switch(selector, done)
+    for choice in choices:
+        b.position_at_end(case := b.append_basic_block())
+        switch.add_case(I64(choice), case)
+        yield choice
+        b.branch(done)
+    b.position_at_end(done)
+
+
+def _shapes(b: Builder, kind: Value, kinds: Sequence[int], rows: Value) -> Iterator[tuple[int, int, range]]:
+    """Each (kind, rows, columns of one pass) to be emitted."""
+    for each_kind in _cases(b, kind, kinds):
+        for height in _cases(b, rows, range(1, TILE_ROWS + 1)):
+            for columns in [range(2)] if height <= _BOTH_COLUMNS_UP_TO else [range(1), range(1, 2)]:
+                yield each_kind, height, columns
+
+
+_INT, _WORD_POINTER = types.intp, types.CPointer(types.uint32)
+_FLOAT_POINTER, _ADDRESSES = types.CPointer(types.float32), types.CPointer(types.int64)
+
+
+@simd.instruction
+def multiply_tile(*_: Any) -> Any:
+    """out [rows, PANEL] = left [rows, depth] @ panel [steps, PANEL]; rows of `left` are `stride` apart."""
+
+    def emit(
+        b: Builder,
+        kinds: Value,
+        rows: Value,
+        left: Value,
+        stride: Value,
+        panel: Value,
+        steps: Value,
+        out: Value,
+    ) -> None:
+        for kind, height, columns in _shapes(b, kinds, (PLAIN, WIDENED, *_DOT), rows):
+            tile = _Tile(b, height, len(columns))
+            starts = [_at(b, left, b.mul(stride, I64(row))) for row in range(height)]
+            with _loop(b, steps) as step:
+                lines = [_at(b, panel, b.mul(step, I64(PANEL)), I64(column * LANES)) for column in columns]
+                for line in lines:
+                    simd.emit_prefetch(b, _at(b, line, I64(PREFETCH_WORDS)))
+                vectors = [_vector(b, line) for line in lines]
+                if kind == WIDENED:
+                    evens = [_at(b, row, step, step) for row in starts]
+                    tile.add(PLAIN, evens, [b.shl(v, WORDS([16] * LANES)) for v in vectors])
+                    odds = [_at(b, even, I64(1)) for even in evens]
+                    tile.add(PLAIN, odds, [b.and_(v, WORDS([-65536] * LANES)) for v in vectors])
+                else:
+                    tile.add(kind, [_at(b, row, step) for row in starts], vectors)
+            tile.write(_at(b, out, I64(columns[0] * LANES)), I64(PANEL))
+
+    return types.void(_INT, _INT, _WORD_POINTER, _INT, _WORD_POINTER, _INT, _FLOAT_POINTER), emit
+
+
+@simd.instruction
+def score_tile(*_: Any) -> Any:
+    """out [TILE_ROWS, 16 heads] = keys @ queries [lines * 16, 16 heads], prefetching the next tile's keys."""
+
+    def emit(b: Builder, kinds: Value, addresses: Value, queries: Value, lines: Value, out: Value) -> None:
+        for kind in _cases(b, kinds, (PLAIN, *_DOT)):
+            tile = _Tile(b, TILE_ROWS, 1)
+            keys = [_key(b, addresses, I64(row)) for row in range(TILE_ROWS)]
+            with _loop(b, lines) as line:
+                first = b.mul(line, I64(LANES))
+                for row in range(TILE_ROWS):
+                    simd.emit_prefetch(b, _at(b, _key(b, addresses, I64(TILE_ROWS + row)), first))
+                with _loop(b, I64(LANES)) as word:
+                    step = b.add(first, word)
+                    heads = _vector(b, _at(b, queries, b.mul(step, I64(LANES))))
+                    tile.add(kind, [_at(b, key, step) for key in keys], [heads])
+            tile.write(out, I64(LANES))
+
+    return types.void(_INT, _ADDRESSES, _WORD_POINTER, _INT, _FLOAT_POINTER), emit
+
+
+def _zip_keys(b: Builder, first: Value, second: Value) -> list[Value]:
+    """Pair each value of one key with the other's. x86 does this fastest within 128-bit quarters."""
+    halves = [b.bitcast(key, _HALVES) for key in (first, second)]
+    orders = [
+        [
+            key * PANEL + quarter + upper + i
+            for quarter in range(0, PANEL, 8)
+            for i in range(4)
+            for key in (0, 1)
+        ]
+        for upper in (0, 4)
+    ]
+    return [b.bitcast(simd.shuffle(b, halves[0], halves[1], order), WORDS) for order in orders]
+
+
+def _unzip_columns(b: Builder, sums: list[Value]) -> list[Value]:
+    lanes = [column // 4 % 2 * LANES + column // 8 * 4 + column % 4 for column in range(PANEL)]
+    return [simd.shuffle(b, sums[0], sums[1], lanes[half : half + LANES]) for half in (0, LANES)]
+
+
+@simd.instruction
+def mix_tile(*_: Any) -> Any:
+    """out [heads, PANEL] = shares [steps, 16 heads].T @ the keys' PANEL values from word `offset`.
+
+    A PAIRED step takes two keys, whose shares make one pair.
+    """
+
+    def emit(
+        b: Builder, kinds: Value, heads: Value, shares: Value, addresses: Value, offset: Value, steps: Value, out: Value, stride: Value
+    ) -> None:  # fmt: skip
+        for kind, height, columns in _shapes(b, kinds, (PLAIN, *_DOT), heads):
+            tile = _Tile(b, height, len(columns))
+            with _loop(b, steps) as step:
+                if kind == PAIRED:
+                    keys = [_key(b, addresses, b.add(b.add(step, step), I64(odd))) for odd in (0, 1)]
+                    vectors = _zip_keys(b, *(_vector(b, _at(b, key, offset)) for key in keys))
+                else:
+                    key = _key(b, addresses, step)
+                    vectors = [_vector(b, _at(b, key, offset, I64(column * LANES))) for column in columns]
+                tile.add(
+                    kind,
+                    [_at(b, shares, b.mul(step, I64(LANES)), I64(head)) for head in range(height)],
+                    vectors,
+                )
+            arrange = (lambda sums: _unzip_columns(b, sums)) if kind == PAIRED else list
+            tile.write(_at(b, out, I64(columns[0] * LANES)), stride, arrange)
+
+    return types.void(_INT, _INT, _WORD_POINTER, _ADDRESSES, _INT, _INT, _FLOAT_POINTER, _INT), emit
