@@ -1,0 +1,71 @@
+"""transformers in float32: what a checkpoint's log-probabilities ought to be."""
+
+import copy
+import json
+
+import torch
+from transformers import GlmMoeDsaConfig, GlmMoeDsaForCausalLM
+from transformers.utils import logging
+
+TOLERANCE = 2e-3
+NOISE = 1e-6
+
+
+class Oracle:
+    def __init__(self, folder, **config_overrides):
+        logging.disable_progress_bar()
+        stated = json.loads((folder / "config.json").read_text()) | config_overrides
+        self.model, loading = GlmMoeDsaForCausalLM.from_pretrained(
+            folder, config=GlmMoeDsaConfig(**stated), dtype=torch.float32, output_loading_info=True
+        )
+        assert not loading["missing_keys"] and not loading["unexpected_keys"], loading
+        self.model.requires_grad_(False)
+        for layer in self.model.model.layers:
+            attention = layer.self_attn
+            # transformers fixes these at 1e-6; the model's makers train with the config's value.
+            attention.q_a_layernorm.variance_epsilon = stated["rms_norm_eps"]
+            attention.kv_a_layernorm.variance_epsilon = stated["rms_norm_eps"]
+            if attention.indexer is not None and not stated.get("indexer_rope_interleave", True):
+                _interleave_indexer(attention.indexer)
+
+    def logprobs(self, tokens):
+        """[len(tokens), vocabulary]: row p is the distribution of token p + 1."""
+        return _logprobs(self.model, tokens)
+
+    def token_logprobs(self, tokens):
+        """Of each token after the first."""
+        return self.logprobs(tokens)[:-1].gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
+
+    def survives_noise(self, tokens):
+        """False if a near-tie in top-k or routing leaves the result to rounding, in correct code too."""
+        expected, generator = self.logprobs(tokens), torch.Generator().manual_seed(0)
+        for _ in range(2):
+            shaken = copy.deepcopy(self.model)
+            for weight in shaken.parameters():
+                weight *= 1 + NOISE * torch.randn(weight.shape, generator=generator)
+            if (_logprobs(shaken, tokens) - expected).abs().max() > TOLERANCE / 2:
+                return False
+        return True
+
+    def assert_matches(self, tokens, logprobs):
+        """`logprobs` are those of the last of `tokens`."""
+        assert 0 < len(logprobs) < len(tokens)
+        gap = (self.token_logprobs(tokens)[-len(logprobs) :] - torch.tensor(logprobs)).abs()
+        if not gap.max() <= TOLERANCE:
+            assert self.survives_noise(tokens), "These tokens meet a near-tie: the test needs another seed."
+            position = len(tokens) - len(logprobs) + int(gap.argmax())
+            raise AssertionError(f"The logprob at position {position} is off by {gap.max():.2g}.")
+
+
+@torch.inference_mode()
+def _logprobs(model, tokens):
+    return model(torch.tensor([list(tokens)]), use_cache=False).logits[0].log_softmax(dim=1)
+
+
+def _interleave_indexer(indexer):
+    """transformers pairs (2j, 2j + 1) only. Moving each half-split pair there gives the same scores."""
+    order = torch.arange(indexer.head_dim)
+    order[: indexer.qk_rope_head_dim] = torch.arange(indexer.qk_rope_head_dim).view(2, -1).T.flatten()
+    for weight in (indexer.wq_b.weight, indexer.wk.weight, indexer.k_norm.weight, indexer.k_norm.bias):
+        heads = weight.unflatten(0, (-1, indexer.head_dim))
+        heads.copy_(heads[:, order])
