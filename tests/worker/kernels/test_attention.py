@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from fourstroke.worker.kernels.reference.attention import pack_latents
+from fourstroke.worker.kernels.reference.basics import ReferenceNorm
 from fourstroke.worker.models.config import AttentionConfig, IndexerConfig
 from tests.support.twins import JUNK, Pages, as_tensor, matrix, noise, poisoned, put, turns_for
 
@@ -25,12 +27,23 @@ def random_picks(positions, top_k):
     return picks
 
 
+def latents_clear_of_ties(config, norm_weight, count):
+    """Rows with no value so near the middle of two FP8 codes that the norm's last place would pick one."""
+    latents = noise(2, 2 * count, config.latent_rank + config.rope_dim)
+    normed = ReferenceNorm(norm_weight, 1e-5)(latents[:, : config.latent_rank])
+    low, high = (
+        pack_latents(normed * gain, latents[:, config.latent_rank :], config) for gain in (1 - 1e-6, 1 + 1e-6)
+    )
+    return latents[(low == high).all(dim=1)][:count]
+
+
 def attend(kernels, config, pages, last, padding, top_k):
     up = matrix(0, config.heads * (config.nope_dim + config.value_dim), config.latent_rank)
-    attention = kernels.attention(config, 1 + noise(1, config.latent_rank, scale=0.1), 1e-5, up)
+    norm_weight = 1 + noise(1, config.latent_rank, scale=0.1)
+    attention = kernels.attention(config, norm_weight, 1e-5, up)
     cache = poisoned(kernels.latent_cache(config, 1, pages.blocks))
     history = pages.rows(kernels, padding=padding)
-    latents = noise(2, len(history.positions), config.latent_rank + config.rope_dim)
+    latents = latents_clear_of_ties(config, norm_weight, len(history.positions))
     attention.store(put(kernels, latents), turns_for(kernels, history, config.rope_dim), cache, history)
 
     rows = pages.rows(kernels, last, padding)
