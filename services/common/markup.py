@@ -53,8 +53,11 @@ class ArgumentTypes:
 
     def of(self, key: str) -> Types:
         # A branch of the parameters that does not mention the key says nothing about its type.
-        declared = self._fold(self._root, lambda schema: self._of_member(schema, key), {}, skip_silent=True)
-        return declared or ANY_TYPE
+        try:
+            found = self._fold(self._root, lambda schema: self._of_member(schema, key), {}, skip_silent=True)
+        except RecursionError:  # a chain of references is not bounded by the nesting of the request
+            return ANY_TYPE
+        return found or ANY_TYPE
 
     def _of_member(self, schema: Schema, key: str) -> Types:
         properties, patterns = schema.get("properties"), schema.get("patternProperties")

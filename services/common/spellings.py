@@ -1,7 +1,8 @@
 """The bytes that each token spells, for detok's text and the worker's grammars."""
 
+import codecs
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import orjson
@@ -12,9 +13,8 @@ from fourstroke.common.errors import StartupError
 # Byte-level BPE writes a visible Latin-1 byte as itself, and the others, in order, from U+0100 on.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _INVISIBLE = sorted(set(range(0x100)) - set(_VISIBLE))
-_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
-    chr(0x100 + n): byte for n, byte in enumerate(_INVISIBLE)
-}
+_ALPHABET = {byte: chr(byte) for byte in _VISIBLE} | {b: chr(0x100 + n) for n, b in enumerate(_INVISIBLE)}
+_BYTE_OF = {ord(letter): byte for byte, letter in _ALPHABET.items()}
 _FALLBACK_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -30,14 +30,28 @@ def read_spellings(checkpoint: Checkpoint) -> Spellings:
     try:
         tokens = _list_tokens(described)
         special = frozenset(token["id"] for token in described.get("added_tokens", ()) if token["special"])
-        if _is_byte_level(described.get("decoder")):
-            inner = first = list(map(_spell_byte_level, tokens))
-        else:
-            decode = _load_decoder(described.get("decoder"))
-            inner, first = (list(_probe(decode, tokens, before)) for before in (["a"], []))
+        decoder = described.get("decoder")
+        inner = list(map(speller(decoder), tokens))
+        first = inner if _is_byte_level(decoder) else list(map(speller(decoder, first=True), tokens))
     except Exception as error:  # the tokenizers library raises nothing narrower
         raise StartupError(f"{path} does not describe a tokenizer: {error!r}.") from None
     return Spellings(inner, first, special)
+
+
+def speller(decoder: dict[str, Any] | None, first: bool = False) -> Callable[[str], bytes]:
+    """From a token, as tokenizer.json writes it, to its bytes. `decoder` is that file's entry."""
+    if _is_byte_level(decoder):
+        return _spell_byte_level
+    # Ask the tokenizer's own decoder what it writes for the token between two others.
+    decode, before = _load_decoder(decoder), [] if first else ["a"]
+    head, tail = len(before), len(decode(["a", "a"])) - 1
+
+    def spell(token: str) -> bytes:
+        text = decode([*before, token, "a"])[head:-tail] if token else ""
+        fallback = _FALLBACK_TOKEN.fullmatch(token) if text == "\ufffd" else None
+        return bytes.fromhex(fallback[1]) if fallback else text.encode()
+
+    return spell
 
 
 def _list_tokens(described: dict[str, Any]) -> list[str]:
@@ -59,8 +73,8 @@ def _is_byte_level(decoder: dict[str, Any] | None) -> bool:
 
 def _spell_byte_level(token: str) -> bytes:
     try:
-        return bytes(map(_BYTE_OF.__getitem__, token))
-    except KeyError:  # an added token, written as plain text
+        return codecs.charmap_encode(token, "strict", _BYTE_OF)[0]
+    except UnicodeEncodeError:  # an added token, written as plain text
         return token.encode()
 
 
@@ -73,12 +87,3 @@ def _load_decoder(decoder: dict[str, Any] | None) -> Callable[[list[str]], str]:
     tokenizer = Tokenizer.from_str(orjson.dumps({"model": empty_model, "decoder": decoder}).decode())
     decode: Callable[[list[str]], str] = tokenizer.decoder.decode
     return decode
-
-
-def _probe(decode: Callable[[list[str]], str], tokens: list[str], before: list[str]) -> Iterable[bytes]:
-    """What the tokenizer's own decoder writes for each token, between `before` and another token."""
-    head, tail = len(before), len(decode(["a", "a"])) - 1
-    for token in tokens:
-        text = decode([*before, token, "a"])[head:-tail] if token else ""
-        fallback = _FALLBACK_TOKEN.fullmatch(token) if text == "\ufffd" else None
-        yield bytes.fromhex(fallback[1]) if fallback else text.encode()

@@ -20,7 +20,7 @@ class Decoder:
         self._vocabulary = vocabulary
         self._decoding = decoding
         self._skipped = frozenset() if decoding.keep_special_tokens else vocabulary.special
-        self._spellings = vocabulary.first
+        self._begun = False
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._parser = Parser(decoding)
         self._stops = StopFinder(decoding.stop, decoding.include_stop_string)
@@ -34,7 +34,8 @@ class Decoder:
         """Decode the next stretch of the log. Nothing may follow a delta that has a finish."""
         delta = Delta(progress=progress)
         parts: list[Part] = []
-        spelled = progress.tokens[:-1] if progress.finish == FINISH_END_TOKEN else progress.tokens
+        hides_last = progress.finish == FINISH_END_TOKEN and not self._decoding.include_stop_string
+        spelled = progress.tokens[:-1] if hides_last else progress.tokens
         for count, token in enumerate(spelled, 1):
             self._tokens += 1
             if self._admit(self._parser.feed(self._spell(token)), parts, delta):
@@ -52,9 +53,10 @@ class Decoder:
         return delta
 
     def _spell(self, token: int) -> str:
-        if token in self._skipped or not self._vocabulary.inner[token]:
+        if token in self._skipped or not (spelling := self._vocabulary.inner[token]):
             return ""
-        spelling, self._spellings = self._spellings[token], self._vocabulary.inner
+        if not self._begun:
+            spelling, self._begun = self._vocabulary.first[token], True
         return self._utf8.decode(spelling)
 
     def _admit(self, parsed: list[Part], parts: list[Part], delta: Delta) -> bool:

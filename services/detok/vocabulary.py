@@ -30,4 +30,5 @@ class Vocabulary:
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> "Vocabulary":
         inner, first, special = read_spellings(checkpoint)
-        return cls(_Table(inner), _Table(first), special)
+        table = _Table(inner)
+        return cls(table, table if first is inner else _Table(first), special)

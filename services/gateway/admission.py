@@ -12,7 +12,7 @@ from fourstroke.gateway.engine import Job
 from fourstroke.gateway.errors import ApiError, ContextOverflow, quote
 from fourstroke.gateway.inference import Conversation, Inference, Prompt, Script
 from fourstroke.gateway.jsontext import Json, dump_json
-from fourstroke.gateway.limits import check_limits, check_token_ids, too_many_tokens
+from fourstroke.gateway.limits import check_expansion, check_limits, check_token_ids, too_many_tokens
 from fourstroke.gateway.model import ServedModel
 from fourstroke.gateway.prompts.vocabulary import Segment, TooManyTokens
 from fourstroke.gateway.reply import Choice, Reply
@@ -52,6 +52,9 @@ class Admission:
         sampling.grammar = self._grammar(inference, prompts.thinking)
         script = self._script(inference.script, inference.sampling) if inference.script else None
         end_tokens = self._end_tokens(inference.sampling)
+
+        shared = sum(part.ByteSize() for part in (sampling, decoding, script) if part) + 4 * len(end_tokens)
+        check_expansion(inference.n * sum(shared + 4 * len(ids) for ids in prompts.ids), self.settings)
 
         jobs: list[Job] = []
         for ids in prompts.ids:

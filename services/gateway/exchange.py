@@ -23,6 +23,7 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),  # nginx would otherwise hold events back
 ]
 _LARGE_REPLY_TOKENS = 2048
+_DELTAS_PER_TURN = 256  # a slow reader's backlog is worked off in turns, so that other streams go on
 
 
 def json_response(content: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -120,8 +121,10 @@ class Exchange(Response):
     async def _collect(self, generation: Generation) -> Response:
         writer, choices = self._writer, self._writer.reply.choices
         while not generation.exhausted:
-            for index, delta in await generation.read():
+            for count, (index, delta) in enumerate(await generation.read(), 1):
                 choices[index].absorb(delta)
+                if count % _DELTAS_PER_TURN == 0:
+                    await asyncio.sleep(0)
         await writer.conclude()
         if sum(len(choice.scores) + len(choice.prompt_scores) for choice in choices) > _LARGE_REPLY_TOKENS:
             return json_response(await asyncio.to_thread(writer.whole))
@@ -139,10 +142,13 @@ class Exchange(Response):
             if any(self._unsent):
                 await self._flush(send)
                 due = monotonic() + self._interval
-            for index, delta in await generation.read(max(due - monotonic(), 0.001)):
+            for count, (index, delta) in enumerate(await generation.read(max(due - monotonic(), 0.001)), 1):
                 choice = choices[index]
                 if chunk := writer.advance(choice, delta.progress, choice.absorb(delta)):
                     self._unsent.append(chunk)
+                if count % _DELTAS_PER_TURN == 0:
+                    await self._flush(send)
+                    await asyncio.sleep(0)
         await writer.conclude()
         await self._flush(send, writer.closing())
 

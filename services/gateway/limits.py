@@ -38,6 +38,13 @@ def check_limits(inference: Inference, settings: GatewaySettings) -> None:
         raise ApiError(f"min_tokens cannot exceed max_tokens, which is {inference.max_tokens}.", "min_tokens")
 
 
+def check_expansion(size: int, settings: GatewaySettings) -> None:
+    """Each choice travels with its own copy of prompt, grammar and tools, on links that all clients share."""
+    if size > (limit := settings.max_expanded_bytes):
+        problem = f"Copied for each choice, this request takes {size} bytes, and the limit is {limit}"
+        raise ApiError(f"{problem} (--max-expanded-bytes); ask for fewer choices or prompts.", "n")
+
+
 def check_token_ids(ids: Collection[int], vocabulary_size: int, param: str) -> None:
     if (largest := max(ids, default=0)) >= vocabulary_size:
         message = f"The token id {largest} in {param} is outside the vocabulary of {vocabulary_size} tokens."

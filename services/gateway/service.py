@@ -6,10 +6,12 @@ import os
 import signal
 import socket
 from collections.abc import Iterator
+from types import FrameType
 
 import uvicorn
 
 from fourstroke.common.errors import StartupError
+from fourstroke.common.watchdog import PET_SECONDS, Watchdog
 from fourstroke.gateway.app import build_app
 from fourstroke.gateway.gateway import Gateway
 from fourstroke.gateway.model import ServedModel
@@ -21,10 +23,31 @@ _BACKLOG = 4096
 _IDLE_CONNECTION_SECONDS = 75  # longer than clients and load balancers keep theirs, so that they close first
 
 
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, watchdog: Watchdog) -> None:
+        super().__init__(config)
+        self._watchdog = watchdog
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """SIGTERM lets requests finish; Ctrl-C does not wait for them."""
+        if sig == signal.SIGINT:
+            self.config.timeout_graceful_shutdown = 0
+        super().handle_exit(sig, frame)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._watchdog.pet(extra=self.config.timeout_graceful_shutdown or 0)  # uvicorn no longer calls `pet`
+        await super().shutdown(sockets)
+
+
 def run(settings: GatewaySettings) -> None:
     """Serve until SIGINT or SIGTERM."""
     # Each request tokenizes on its own thread. In the library's shared pool a huge prompt would block all.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    watchdog = Watchdog(settings.hang_timeout)
+
+    async def pet() -> None:
+        watchdog.pet()
+
     with socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET) as listener:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         with _explaining(settings):  # before the model's files load, so that a busy port is reported at once
@@ -42,8 +65,10 @@ def run(settings: GatewaySettings) -> None:
             backlog=_BACKLOG,
             timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
             timeout_graceful_shutdown=settings.shutdown_timeout,
+            callback_notify=pet,
+            timeout_notify=PET_SECONDS,
         )
-        server = uvicorn.Server(config)
+        server = _Server(config, watchdog)
         # uvicorn raises the signal again once it has stopped; with these handlers that is a clean exit.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)

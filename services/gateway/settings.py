@@ -25,6 +25,11 @@ def json_object(text: str) -> dict[str, Any]:
     raise ValueError("expected a JSON object")
 
 
+def origins(text: str) -> tuple[str, ...]:
+    """Set apart by commas, or a JSON list as vLLM takes it."""
+    return tuple(origin.strip('"') for origin in several(text.strip("[] ")))
+
+
 @dataclass(frozen=True)
 class GatewaySettings(ModelSettings):
     host: str = option("127.0.0.1", str, "address that the HTTP API listens on")
@@ -52,14 +57,20 @@ class GatewaySettings(ModelSettings):
     response_ttl: int = option(3600, integer(1), "seconds that a stored response outlives its last use")
 
     api_key: tuple[str, ...] = option((), several, "keys of which a client must present one")
-    allowed_origins: tuple[str, ...] = option((), several, "origins that CORS admits; * admits all")
+    allowed_origins: tuple[str, ...] = option((), origins, "origins that CORS admits, with commas; * is all")
     keep_alive_interval: float = option(10.0, positive_number, "seconds of silence before a keep-alive event")
-    shutdown_timeout: int = option(0, integer(0), "seconds that requests get to finish when the server stops")
+    shutdown_timeout: int = option(30, integer(0), "seconds that requests get to finish after SIGTERM")
+    recovery_timeout: float = option(
+        60.0, positive_number, "seconds that requests wait for a lost service, not counting weights loading"
+    )
 
     max_body_bytes: int = option(64 << 20, integer(1), "largest request body")
     max_json_depth: int = option(100, integer(8, 190), "deepest nesting of a request body")
     max_n: int = option(128, integer(1), "most choices per prompt")
     max_sequences: int = option(1024, integer(1), "most prompts times choices in one request")
+    max_expanded_bytes: int = option(
+        256 << 20, integer(1, 512 << 20), "largest size of a request's prompts, grammar and tools, times n"
+    )
     max_logprobs: int = option(20, integer(0), "most alternatives per scored token")
     max_stop_strings: int = option(256, integer(0), "most stop strings in a request")
     max_stop_length: int = option(1024, integer(1), "most characters in a stop string")

@@ -8,6 +8,8 @@ from fourstroke.detok.vocabulary import Vocabulary
 from fourstroke.v1.detok_pb2 import CALL_FORMAT_TAGS, Decoding
 from fourstroke.v1.request_pb2 import FINISH_END_TOKEN, FINISH_LENGTH, Progress
 
+END = 10**6  # a special token
+
 
 @dataclass
 class Message:
@@ -48,14 +50,14 @@ def with_tools(schemas=None, call_format=CALL_FORMAT_TAGS, **settings):
 def decoder_of(pieces, decoding):
     """A decoder for which token i spells pieces[i]."""
     table = [piece.encode() if isinstance(piece, str) else piece for piece in pieces]
-    return Decoder(Vocabulary(table, table, frozenset()), decoding)
+    return Decoder(Vocabulary(table, table, frozenset([END])), decoding)
 
 
 def stream(pieces, decoding, cut=False):
     """One delta for each piece, and one for the finish."""
     decoder = decoder_of(pieces, decoding)
     log = [Progress(tokens=[token]) for token in range(len(pieces))]
-    log.append(Progress(finish=FINISH_LENGTH) if cut else Progress(tokens=[0], finish=FINISH_END_TOKEN))
+    log.append(Progress(finish=FINISH_LENGTH) if cut else Progress(tokens=[END], finish=FINISH_END_TOKEN))
     for progress in log:
         yield (delta := decoder.feed(progress))
         if delta.progress.finish:

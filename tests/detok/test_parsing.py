@@ -163,6 +163,12 @@ def test_an_arguments_schema_is_found_wherever_it_is_declared(parameters):
     assert parse(OPEN_VALUE + "5", with_tools({"f": parameters})).calls == [("f", {"s": "5"})]
 
 
+def test_an_endless_chain_of_references_leaves_a_value_untyped():
+    chain = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(5000)}
+    parameters = {"properties": {"s": {"$ref": "#/$defs/0"}}, "$defs": chain}
+    assert parse(OPEN_VALUE + "5", with_tools({"f": parameters})).calls == [("f", {"s": 5})]
+
+
 @pytest.mark.parametrize(
     ("body", "arguments", "content"),
     [

@@ -83,6 +83,11 @@ def test_an_end_token_is_logged_but_not_spelled():
     assert (delta.progress, gather([delta]).content) == (progress, "a")
 
 
+def test_a_stop_token_is_spelled_if_stops_are_included():
+    decoder = decoder_of(["a", "."], Decoding(include_stop_string=True))
+    assert gather([decoder.feed(Progress(tokens=[0, 1], finish=FINISH_END_TOKEN))]).content == "a."
+
+
 def test_an_error_keeps_its_message_and_releases_held_text():
     progress = Progress(tokens=[0], finish=FINISH_ERROR, error="lost")
     delta = decoder_of([b"a#\xe4"], Decoding(stop=["##"])).feed(progress)

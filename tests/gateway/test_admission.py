@@ -9,7 +9,8 @@ from fourstroke.gateway.bodies import parse_body
 from fourstroke.gateway.errors import ApiError, ContextOverflow
 from fourstroke.gateway.formats.chat.body import ChatBody, ReplayBody
 from fourstroke.gateway.formats.completions import CompletionBody
-from tests.gateway.toy import READ_FILE, VOCAB_SIZE, Front, function, user, write_chat_files
+from tests.gateway.toy import READ_FILE, Front, function, user
+from tests.support.chat_files import VOCAB_SIZE, write_chat_files
 
 HI = [user("Hi")]
 
@@ -18,7 +19,7 @@ HI = [user("Hi")]
 def front(tmp_path_factory):
     folder = tmp_path_factory.mktemp("toy")
     write_chat_files(folder)
-    return Front(folder, max_tools=3, max_schema_bytes=500)
+    return Front(folder, max_tools=3, max_schema_bytes=500, max_expanded_bytes=100_000)
 
 
 def test_the_checkpoint_supplies_defaults_and_every_end_token(front):
@@ -98,6 +99,7 @@ def test_max_tokens_is_clipped_to_the_room_left(front):
         ({"seed": 2**64}, "seed", "less than"),
         ({"n": 0}, "n", "1"),
         ({"n": 129}, "n", "--max-n"),
+        ({"n": 100, "messages": [user("x" * 300)]}, "n", "--max-expanded-bytes"),
         ({"stop": ["x"] * 257}, "stop", "--max-stop-strings"),
         ({"stop": "x" * 1025}, "stop", "--max-stop-length"),
         ({"stop_token_ids": [VOCAB_SIZE]}, "stop_token_ids", "vocabulary"),

@@ -16,19 +16,8 @@ from fourstroke.v1.detok_pb2 import (
     THINKING_OPTIONAL,
     THINKING_UNSPECIFIED,
 )
-from tests.gateway.toy import (
-    PUBLISHED,
-    READ_FILE,
-    SPECIALS,
-    TAGS,
-    TEMPLATE,
-    Front,
-    assistant,
-    call,
-    function,
-    user,
-    write_chat_files,
-)
+from tests.gateway.toy import PUBLISHED, READ_FILE, Front, assistant, call, function, user
+from tests.support.chat_files import SPECIALS, TAGS, TEMPLATE, write_chat_files
 
 PLAIN_TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{{ eos_token }}{% endfor %}<|assistant|>"

@@ -10,7 +10,8 @@ from fourstroke.gateway.errors import ApiError
 from fourstroke.gateway.formats.messages.body import MessagesBody
 from fourstroke.gateway.formats.responses.body import ResponsesBody
 from fourstroke.gateway.formats.responses.tools import InputReader
-from tests.gateway.toy import READ_FILE, Front, assistant, call, function, user, write_chat_files
+from tests.gateway.toy import READ_FILE, Front, assistant, call, function, user
+from tests.support.chat_files import write_chat_files
 
 CHAT = [
     {"role": "system", "content": "Be brief."},

@@ -66,9 +66,8 @@ def _arguments(
             else TagArguments(grammar, parameters, lenient).write()
         )
     schema = {**(parameters or {}), "type": "object"}
-    if _declares_every_key(
-        schema
-    ):  # as in tags, the model invents no arguments unless the schema asks for it
+    # As in tags, the model invents no arguments unless the schema asks for it.
+    if _declares_every_key(schema):
         schema.setdefault("additionalProperties", False)
     return json_rule(grammar, schema, parameters, lenient)
 

@@ -1,5 +1,6 @@
 """Writes llguidance's dialect of Lark. A client's text enters only through the functions that quote it."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterable
@@ -15,6 +16,8 @@ MAX_CHARACTERS = 2_000_000
 
 _POSITION = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")
 _EXCERPT = re.compile(r"\n +\d+ \| ")
+_REMEMBERED_GRAMMARS = 1 << 14
+_valid_digests: set[bytes] = set()  # an agent sends the same tools on every turn
 
 
 def literal(text: str) -> str:
@@ -65,10 +68,7 @@ class Grammar:
         lines = ['%llguidance {"no_forcing": true}', f"start: {start}"]
         lines += [f"{name}: {key[1:]}" for key, name in self._definitions.items()]
         grammar = json.dumps({"grammars": [{"lark_grammar": "\n".join(lines)}, *self._embedded]})
-        failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
-        if failed:  # the position and the excerpt are of text that the client may never have seen
-            cause = _EXCERPT.split(_POSITION.sub("", messages[0]))[0]
-            raise Unenforceable(cause.strip().rstrip(".")[-500:])
+        _validate(grammar)
         return grammar
 
     def _define(self, prefix: str, body: str) -> str:
@@ -76,3 +76,16 @@ class Grammar:
         if self._characters > MAX_CHARACTERS:
             raise Unenforceable(f"its grammar would take more than {MAX_CHARACTERS} characters")
         return self._definitions.setdefault(prefix + body, f"{prefix}{len(self._definitions)}")
+
+
+def _validate(grammar: str) -> None:
+    digest = hashlib.sha256(grammar.encode()).digest()
+    if digest in _valid_digests:
+        return
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    if failed:  # the position and the excerpt are of text that the client may never have seen
+        cause = _EXCERPT.split(_POSITION.sub("", messages[0]))[0]
+        raise Unenforceable(cause.strip().rstrip(".")[-500:])
+    if len(_valid_digests) >= _REMEMBERED_GRAMMARS:
+        _valid_digests.clear()
+    _valid_digests.add(digest)

@@ -6,8 +6,10 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 
+import orjson
+
 from fourstroke.common.checkpoint import Checkpoint
-from fourstroke.common.spellings import read_spellings
+from fourstroke.common.spellings import speller
 
 Segment = str | int  # plain text, or the id of a special token
 
@@ -29,7 +31,7 @@ class Vocabulary:
         tokenizer.encode_special_tokens = True  # despite the name: spell them out, as any other text
         self._tokenizer = tokenizer
         self._added = tokenizer.get_added_tokens_decoder()
-        self._spellings = read_spellings(checkpoint).inner
+        self._spell = speller(tokenizer.decoder and orjson.loads(tokenizer.decoder.__getstate__()))
         self._cache = _SegmentCache()
         self.size: int = checkpoint.config.get("vocab_size") or tokenizer.get_vocab_size()
         self.specials = {added.content: token for token, added in self._added.items() if added.special}
@@ -82,7 +84,7 @@ class Vocabulary:
         return token
 
     def token_bytes(self, token: int) -> bytes:
-        return self._spellings[token] if token < len(self._spellings) else b""
+        return self._spell(self.name(token))
 
     def _encode_plain(self, text: str) -> list[int]:
         # The batch form lets other threads run meanwhile, and tracks no offsets.
