@@ -1,0 +1,59 @@
+"""From the times of chunks to figures, and from figures to a table."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from fourstroke.cli.bench.client import Reply
+from fourstroke.cli.bench.workloads import Workload
+
+Result = dict[str, Any]
+
+COLUMNS = {
+    "output_tok_s": "output tok/s",
+    "total_tok_s": "total tok/s",
+    "ttft_p50_ms": "TTFT p50 ms",
+    "ttft_p99_ms": "TTFT p99 ms",
+    "itl_p50_ms": "ITL p50 ms",
+    "itl_p99_ms": "ITL p99 ms",
+    "cached_tokens": "cached",
+}
+
+
+def summarise(workload: Workload, replies: Sequence[Reply], seconds: float) -> Result:
+    """Rates are over the whole workload, prefill included, and the total counts cached tokens too."""
+    produced = workload.requests * workload.output_tokens
+    waits = [reply.chunk_times[0] - reply.sent_at for reply in replies]
+    gaps = [later - earlier for reply in replies for earlier, later in pairwise(reply.chunk_times)]
+    cached = [reply.cached_tokens for reply in replies if reply.cached_tokens is not None]
+    return {
+        "wall_s": round(seconds, 2),
+        "output_tok_s": round(produced / seconds, 2),
+        "total_tok_s": round((workload.requests * workload.prompt_tokens + produced) / seconds, 1),
+        "ttft_p50_ms": _percentile_ms(waits, 50),
+        "ttft_p99_ms": _percentile_ms(waits, 99),
+        "itl_p50_ms": _percentile_ms(gaps, 50),
+        "itl_p99_ms": _percentile_ms(gaps, 99),
+        # Well under 1, the server merges tokens, and the gaps between chunks overstate those between tokens.
+        "chunks_per_token": round(sum(len(reply.chunk_times) for reply in replies) / produced, 2),
+        "cached_tokens": sum(cached) if cached else None,
+    }
+
+
+def table(results: Sequence[Result]) -> str:
+    lines = ["workload" + "".join(f"{title:>14}" for title in COLUMNS.values())]
+    for result in results:
+        if result["ok"]:
+            cells = "".join(f"{'-' if result[key] is None else f'{result[key]:,}':>14}" for key in COLUMNS)
+        else:
+            cells = f"  failed: {result['error']}"
+        lines.append(f"{result['workload']:<8}{cells}")
+    return "\n".join(lines)
+
+
+def _percentile_ms(seconds: Sequence[float], percent: int) -> float | None:
+    """By nearest rank, so under 100 samples the 99th is the largest."""
+    if not seconds:
+        return None
+    return round(1000 * sorted(seconds)[math.ceil(len(seconds) * percent / 100) - 1], 1)

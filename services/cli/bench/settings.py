@@ -1,0 +1,66 @@
+"""The flags of `fourstroke bench`."""
+
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from fourstroke.cli.bench.workloads import STANDARD, Workload
+from fourstroke.common.errors import StartupError
+from fourstroke.common.settings import flag_name, integer, option, positive_number, several
+
+
+def _server_url(text: str) -> str:
+    url = urlsplit(text)
+    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+        raise ValueError("expected an http:// or https:// URL")
+    return text
+
+
+@dataclass(frozen=True)
+class BenchSettings:
+    url: str = option("http://127.0.0.1:8000/v1", _server_url, "any OpenAI-compatible server")
+    api_key: tuple[str, ...] = option((), several, "the server's API key")
+    model_name: str | None = option(None, str, "the model to ask for; the first one listed if absent")
+    workload: tuple[str, ...] = option(
+        (), several, f"any of {', '.join(STANDARD)}; all if absent, unless other flags describe your own"
+    )
+    input_len: int | None = option(None, integer(1), "your own workload: tokens in each prompt (128)")
+    prefix_len: int | None = option(None, integer(0), "your own workload: shared tokens before them (0)")
+    output_len: int | None = option(None, integer(1), "your own workload: tokens in each answer (128)")
+    num_prompts: int | None = option(None, integer(1), "your own workload: number of requests (16)")
+    request_rate: float | None = option(
+        None, positive_number, "your own workload: Poisson arrivals per second (all at once)"
+    )
+    max_concurrency: int | None = option(None, integer(1), "your own workload: most open requests (no limit)")
+    max_token_id: int = option(30000, integer(1), "highest id in the random prompts")
+    seed: int | None = option(None, integer(0), "of the prompts; new each time if absent, to miss the cache")
+    timeout: float = option(600.0, positive_number, "seconds that one workload may take")
+    output_json: str | None = option(None, str, "also write the results to this file; - prints only them")
+
+    @property
+    def token_ids(self) -> range:
+        """The lowest ids are left out: many vocabularies keep their control tokens there."""
+        return range(self.max_token_id // 30, self.max_token_id + 1)
+
+    def workloads(self) -> list[Workload]:
+        if unknown := [name for name in self.workload if name not in STANDARD]:
+            raise StartupError(f"There is no workload {unknown[0]!r}; choose from {', '.join(STANDARD)}.")
+        own = ("input_len", "prefix_len", "output_len", "num_prompts", "request_rate", "max_concurrency")
+        given = [name for name in own if getattr(self, name) is not None]
+        if not given:
+            return [STANDARD[name] for name in dict.fromkeys(self.workload or STANDARD)]
+        if self.workload:
+            raise StartupError(
+                f"{flag_name(given[0])} describes a workload of your own: leave out --workload."
+            )
+        requests = self.num_prompts or 16
+        return [
+            Workload(
+                "custom",
+                concurrency=self.max_concurrency or requests,
+                requests=requests,
+                own_tokens=self.input_len or 128,
+                output_tokens=self.output_len or 128,
+                shared_tokens=self.prefix_len or 0,
+                request_rate=self.request_rate,
+            )
+        ]
