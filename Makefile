@@ -13,7 +13,7 @@ serve: $(VENV)/.run  ## Start the server; pass a model and flags as ARGS="..."
 test: $(VENV)/.dev
 	$(BIN)/pytest -m "not slow" $(ARGS)
 
-test-all: $(VENV)/.dev
+test-all: $(VENV)/.eval
 	$(BIN)/pytest $(ARGS)
 
 lint: $(VENV)/.dev check-stubs
@@ -46,3 +46,7 @@ $(VENV)/.run: pyproject.toml | $(BIN)/python
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -e ".[dev]"
 	@touch $@ $(VENV)/.run
+
+$(VENV)/.eval: $(VENV)/.dev
+	$(BIN)/python -m pip install -e ".[dev,eval]"
+	@touch $@

@@ -1,47 +1,47 @@
-"""gRPC plumbing: servers, and long-lived streams that batch their messages and reconnect."""
+"""What both ends of a gRPC link share: options, credentials, and streams that batch their messages."""
 
 import asyncio
-import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Any, Generic, TypeVar
+import hashlib
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Generic, TypeVar
 
-import grpc
 from google.protobuf.message import Message
 
 from fourstroke.common.errors import StartupError
-
-log = logging.getLogger(__name__)
+from fourstroke.common.settings import ServiceSettings
 
 M = TypeVar("M", bound=Message)
 
-RETRY_SECONDS = 0.1
-_MESSAGE_LIMITS = [("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", 1 << 30)]
-SERVER_OPTIONS = [*_MESSAGE_LIMITS, ("grpc.so_reuseport", 0)]
-_CHANNEL_OPTIONS = [
-    *_MESSAGE_LIMITS,
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.enable_retries", 0),
-    ("grpc.use_local_subchannel_pool", 1),  # a new channel must not inherit an old one's back-off
-]
+SECRET_KEY = "fourstroke-secret-bin"
+IDENTITY_KEY = "fourstroke-identity-bin"
 
 
-def listen(server: grpc.Server | grpc.aio.Server, address: str) -> None:
-    """`address` is HOST:PORT or unix:PATH."""
+def link_options(silence_ms: int) -> list[tuple[str, int]]:
+    """Pings find a peer that is suspended or cut off. gRPC's own threads answer them, however busy Python is."""
+    return [
+        ("grpc.max_send_message_length", -1),
+        ("grpc.max_receive_message_length", 1 << 30),
+        ("grpc.keepalive_time_ms", 500),
+        ("grpc.keepalive_timeout_ms", silence_ms),
+        ("grpc.http2.ping_timeout_ms", silence_ms),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.http2.max_ping_strikes", 0),
+    ]
+
+
+def secret_proof(settings: ServiceSettings) -> bytes:
+    return hashlib.sha256(settings.rpc_secret.encode()).digest() if settings.rpc_secret else b""
+
+
+def read_pem(path: str) -> bytes:
     try:
-        server.add_insecure_port(address)
-    except RuntimeError:
-        raise StartupError(f"Cannot listen on {address}: it is in use, or not an address here.") from None
-
-
-async def stay_connected(address: str, session: Callable[[grpc.aio.Channel], Awaitable[None]]) -> None:
-    """Run `session` on a fresh channel, again and again: whenever it ends or its peer is lost."""
-    while True:
-        async with grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS) as channel:
-            try:
-                await session(channel)
-            except grpc.aio.AioRpcError as error:
-                log.debug("No link to %s: %s", address, error.details())
-        await asyncio.sleep(RETRY_SECONDS)
+        content = Path(path).read_bytes()
+    except OSError as error:
+        raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
+    if b"-----BEGIN " not in content:
+        raise StartupError(f"{path} is not a PEM file.")
+    return content
 
 
 class Outbox(Generic[M]):
@@ -51,7 +51,7 @@ class Outbox(Generic[M]):
         self._message_class = message_class
         self._message = message_class()
         self._filled = asyncio.Event()
-        self._closed = False
+        self.closed = False
 
     @property
     def next(self) -> M:
@@ -59,34 +59,16 @@ class Outbox(Generic[M]):
         self._filled.set()
         return self._message
 
+    def flush(self) -> None:
+        """Send the next message even if it is empty."""
+        self._filled.set()
+
     def close(self) -> None:
-        self._closed = True
+        self.closed = True
         self._filled.set()
 
     async def messages(self) -> AsyncIterator[M]:
-        while await self._filled.wait() and not self._closed:
+        while await self._filled.wait() and not self.closed:
             self._filled.clear()
             message, self._message = self._message, self._message_class()
             yield message
-
-
-async def answer(
-    incoming: AsyncIterator[Any], handle: Callable[[Any], None], outbox: Outbox[M]
-) -> AsyncIterator[M]:
-    """The server's side of a stream: `handle` what arrives, and yield what the outbox collects."""
-
-    async def read() -> None:
-        try:
-            async for message in incoming:
-                handle(message)
-        finally:
-            outbox.close()
-
-    reader = asyncio.create_task(read())
-    try:
-        async for message in outbox.messages():
-            yield message
-        if reader.done():
-            reader.result()
-    finally:
-        reader.cancel()

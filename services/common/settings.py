@@ -61,6 +61,11 @@ def several(text: str) -> tuple[str, ...]:
 @dataclass(frozen=True)
 class ServiceSettings:
     log_level: str = option("info", one_of("debug", "info", "warning", "error"), "least severe level logged")
+    hang_timeout: float = option(30.0, positive_number, "seconds after which a frozen service is ended")
+    rpc_secret: str | None = option(None, str, "shared by the services; needed to listen beyond loopback")
+    rpc_tls_cert: str | None = option(None, str, "PEM certificate that a service shows to the others")
+    rpc_tls_key: str | None = option(None, str, "PEM key of that certificate")
+    rpc_tls_ca: str | None = option(None, str, "PEM certificates to trust; if given, links use TLS")
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from fourstroke.common.markup import TOOL_NAME
 from fourstroke.common.tokens import pack_ids
 from fourstroke.gateway.constraints import ConstraintError, Tool, build_grammar
-from fourstroke.gateway.engine import Job
 from fourstroke.gateway.errors import ApiError, ContextOverflow, quote
+from fourstroke.gateway.generation import Job
 from fourstroke.gateway.inference import Conversation, Inference, Prompt, Script
 from fourstroke.gateway.jsontext import Json, dump_json
 from fourstroke.gateway.limits import check_expansion, check_limits, check_token_ids, too_many_tokens

@@ -1,75 +1,47 @@
-"""The gateway's view of the other services: hand in jobs, and read their deltas."""
+"""The gateway's view of the other services: hand in jobs, and read their deltas.
+
+It remembers each job's delivered tokens, so that a new scheduler or detok can go on exactly from there.
+"""
 
 import asyncio
 import contextlib
+import logging
+import math
+from array import array
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 
 import grpc
 
-from fourstroke.common.rpc import Outbox, stay_connected
+from fourstroke.common.dialer import Dialer
+from fourstroke.common.leader import Leader
+from fourstroke.common.rpc import Outbox
+from fourstroke.common.tokens import pack_ids
+from fourstroke.gateway.generation import Generation, Job, Rejected, Unavailable
 from fourstroke.gateway.settings import GatewaySettings
-from fourstroke.v1.detok_pb2 import DecodeRequest, Decoding, Delta
+from fourstroke.v1.detok_pb2 import DecodeRequest, Delta
 from fourstroke.v1.detok_pb2_grpc import DetokServiceStub
+from fourstroke.v1.identity_pb2 import Identity
 from fourstroke.v1.request_pb2 import FINISH_ERROR, Progress, Request
-from fourstroke.v1.scheduler_pb2 import REFUSAL_INVALID, Capacity, SubmitRequest, Verdict
+from fourstroke.v1.scheduler_pb2 import (
+    REFUSAL_BUSY,
+    REFUSAL_INVALID,
+    Capacity,
+    SubmitRequest,
+    SubmitResponse,
+    Verdict,
+)
 from fourstroke.v1.scheduler_pb2_grpc import SchedulerServiceStub
 
+log = logging.getLogger(__name__)
 
-class Unavailable(Exception):
-    """The request cannot be served now, but may be later."""
-
-
-class Rejected(Exception):
-    """The request can never be served as it is."""
-
-
-@dataclass(frozen=True)
-class Job:
-    request: Request  # its id must be unique across all gateways
-    decoding: Decoding
-    script: Progress | None = None  # a finished log to decode instead of running the model
-
-
-class Generation:
-    """The deltas of jobs that were started together. `close` it, however reading ends."""
-
-    def __init__(self, engine: "Engine", jobs: Sequence[Job]) -> None:
-        self._engine = engine
-        self._jobs = jobs
-        self._unfinished = len(jobs)
-        self._deltas: list[tuple[int, Delta]] = []  # bounded by the jobs' max_tokens
-        self._arrived = asyncio.Event()
-
-    @property
-    def exhausted(self) -> bool:
-        """Every job has finished, and its last delta was read."""
-        return not self._unfinished and not self._deltas
-
-    async def read(self, timeout: float | None = None) -> list[tuple[int, Delta]]:
-        """All unread deltas, each with its job's index. Empty only if `timeout` seconds pass."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                await self._arrived.wait()
-        self._arrived.clear()
-        deltas, self._deltas = self._deltas, []
-        return deltas
-
-    def close(self) -> None:
-        """Abort whatever still runs. Never waits, so it is safe while being cancelled."""
-        for job in self._jobs:
-            self._engine.release(job.request.id)
-
-    def deliver(self, index: int, delta: Delta) -> None:
-        self._deltas.append((index, delta))
-        self._unfinished -= bool(delta.progress.finish)
-        self._arrived.set()
+_TICK_SECONDS = 0.25
+_MAX_UNDECIDED = 16384  # submissions that wait for a scheduler's verdict
 
 
 @dataclass(eq=False)
 class _DetokLink:
     outbox: Outbox[DecodeRequest] = field(default_factory=lambda: Outbox(DecodeRequest))
-    serving: bool = False
     readings: set[str] = field(default_factory=set)
 
 
@@ -78,24 +50,39 @@ class _Reading:
     job: Job
     generation: Generation
     index: int
+    delivered: "array[int]" = field(default_factory=lambda: array("i"))
+    accepted: bool = False
     detok: _DetokLink | None = None
 
 
+@dataclass
+class _Submission:
+    requests: list[Request]
+    verdict: asyncio.Future[Verdict]
+    sent_on: Outbox[SubmitRequest] | None = None
+
+
 class Engine:
-    def __init__(self, settings: GatewaySettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: GatewaySettings, identity: Identity) -> None:
+        self.max_model_len: int | None = None  # tokens of prompt plus output; None until a worker has said
+        self._recovery_timeout = settings.recovery_timeout
+        self._schedulers = Dialer("scheduler", settings.scheduler_address, settings, identity)
+        self._detok_dialer = Dialer("detok", settings.detok_address, settings, identity)
+        self._scheduler: Leader[SubmitRequest] = Leader()
         self._capacity = Capacity()
-        self._scheduler: Outbox[SubmitRequest] | None = None
         self._detoks: list[_DetokLink] = []
-        self._verdicts: dict[str, asyncio.Future[Verdict]] = {}
+        self._undecided: dict[str, _Submission] = {}
         self._readings: dict[str, _Reading] = {}
+        self._outage_seconds = math.inf  # nobody is kept waiting for a first start
 
     @contextlib.asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
         """Keep the links up for as long as the block runs."""
-        sessions = [(address, self._link_scheduler) for address in self._settings.scheduler_address]
-        sessions += [(address, self._link_detok) for address in self._settings.detok_address]
-        tasks = [asyncio.create_task(stay_connected(address, session)) for address, session in sessions]
+        links = [
+            self._schedulers.stay_linked(self._link_scheduler),
+            self._detok_dialer.stay_linked(self._link_detok),
+        ]
+        tasks = [asyncio.create_task(each) for each in (*links, self._time_outages())]
         try:
             yield
         finally:
@@ -106,104 +93,167 @@ class Engine:
     @property
     def obstacle(self) -> str | None:
         """Why a request would not be served now; None if it would."""
-        if self._scheduler is None:
-            return "The scheduler is not reachable."
-        if not self._capacity.serving:
-            return "The scheduler is waiting for a worker or for Redis."
-        if not any(detok.serving for detok in self._detoks):
-            return "No detok service is reachable."
-        return None
-
-    @property
-    def max_model_len(self) -> int | None:
-        """Tokens of prompt plus output that a request may have; None until a worker has said."""
-        return self._capacity.max_model_len or None
+        if self._scheduler.outbox is None:
+            return self._schedulers.refusal or "No scheduler is in reach."
+        if self._capacity.obstacle:
+            return self._capacity.obstacle
+        return None if self._detoks else self._detok_dialer.refusal or "No detok is in reach."
 
     async def start(self, jobs: Sequence[Job]) -> Generation:
-        """Have all jobs accepted, or none: raises Unavailable or Rejected."""
-        if self.obstacle:
-            raise Unavailable(self.obstacle)
-        generation = Generation(self, jobs)
+        """Have all jobs accepted, or none: raises Unavailable or Rejected. Waits out a recovery."""
+        if (obstacle := self.obstacle) and self._outage_seconds >= self._recovery_timeout:
+            raise Unavailable(obstacle)
+        if len(self._undecided) >= _MAX_UNDECIDED:
+            raise Unavailable(f"{_MAX_UNDECIDED} requests are waiting for the scheduler already.")
+        if not obstacle:
+            self._outage_seconds = 0
+        generation = Generation(jobs, self._release)
         readings = [_Reading(job, generation, index) for index, job in enumerate(jobs)]
         self._readings.update((reading.job.request.id, reading) for reading in readings)
         try:
             if requests := [job.request for job in jobs if job.script is None]:
                 await self._submit(requests)
-            for reading in readings:
-                self._open(reading)
+            else:
+                self._accept([job.request for job in jobs])
         except BaseException:
             generation.close()
             raise
         return generation
 
-    def release(self, request_id: str) -> None:
-        reading = self._readings.pop(request_id, None)
-        if reading is None:
+    async def _submit(self, requests: list[Request]) -> None:
+        submission = _Submission(requests, asyncio.get_running_loop().create_future())
+        self._undecided[requests[0].id] = submission
+        self._send(submission)
+        try:
+            verdict = await submission.verdict
+        finally:
+            self._undecided.pop(requests[0].id, None)
+        if verdict.refusal:
+            raise (Rejected if verdict.refusal == REFUSAL_INVALID else Unavailable)(verdict.reason)
+
+    def _send(self, submission: _Submission) -> None:
+        outbox = self._scheduler.outbox
+        if outbox is not None and self._capacity.max_model_len and submission.sent_on is not outbox:
+            submission.sent_on = outbox
+            outbox.next.submissions.add(requests=submission.requests)
+
+    def _accept(self, requests: list[Request]) -> None:
+        for request in requests:
+            if reading := self._readings.get(request.id):
+                reading.accepted = True
+                self._open(reading)
+
+    def _open(self, reading: _Reading) -> None:
+        if reading.accepted and reading.detok is None and self._detoks:
+            job, reading.detok = reading.job, min(self._detoks, key=lambda detok: len(detok.readings))
+            reading.detok.readings.add(job.request.id)
+            reading.detok.outbox.next.opened.add(
+                id=job.request.id,
+                decoding=job.decoding,
+                script=job.script,
+                delivered_tokens=len(reading.delivered),
+            )
+
+    def _deliver(self, delta: Delta) -> None:
+        if reading := self._readings.get(delta.progress.id):
+            reading.delivered.extend(delta.progress.tokens)
+            reading.generation.deliver(reading.index, delta)
+            if delta.progress.finish:
+                self._release(delta.progress.id)  # after a stop string, this is what aborts it
+
+    def _release(self, request_id: str) -> None:
+        if (reading := self._readings.pop(request_id, None)) is None:
             return
         if reading.detok is not None:
             reading.detok.readings.discard(request_id)
             reading.detok.outbox.next.closed.append(request_id)
-        if self._scheduler is not None and reading.job.script is None:
-            self._scheduler.next.released.append(request_id)
+        if self._scheduler.outbox is not None and reading.job.script is None:
+            self._scheduler.outbox.next.released.append(request_id)
 
-    async def _submit(self, requests: list[Request]) -> None:
-        assert self._scheduler is not None
-        self._scheduler.next.submissions.add(requests=requests)
-        pending = self._verdicts[requests[0].id] = asyncio.get_running_loop().create_future()
-        try:
-            verdict = await pending
-        finally:
-            del self._verdicts[requests[0].id]
-        if verdict.refusal:
-            raise (Rejected if verdict.refusal == REFUSAL_INVALID else Unavailable)(verdict.reason)
-
-    def _open(self, reading: _Reading) -> None:
-        serving = [detok for detok in self._detoks if detok.serving]
-        if not serving:
-            raise Unavailable("No detok service is reachable.")
-        job = reading.job
-        reading.detok = min(serving, key=lambda detok: len(detok.readings))
-        reading.detok.readings.add(job.request.id)
-        reading.detok.outbox.next.opened.add(id=job.request.id, decoding=job.decoding, script=job.script)
-
-    def _deliver(self, delta: Delta) -> None:
-        if reading := self._readings.get(delta.progress.id):
-            reading.generation.deliver(reading.index, delta)
-            if delta.progress.finish:
-                self.release(delta.progress.id)
-
-    def _fail(self, request_id: str, error: str) -> None:
-        self._deliver(Delta(progress=Progress(id=request_id, finish=FINISH_ERROR, error=error)))
-
-    async def _link_scheduler(self, channel: grpc.aio.Channel) -> None:
+    async def _link_scheduler(self, channel: grpc.aio.Channel, address: str) -> None:
         outbox = Outbox(SubmitRequest)
         try:
-            async for message in SchedulerServiceStub(channel).Submit(outbox.messages()):
-                self._scheduler = outbox
-                if message.HasField("capacity"):
-                    self._capacity = message.capacity
-                for verdict in message.verdicts:
-                    if (pending := self._verdicts.get(verdict.id)) and not pending.done():
-                        pending.set_result(verdict)
+            stream = SchedulerServiceStub(channel).Submit(
+                outbox.messages(), metadata=self._schedulers.metadata
+            )
+            async for message in stream:
+                if message.fence:
+                    if not self._scheduler.adopt(outbox, message.fence):
+                        return
+                    self._claim_requests(outbox)
+                if outbox.closed:
+                    return
+                self._hear_scheduler(message)
         finally:
-            outbox.close()
-            if self._scheduler is outbox:
-                self._scheduler = None
-                for pending in self._verdicts.values():
-                    if not pending.done():
-                        pending.set_exception(Unavailable("The scheduler was lost."))
+            if self._scheduler.drop(outbox) and self._readings:
+                log.warning("Lost the scheduler at %s; %d requests wait", address, len(self._readings))
 
-    async def _link_detok(self, channel: grpc.aio.Channel) -> None:
+    def _claim_requests(self, outbox: Outbox[SubmitRequest]) -> None:
+        # Deltas still on their way might go past the logs as they are claimed here.
+        for detok in [detok for detok in self._detoks if detok.readings]:
+            self._drop_detok(detok)
+        for reading in self._readings.values():
+            if reading.accepted and reading.job.script is None:
+                outbox.next.claims.add(request=reading.job.request, output=pack_ids(reading.delivered))
+
+    def _hear_scheduler(self, message: SubmitResponse) -> None:
+        if message.HasField("capacity"):
+            self._capacity = message.capacity
+            self.max_model_len = message.capacity.max_model_len or self.max_model_len
+            for submission in self._undecided.values():
+                self._send(submission)
+        for verdict in message.verdicts:
+            self._decide(verdict)
+
+    def _decide(self, verdict: Verdict) -> None:
+        if (submission := self._undecided.pop(verdict.id, None)) and not submission.verdict.done():
+            submission.verdict.set_result(verdict)
+            if not verdict.refusal:
+                self._accept(submission.requests)
+
+    async def _link_detok(self, channel: grpc.aio.Channel, address: str) -> None:
         link = _DetokLink()
-        self._detoks.append(link)
         try:
-            async for message in DetokServiceStub(channel).Decode(link.outbox.messages()):
-                if message.HasField("serving"):
-                    link.serving = message.serving
+            stream = DetokServiceStub(channel).Decode(
+                link.outbox.messages(), metadata=self._detok_dialer.metadata
+            )
+            async for message in stream:
+                if link.outbox.closed:
+                    return
+                if link not in self._detoks:
+                    self._detoks.append(link)
+                    self._reopen()
                 for delta in message.deltas:
                     self._deliver(delta)
         finally:
-            link.outbox.close()
+            self._drop_detok(link)
+            self._reopen()
+
+    def _drop_detok(self, link: _DetokLink) -> None:
+        link.outbox.close()
+        if link in self._detoks:
             self._detoks.remove(link)
-            for request_id in list(link.readings):
-                self._fail(request_id, "The detok service was lost.")
+        while link.readings:
+            self._readings[link.readings.pop()].detok = None
+
+    def _reopen(self) -> None:
+        for reading in self._readings.values():
+            self._open(reading)
+
+    async def _time_outages(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            if (obstacle := self.obstacle) is None:
+                self._outage_seconds = 0
+            elif not (self._scheduler.outbox and self._capacity.loading):
+                self._outage_seconds += _TICK_SECONDS
+                if self._outage_seconds >= self._recovery_timeout:
+                    self._give_up(
+                        f"The server did not recover in {self._recovery_timeout:g} seconds. {obstacle}"
+                    )
+
+    def _give_up(self, reason: str) -> None:
+        for request_id in list(self._undecided):
+            self._decide(Verdict(id=request_id, refusal=REFUSAL_BUSY, reason=reason))
+        for request_id in [name for name, reading in self._readings.items() if reading.accepted]:
+            self._deliver(Delta(progress=Progress(id=request_id, finish=FINISH_ERROR, error=reason)))

@@ -8,8 +8,9 @@ from time import monotonic
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from fourstroke.gateway.engine import Engine, Generation, Rejected, Unavailable
+from fourstroke.gateway.engine import Engine
 from fourstroke.gateway.errors import ApiError
+from fourstroke.gateway.generation import Generation, Rejected, Unavailable
 from fourstroke.gateway.jsontext import Json, dump_json
 from fourstroke.gateway.reply import Choice, Event, Reply
 from fourstroke.v1.request_pb2 import Progress

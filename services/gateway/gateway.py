@@ -21,7 +21,7 @@ class Gateway:
     def __init__(self, settings: GatewaySettings, model: ServedModel) -> None:
         self.settings = settings
         self.model = model
-        self.engine = Engine(settings)
+        self.engine = Engine(settings, model.identity)
         self.responses = ResponseStore(settings)
         self._admission = Admission(model, settings)
 

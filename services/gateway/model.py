@@ -6,11 +6,13 @@ from pydantic import ValidationError
 
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.errors import StartupError
+from fourstroke.common.identity import identify
 from fourstroke.gateway.errors import ApiError, quote
 from fourstroke.gateway.prompts.template import ChatTemplate, named_tokens
 from fourstroke.gateway.prompts.vocabulary import Vocabulary
 from fourstroke.gateway.schema import SamplingFields
 from fourstroke.gateway.settings import GatewaySettings
+from fourstroke.v1.identity_pb2 import Identity
 
 _NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
@@ -22,6 +24,7 @@ class ServedModel:
     template: ChatTemplate | None
     end_tokens: tuple[int, ...]
     sampling_defaults: dict[str, float]
+    identity: Identity
 
     @classmethod
     def load(cls, settings: GatewaySettings) -> "ServedModel":
@@ -33,6 +36,7 @@ class ServedModel:
             template=ChatTemplate.load(checkpoint, vocabulary, settings),
             end_tokens=_end_tokens(checkpoint, vocabulary),
             sampling_defaults=_sampling_defaults(checkpoint),
+            identity=identify(checkpoint),
         )
 
     def resolve(self, name: str | None) -> str:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from fourstroke.gateway.engine import Job
 from fourstroke.gateway.errors import ApiError
+from fourstroke.gateway.generation import Job
 from fourstroke.gateway.inference import Call, Message, read_arguments
 from fourstroke.v1.detok_pb2 import Delta
 from fourstroke.v1.request_pb2 import (

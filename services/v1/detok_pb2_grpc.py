@@ -45,7 +45,8 @@ class DetokServiceServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Decode(self, request_iterator, context):
-        """A gateway's link: it names the requests that it reads, and gets their deltas.
+        """A gateway's link: it names the requests that it reads, and gets their deltas. The first response is
+        empty, and comes once the scheduler is in reach. The link ends when the scheduler is lost.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

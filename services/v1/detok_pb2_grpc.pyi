@@ -32,13 +32,17 @@ class DetokServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> DetokServiceAsyncStub: ...
     Decode: _grpc.StreamStreamMultiCallable[_detok_pb2.DecodeRequest, _detok_pb2.DecodeResponse]
-    """A gateway's link: it names the requests that it reads, and gets their deltas."""
+    """A gateway's link: it names the requests that it reads, and gets their deltas. The first response is
+    empty, and comes once the scheduler is in reach. The link ends when the scheduler is lost.
+    """
 
 @_typing.type_check_only
 class DetokServiceAsyncStub(DetokServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Decode: _aio.StreamStreamMultiCallable[_detok_pb2.DecodeRequest, _detok_pb2.DecodeResponse]  # type: ignore[assignment]
-    """A gateway's link: it names the requests that it reads, and gets their deltas."""
+    """A gateway's link: it names the requests that it reads, and gets their deltas. The first response is
+    empty, and comes once the scheduler is in reach. The link ends when the scheduler is lost.
+    """
 
 class DetokServiceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -47,6 +51,8 @@ class DetokServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_detok_pb2.DecodeRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_detok_pb2.DecodeResponse], _abc.AsyncIterator[_detok_pb2.DecodeResponse]]:
-        """A gateway's link: it names the requests that it reads, and gets their deltas."""
+        """A gateway's link: it names the requests that it reads, and gets their deltas. The first response is
+        empty, and comes once the scheduler is in reach. The link ends when the scheduler is lost.
+        """
 
 def add_DetokServiceServicer_to_server(servicer: DetokServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

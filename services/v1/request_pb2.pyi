@@ -236,12 +236,15 @@ class Progress(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     FINISH_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     cached_tokens: _builtins.int
     """Prompt tokens served by the prefix cache; in the first stretch only."""
     finish: Global___Finish.ValueType
     error: _builtins.str
     """With FINISH_ERROR: what to tell the client."""
+    offset: _builtins.int
+    """Tokens of the log that come before this stretch."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -262,10 +265,11 @@ class Progress(_message.Message):
         cached_tokens: _builtins.int = ...,
         finish: Global___Finish.ValueType = ...,
         error: _builtins.str = ...,
+        offset: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "error", b"error", "finish", b"finish", "id", b"id", "prompt_scores", b"prompt_scores", "scores", b"scores", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "error", b"error", "finish", b"finish", "id", b"id", "offset", b"offset", "prompt_scores", b"prompt_scores", "scores", b"scores", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

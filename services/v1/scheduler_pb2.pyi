@@ -43,10 +43,15 @@ Global___Refusal: _TypeAlias = Refusal  # noqa: Y015
 
 @_typing.final
 class SubmitRequest(_message.Message):
+    """Fields take effect in the order listed."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
+    CLAIMS_FIELD_NUMBER: _builtins.int
     SUBMISSIONS_FIELD_NUMBER: _builtins.int
     RELEASED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def claims(self) -> _containers.RepeatedCompositeFieldContainer[Global___Claim]: ...
     @_builtins.property
     def submissions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Submission]: ...
     @_builtins.property
@@ -56,16 +61,43 @@ class SubmitRequest(_message.Message):
     def __init__(
         self,
         *,
+        claims: _abc.Iterable[Global___Claim] | None = ...,
         submissions: _abc.Iterable[Global___Submission] | None = ...,
         released: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["released", b"released", "submissions", b"submissions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claims", b"claims", "released", b"released", "submissions", b"submissions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SubmitRequest: _TypeAlias = SubmitRequest  # noqa: Y015
+
+@_typing.final
+class Claim(_message.Message):
+    """A request that was accepted on an earlier link. It goes on from the longer of the two sides' logs."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: _builtins.int
+    OUTPUT_FIELD_NUMBER: _builtins.int
+    output: _builtins.bytes
+    """The tokens that the gateway has delivered, as little-endian int32."""
+    @_builtins.property
+    def request(self) -> _request_pb2.Request: ...
+    def __init__(
+        self,
+        *,
+        request: _request_pb2.Request | None = ...,
+        output: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["output", b"output", "request", b"request"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Claim: _TypeAlias = Claim  # noqa: Y015
 
 @_typing.final
 class Submission(_message.Message):
@@ -95,6 +127,9 @@ class SubmitResponse(_message.Message):
 
     VERDICTS_FIELD_NUMBER: _builtins.int
     CAPACITY_FIELD_NUMBER: _builtins.int
+    FENCE_FIELD_NUMBER: _builtins.int
+    fence: _builtins.int
+    """Sent first. Of two schedulers that speak, the one with the higher fence leads."""
     @_builtins.property
     def verdicts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Verdict]: ...
     @_builtins.property
@@ -106,10 +141,11 @@ class SubmitResponse(_message.Message):
         *,
         verdicts: _abc.Iterable[Global___Verdict] | None = ...,
         capacity: Global___Capacity | None = ...,
+        fence: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "verdicts", b"verdicts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "fence", b"fence", "verdicts", b"verdicts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -144,21 +180,25 @@ Global___Verdict: _TypeAlias = Verdict  # noqa: Y015
 class Capacity(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    SERVING_FIELD_NUMBER: _builtins.int
+    OBSTACLE_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
-    serving: _builtins.bool
-    """A worker and Redis are both there."""
+    LOADING_FIELD_NUMBER: _builtins.int
+    obstacle: _builtins.str
+    """Why no token would be generated now; empty if a worker and Redis are there."""
     max_model_len: _builtins.int
     """Tokens of prompt plus output; 0 until a worker has joined."""
+    loading: _builtins.bool
+    """The obstacle is only that a worker is still loading its weights."""
     def __init__(
         self,
         *,
-        serving: _builtins.bool = ...,
+        obstacle: _builtins.str = ...,
         max_model_len: _builtins.int = ...,
+        loading: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_model_len", b"max_model_len", "serving", b"serving"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["loading", b"loading", "max_model_len", b"max_model_len", "obstacle", b"obstacle"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -166,31 +206,27 @@ Global___Capacity: _TypeAlias = Capacity  # noqa: Y015
 
 @_typing.final
 class FollowRequest(_message.Message):
+    """Fields take effect in the order listed."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     FOLLOWED_FIELD_NUMBER: _builtins.int
     UNFOLLOWED_FIELD_NUMBER: _builtins.int
-    STOPPED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def followed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Each log is sent from its start."""
+        """Each log is sent from its start, as soon as it exists."""
 
     @_builtins.property
     def unfollowed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
-    @_builtins.property
-    def stopped(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """A stop string ended these."""
-
     def __init__(
         self,
         *,
         followed: _abc.Iterable[_builtins.str] | None = ...,
         unfollowed: _abc.Iterable[_builtins.str] | None = ...,
-        stopped: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["followed", b"followed", "stopped", b"stopped", "unfollowed", b"unfollowed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["followed", b"followed", "unfollowed", b"unfollowed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -201,16 +237,22 @@ class FollowResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     PROGRESS_FIELD_NUMBER: _builtins.int
+    FENCE_FIELD_NUMBER: _builtins.int
+    fence: _builtins.int
+    """As in SubmitResponse."""
     @_builtins.property
-    def progress(self) -> _containers.RepeatedCompositeFieldContainer[_request_pb2.Progress]: ...
+    def progress(self) -> _containers.RepeatedCompositeFieldContainer[_request_pb2.Progress]:
+        """A stretch may repeat earlier ones; its offset tells."""
+
     def __init__(
         self,
         *,
         progress: _abc.Iterable[_request_pb2.Progress] | None = ...,
+        fence: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fence", b"fence", "progress", b"progress"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

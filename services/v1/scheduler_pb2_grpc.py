@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class SchedulerServiceStub:
-    """Missing associated documentation comment in .proto file."""
+    """A standby keeps both kinds of stream open, and says nothing on them until it leads.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -47,10 +48,12 @@ class SchedulerServiceStub:
 
 
 class SchedulerServiceServicer:
-    """Missing associated documentation comment in .proto file."""
+    """A standby keeps both kinds of stream open, and says nothing on them until it leads.
+    """
 
     def Submit(self, request_iterator, context):
         """A gateway's link: it hands in requests, and learns whether they would be served.
+        When the link ends, its requests are released.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -85,7 +88,8 @@ def add_SchedulerServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class SchedulerService:
-    """Missing associated documentation comment in .proto file."""
+    """A standby keeps both kinds of stream open, and says nothing on them until it leads.
+    """
 
     @staticmethod
     def Submit(request_iterator,

@@ -27,31 +27,43 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class SchedulerServiceStub:
+    """A standby keeps both kinds of stream open, and says nothing on them until it leads."""
+
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> SchedulerServiceAsyncStub: ...
     Submit: _grpc.StreamStreamMultiCallable[_scheduler_pb2.SubmitRequest, _scheduler_pb2.SubmitResponse]
-    """A gateway's link: it hands in requests, and learns whether they would be served."""
+    """A gateway's link: it hands in requests, and learns whether they would be served.
+    When the link ends, its requests are released.
+    """
     Follow: _grpc.StreamStreamMultiCallable[_scheduler_pb2.FollowRequest, _scheduler_pb2.FollowResponse]
     """A detok's link: it reads committed tokens, in one message per step."""
 
 @_typing.type_check_only
 class SchedulerServiceAsyncStub(SchedulerServiceStub):
+    """A standby keeps both kinds of stream open, and says nothing on them until it leads."""
+
     def __init__(self, channel: _aio.Channel) -> None: ...
     Submit: _aio.StreamStreamMultiCallable[_scheduler_pb2.SubmitRequest, _scheduler_pb2.SubmitResponse]  # type: ignore[assignment]
-    """A gateway's link: it hands in requests, and learns whether they would be served."""
+    """A gateway's link: it hands in requests, and learns whether they would be served.
+    When the link ends, its requests are released.
+    """
     Follow: _aio.StreamStreamMultiCallable[_scheduler_pb2.FollowRequest, _scheduler_pb2.FollowResponse]  # type: ignore[assignment]
     """A detok's link: it reads committed tokens, in one message per step."""
 
 class SchedulerServiceServicer(metaclass=_abc_1.ABCMeta):
+    """A standby keeps both kinds of stream open, and says nothing on them until it leads."""
+
     @_abc_1.abstractmethod
     def Submit(
         self,
         request_iterator: _MaybeAsyncIterator[_scheduler_pb2.SubmitRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_scheduler_pb2.SubmitResponse], _abc.AsyncIterator[_scheduler_pb2.SubmitResponse]]:
-        """A gateway's link: it hands in requests, and learns whether they would be served."""
+        """A gateway's link: it hands in requests, and learns whether they would be served.
+        When the link ends, its requests are released.
+        """
 
     @_abc_1.abstractmethod
     def Follow(

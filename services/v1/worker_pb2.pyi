@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 from collections import abc as _abc
+from fourstroke.v1 import identity_pb2 as _identity_pb2
 from fourstroke.v1 import request_pb2 as _request_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -45,6 +46,10 @@ class DescribeResponse(_message.Message):
     MAX_NUM_BATCHED_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
+    LOADING_FIELD_NUMBER: _builtins.int
+    IDENTITY_FIELD_NUMBER: _builtins.int
+    INCARNATION_FIELD_NUMBER: _builtins.int
+    FENCE_FIELD_NUMBER: _builtins.int
     pools: _builtins.int
     """One per data-parallel rank. The limits below hold for each."""
     num_blocks: _builtins.int
@@ -56,6 +61,14 @@ class DescribeResponse(_message.Message):
     """Rows per step."""
     max_model_len: _builtins.int
     vocab_size: _builtins.int
+    loading: _builtins.bool
+    """The model is not warm yet, and all other fields are empty."""
+    incarnation: _builtins.str
+    """New at every start, so it names the contents of the caches."""
+    fence: _builtins.int
+    """The highest that a scheduler has shown."""
+    @_builtins.property
+    def identity(self) -> _identity_pb2.Identity: ...
     def __init__(
         self,
         *,
@@ -66,10 +79,14 @@ class DescribeResponse(_message.Message):
         max_num_batched_tokens: _builtins.int = ...,
         max_model_len: _builtins.int = ...,
         vocab_size: _builtins.int = ...,
+        loading: _builtins.bool = ...,
+        identity: _identity_pb2.Identity | None = ...,
+        incarnation: _builtins.str = ...,
+        fence: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "num_blocks", b"num_blocks", "pools", b"pools", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "fence", b"fence", "identity", b"identity", "incarnation", b"incarnation", "loading", b"loading", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "num_blocks", b"num_blocks", "pools", b"pools", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -83,7 +100,11 @@ class RunRequest(_message.Message):
 
     STEP_FIELD_NUMBER: _builtins.int
     BATCHES_FIELD_NUMBER: _builtins.int
+    FENCE_FIELD_NUMBER: _builtins.int
     step: _builtins.int
+    """Rises over the worker's life, across streams."""
+    fence: _builtins.int
+    """In the first message."""
     @_builtins.property
     def batches(self) -> _containers.RepeatedCompositeFieldContainer[Global___Batch]:
         """One per pool, possibly empty."""
@@ -93,10 +114,11 @@ class RunRequest(_message.Message):
         *,
         step: _builtins.int = ...,
         batches: _abc.Iterable[Global___Batch] | None = ...,
+        fence: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batches", b"batches", "fence", b"fence", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -205,20 +227,29 @@ class RunResponse(_message.Message):
 
     STEP_FIELD_NUMBER: _builtins.int
     RESULTS_FIELD_NUMBER: _builtins.int
+    ASSIGNED_AT_FIELD_NUMBER: _builtins.int
     step: _builtins.int
+    """In the first response: the last step received on earlier streams."""
     @_builtins.property
     def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___BatchResult]:
         """One per pool."""
+
+    @_builtins.property
+    def assigned_at(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """In the first response, per pool: for each block, the last step that gave it to a request to
+        write to, as little-endian uint64. What Redis says of a block as of an earlier step is outdated.
+        """
 
     def __init__(
         self,
         *,
         step: _builtins.int = ...,
         results: _abc.Iterable[Global___BatchResult] | None = ...,
+        assigned_at: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["results", b"results", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assigned_at", b"assigned_at", "results", b"results", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -55,14 +55,14 @@ class WorkerServiceServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Describe(self, request, context):
-        """Answers once the model is loaded and warm.
-        """
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Run(self, request_iterator, context):
-        """Steps run in the order sent, and each gets one result. A new stream starts with empty slots.
+        """The first message holds only a fence, and takes the worker over from any stream with none higher.
+        Then steps run in the order sent, and each gets one result. A new stream starts with empty slots.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -32,9 +32,10 @@ class WorkerServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> WorkerServiceAsyncStub: ...
     Describe: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DescribeRequest, _worker_pb2.DescribeResponse]
-    """Answers once the model is loaded and warm."""
     Run: _grpc.StreamStreamMultiCallable[_worker_pb2.RunRequest, _worker_pb2.RunResponse]
-    """Steps run in the order sent, and each gets one result. A new stream starts with empty slots."""
+    """The first message holds only a fence, and takes the worker over from any stream with none higher.
+    Then steps run in the order sent, and each gets one result. A new stream starts with empty slots.
+    """
     Prepare: _grpc.UnaryUnaryMultiCallable[_worker_pb2.PrepareRequest, _worker_pb2.PrepareResponse]
     """Compiles a grammar beside the running steps, so that no step has to wait for it."""
 
@@ -42,9 +43,10 @@ class WorkerServiceStub:
 class WorkerServiceAsyncStub(WorkerServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Describe: _aio.UnaryUnaryMultiCallable[_worker_pb2.DescribeRequest, _worker_pb2.DescribeResponse]  # type: ignore[assignment]
-    """Answers once the model is loaded and warm."""
     Run: _aio.StreamStreamMultiCallable[_worker_pb2.RunRequest, _worker_pb2.RunResponse]  # type: ignore[assignment]
-    """Steps run in the order sent, and each gets one result. A new stream starts with empty slots."""
+    """The first message holds only a fence, and takes the worker over from any stream with none higher.
+    Then steps run in the order sent, and each gets one result. A new stream starts with empty slots.
+    """
     Prepare: _aio.UnaryUnaryMultiCallable[_worker_pb2.PrepareRequest, _worker_pb2.PrepareResponse]  # type: ignore[assignment]
     """Compiles a grammar beside the running steps, so that no step has to wait for it."""
 
@@ -54,8 +56,7 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _worker_pb2.DescribeRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_worker_pb2.DescribeResponse, _abc.Awaitable[_worker_pb2.DescribeResponse]]:
-        """Answers once the model is loaded and warm."""
+    ) -> _typing.Union[_worker_pb2.DescribeResponse, _abc.Awaitable[_worker_pb2.DescribeResponse]]: ...
 
     @_abc_1.abstractmethod
     def Run(
@@ -63,7 +64,9 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_worker_pb2.RunRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_worker_pb2.RunResponse], _abc.AsyncIterator[_worker_pb2.RunResponse]]:
-        """Steps run in the order sent, and each gets one result. A new stream starts with empty slots."""
+        """The first message holds only a fence, and takes the worker over from any stream with none higher.
+        Then steps run in the order sent, and each gets one result. A new stream starts with empty slots.
+        """
 
     @_abc_1.abstractmethod
     def Prepare(

@@ -1,19 +1,18 @@
-"""The worker's gRPC side. Steps run on the main thread, which owns the kernels' thread pool."""
+"""The worker as a process. Steps run on the main thread, which owns the kernels' thread pool."""
 
-import logging
 import signal
 import threading
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from queue import SimpleQueue
 
 import grpc
 
 from fourstroke.common.checkpoint import Checkpoint
-from fourstroke.common.rpc import SERVER_OPTIONS, listen
+from fourstroke.common.door import SERVER_OPTIONS, Door
+from fourstroke.common.identity import fingerprint_weights, identify
+from fourstroke.v1.identity_pb2 import Identity
 from fourstroke.v1.worker_pb2 import (
-    BatchResult,
     DescribeRequest,
     DescribeResponse,
     PrepareRequest,
@@ -22,30 +21,45 @@ from fourstroke.v1.worker_pb2 import (
     RunResponse,
 )
 from fourstroke.v1.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
-from fourstroke.worker.demo import ensure_demo
-from fourstroke.worker.rules import LogitRules
-from fourstroke.worker.runner import Step
+from fourstroke.worker.inbox import Fenced, Inbox
 from fourstroke.worker.settings import WorkerSettings
-from fourstroke.worker.startup import start_runner
 
-log = logging.getLogger(__name__)
+_THREADS = 32  # one for each stream of steps; the others compile grammars
 
 
 class WorkerService(WorkerServiceServicer):
-    def __init__(self, description: DescribeResponse, rules: LogitRules) -> None:
-        self.steps: SimpleQueue[Step | None] = SimpleQueue()  # bounded by the scheduler's steps in flight
-        self._description = description
-        self._rules = rules
-        self._lock = threading.Lock()
-        self._driver: SimpleQueue[RunResponse | None] | None = None  # the replies of the newest stream
-        self._occupied: set[int] = set()
+    """Answers from the start, so that schedulers can tell loading from absence."""
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        self.door = Door("worker", settings)
+        self._description = DescribeResponse(loading=True)
+        self._inbox: Inbox | None = None
+        self._prepare: Callable[[str], None] | None = None
+
+    def start(self, settings: WorkerSettings) -> grpc.Server:
+        server = grpc.server(ThreadPoolExecutor(_THREADS), options=SERVER_OPTIONS)
+        add_WorkerServiceServicer_to_server(self, server)
+        self.door.open(server, settings.worker_listen)
+        server.start()
+        return server
+
+    def ready(self, description: DescribeResponse, inbox: Inbox, prepare: Callable[[str], None]) -> None:
+        description.incarnation = uuid.uuid4().hex[:16]
+        self._inbox, self._prepare, self._description = inbox, prepare, description
+        self.door.report(serving=True)
 
     def Describe(self, request: DescribeRequest, context: grpc.ServicerContext) -> DescribeResponse:
-        return self._description
+        self._check(context)
+        description = DescribeResponse(fence=self._inbox.fence if self._inbox else 0)
+        description.MergeFrom(self._description)
+        return description
 
     def Prepare(self, request: PrepareRequest, context: grpc.ServicerContext) -> PrepareResponse:
+        self._check(context)
+        if self._prepare is None:
+            context.abort(grpc.StatusCode.UNAVAILABLE, "The worker is loading the model.")
         try:
-            self._rules.prepare(request.grammar)
+            self._prepare(request.grammar)
         except ValueError as error:
             return PrepareResponse(error=str(error))
         return PrepareResponse()
@@ -53,45 +67,45 @@ class WorkerService(WorkerServiceServicer):
     def Run(
         self, request_iterator: Iterator[RunRequest], context: grpc.ServicerContext
     ) -> Iterator[RunResponse]:
-        replies: SimpleQueue[RunResponse | None] = SimpleQueue()
-        with self._lock:
-            self._driver = replies
-        threading.Thread(target=self._receive, args=(request_iterator, replies), daemon=True).start()
-        yield from iter(replies.get, None)
-
-    def _receive(self, requests: Iterator[RunRequest], replies: SimpleQueue[RunResponse | None]) -> None:
-        def reply(step: int, result: BatchResult) -> None:
-            replies.put(RunResponse(step=step, results=[result]))
-
+        self._check(context)
+        if self._inbox is None:
+            context.abort(grpc.StatusCode.UNAVAILABLE, "The worker is loading the model.")
         try:
-            for number, request in enumerate(requests):
-                [batch] = request.batches
-                with self._lock:
-                    if self._driver is not replies:
-                        break
-                    if number == 0:
-                        batch.vacated_slots[:] = self._occupied
-                    self._occupied.difference_update(batch.vacated_slots)
-                    self._occupied.update(arrival.slot for arrival in batch.arrivals)
-                    self.steps.put(Step(batch, partial(reply, request.step)))
-        except grpc.RpcError:
-            log.info("The scheduler has gone")
-        finally:
-            replies.put(None)
+            yield from self._inbox.serve(request_iterator)
+        except Fenced:
+            context.abort(grpc.StatusCode.ABORTED, "A scheduler with a higher fence drives this worker.")
+
+    def _check(self, context: grpc.ServicerContext) -> None:
+        if refusal := self.door.refusal(context):
+            context.abort(*refusal)
 
 
 def run(settings: WorkerSettings) -> None:
-    if settings.model is None:
-        ensure_demo()
-    runner, description = start_runner(Checkpoint.open(settings), settings)
-    service = WorkerService(description, runner.rules)
-    server = grpc.server(ThreadPoolExecutor(16), options=SERVER_OPTIONS)
-    add_WorkerServiceServicer_to_server(service, server)
-    listen(server, settings.worker_listen)
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, lambda *_: service.steps.put(None))
-    server.start()
+    service = WorkerService(settings)
+    server = service.start(settings)
     try:
-        runner.run(service.steps)
+        from fourstroke.worker.demo import ensure_demo  # these import torch, which takes a while
+        from fourstroke.worker.startup import start_runner
+
+        if settings.model is None:
+            ensure_demo()
+        checkpoint = Checkpoint.open(settings)
+        runner, description = start_runner(checkpoint, settings)
+        description.identity.CopyFrom(_identify(checkpoint, settings))
+        inbox = Inbox(description)
+        for stop in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(stop, lambda *_: inbox.steps.put(None))
+        threading.Thread(target=inbox.watch, args=(settings.step_timeout,), daemon=True).start()
+        service.ready(description, inbox, runner.rules.prepare)
+        runner.run(inbox.steps)
     finally:
         server.stop(grace=None)
+
+
+def _identify(checkpoint: Checkpoint, settings: WorkerSettings) -> Identity:
+    identity = identify(checkpoint)
+    identity.weights = fingerprint_weights(checkpoint.weight_files())
+    dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
+    identity.cache_layout = dtype if settings.kv_cache_dtype == "auto" else f"{dtype} with FP8 latents"
+    identity.block_size = settings.block_size
+    return identity

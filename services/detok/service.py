@@ -1,0 +1,134 @@
+"""The detok as a process: token logs come from the leading scheduler, and deltas go to gateways."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from functools import partial
+
+import grpc
+
+from fourstroke.common.checkpoint import Checkpoint
+from fourstroke.common.dialer import Dialer
+from fourstroke.common.door import SERVER_OPTIONS, AsyncContext, Door, answer, run_until_stopped
+from fourstroke.common.identity import identify
+from fourstroke.common.leader import Leader
+from fourstroke.common.rpc import Outbox
+from fourstroke.detok.reading import Reading
+from fourstroke.detok.settings import DetokSettings
+from fourstroke.detok.vocabulary import Vocabulary
+from fourstroke.v1.detok_pb2 import DecodeRequest, DecodeResponse
+from fourstroke.v1.detok_pb2_grpc import DetokServiceServicer, add_DetokServiceServicer_to_server
+from fourstroke.v1.request_pb2 import Progress
+from fourstroke.v1.scheduler_pb2 import FollowRequest
+from fourstroke.v1.scheduler_pb2_grpc import SchedulerServiceStub
+
+_REPLAY_BURST = 256  # tokens of a script that are decoded before other requests get a turn
+
+
+class DetokService(DetokServiceServicer):
+    def __init__(self, checkpoint: Checkpoint, settings: DetokSettings) -> None:
+        self.door = Door("detok", settings)
+        self.door.identity = identify(checkpoint)
+        self.dialer = Dialer("scheduler", settings.scheduler_address, settings, self.door.identity)
+        self.readings: dict[str, Reading] = {}
+        self._vocabulary = Vocabulary.load(checkpoint)
+        self._scheduler: Leader[FollowRequest] = Leader()
+        self._linked = asyncio.Event()
+        self._gateways: set[Outbox[DecodeResponse]] = set()
+        self._replays: set[asyncio.Task[None]] = set()
+
+    async def Decode(
+        self, request_iterator: AsyncIterator[DecodeRequest], context: AsyncContext
+    ) -> AsyncIterator[DecodeResponse]:
+        await self.door.check(context)
+        while self._scheduler.outbox is None:
+            await self._linked.wait()
+        gateway = Outbox(DecodeResponse)
+        gateway.flush()
+        self._gateways.add(gateway)
+        try:
+            async for message in answer(request_iterator, partial(self._handle, gateway), gateway):
+                yield message
+        finally:
+            self._gateways.discard(gateway)
+            for request_id in list(self.readings):
+                self._close(gateway, request_id)
+
+    async def follow(self, channel: grpc.aio.Channel, address: str) -> None:
+        outbox = Outbox(FollowRequest)
+        try:
+            async for message in SchedulerServiceStub(channel).Follow(
+                outbox.messages(), metadata=self.dialer.metadata
+            ):
+                if message.fence:
+                    if not self._scheduler.adopt(outbox, message.fence):
+                        return
+                    self._start_over(serving=True)
+                if outbox.closed:
+                    return
+                for progress in message.progress:
+                    if reading := self.readings.get(progress.id):
+                        reading.feed(progress)
+        finally:
+            if self._scheduler.drop(outbox):
+                self._start_over(serving=False)
+
+    def _start_over(self, serving: bool) -> None:
+        """Gateways know how far each request was delivered, and open them all again."""
+        for gateway in self._gateways:
+            gateway.close()
+        for reading in self.readings.values():
+            reading.finished = True
+        self.readings.clear()
+        (self._linked.set if serving else self._linked.clear)()
+        self.door.report(serving)
+
+    def _handle(self, gateway: Outbox[DecodeResponse], message: DecodeRequest) -> None:
+        assert self._scheduler.outbox is not None  # or the gateway's link would be closed
+        for order in message.opened:
+            reading = self.readings[order.id] = Reading(self._vocabulary, order, gateway)
+            if order.HasField("script"):
+                task = asyncio.create_task(_replay(reading, order.script))
+                self._replays.add(task)
+                task.add_done_callback(self._replays.discard)
+            else:
+                request = self._scheduler.outbox.next
+                request.followed.append(order.id)
+                if order.id in request.unfollowed:
+                    request.unfollowed.remove(order.id)
+        for request_id in message.closed:
+            self._close(gateway, request_id)
+
+    def _close(self, gateway: Outbox[DecodeResponse], request_id: str) -> None:
+        if (reading := self.readings.get(request_id)) and reading.gateway is gateway:
+            reading.finished = True
+            del self.readings[request_id]
+            if self._scheduler.outbox is not None:
+                self._scheduler.outbox.next.unfollowed.append(request_id)
+
+
+async def _replay(reading: Reading, script: Progress) -> None:
+    """One token at a time, so that a stream has the chunks that the model's own output would."""
+    tokens = list(script.tokens)
+    for offset, token in enumerate(tokens[:-1]):
+        if reading.finished or reading.gateway.closed:
+            return
+        reading.feed(Progress(id=reading.id, tokens=[token], offset=offset))
+        if offset % _REPLAY_BURST == _REPLAY_BURST - 1:
+            await asyncio.sleep(0)
+    reading.feed(Progress(id=reading.id, tokens=tokens[-1:], offset=len(tokens[:-1]), finish=script.finish))
+
+
+def run(settings: DetokSettings) -> None:
+    run_until_stopped(_serve(Checkpoint.open(settings), settings), settings)
+
+
+async def _serve(checkpoint: Checkpoint, settings: DetokSettings) -> None:
+    service = DetokService(checkpoint, settings)
+    server = grpc.aio.server(options=SERVER_OPTIONS)
+    add_DetokServiceServicer_to_server(service, server)
+    service.door.open(server, settings.detok_listen)
+    await server.start()
+    try:
+        await service.dialer.stay_linked(service.follow)
+    finally:
+        await server.stop(grace=None)

@@ -1,0 +1,141 @@
+"""A request in the scheduler: its token log, and where the log's cache entries are."""
+
+import hashlib
+from dataclasses import dataclass, field
+
+from fourstroke.common.tokens import pack_ids, unpack_ids
+from fourstroke.v1.request_pb2 import (
+    FINISH_END_TOKEN,
+    FINISH_ERROR,
+    FINISH_LENGTH,
+    FINISH_UNSPECIFIED,
+    Finish,
+    Progress,
+    Request,
+    Score,
+)
+
+DIGEST_BYTES = 16
+CRASHES_BEFORE_ISOLATION = 2
+CRASHES_BEFORE_FAILURE = 5
+
+
+@dataclass(eq=False, slots=True)
+class Seat:
+    """A running sequence's place in a lane."""
+
+    lane: str
+    slot: int
+    blocks: list[int]
+    computed: int  # positions that are in the cache once the steps in flight have run
+    limit: int  # the log ends at this length
+    indexed: int  # leading blocks that the prefix cache knows
+    filled: int = 0  # positions that were in the cache after `step`
+    step: int = 0  # the last one that came back
+    steps_in_flight: int = 0
+    announced: bool = False  # the worker has been told of it
+    leaving: bool = False  # it gives the seat up when its last step comes back
+    followers: list[tuple[int, "Sequence"]] = field(default_factory=list)  # each waits for a position
+
+
+class Sequence:
+    def __init__(self, request: Request, number: int) -> None:
+        self.request = request
+        self.id = request.id
+        self.number = number  # in order of arrival
+        self.rank = (request.priority, number)  # lower runs first and is preempted last
+        self.tokens = unpack_ids(request.prompt)
+        self.prompt_length = len(self.tokens)
+        self.max_length = self.prompt_length + request.max_tokens
+        self.scores: list[Score] = []
+        self.prompt_scores: list[Score] = []
+        self.cached_tokens: int | None = None  # set when it first takes a seat
+        self.finish: Finish.ValueType = FINISH_UNSPECIFIED
+        self.error = ""
+        self.seat: Seat | None = None
+        self.preemptions = 0
+        self.overtaken = 0
+        self.crashes = 0  # of workers, in a row, while they computed `crash_site`
+        self.crash_site = range(0)
+        self._end_tokens = frozenset(request.end_tokens)
+        self._digests: list[bytes] = []
+        self._digest_block_size = 0
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def reusable(self) -> int:
+        """Leading positions that need not be computed again: the later ones' logits are still needed."""
+        if self.request.HasField("prompt_logprobs") and not self.generated:
+            return len(self.prompt_scores)
+        return len(self.tokens) - 1
+
+    @property
+    def suspect(self) -> bool:
+        return self.crashes >= CRASHES_BEFORE_ISOLATION
+
+    def digests(self, block_size: int) -> list[bytes]:
+        """One for each full block of the log. Each covers the salt and all tokens up to the block's end."""
+        if block_size != self._digest_block_size:
+            self._digests, self._digest_block_size = [], block_size
+        digests = self._digests
+        start, end = len(digests) * block_size, len(self.tokens) // block_size * block_size
+        if start < end:
+            parent = digests[-1] if digests else _digest(self.request.cache_salt.encode(), b"salt")
+            data, stride = pack_ids(self.tokens[start:end]), 4 * block_size
+            for offset in range(0, len(data), stride):
+                digests.append(parent := _digest(parent + data[offset : offset + stride]))
+        return digests
+
+    def append(self, token: int, limit: int) -> None:
+        self.tokens.append(token)
+        if token in self._end_tokens:
+            self.finish = FINISH_END_TOKEN
+        elif len(self.tokens) >= limit:
+            self.finish = FINISH_LENGTH
+
+    def catch_up(self, output: bytes) -> None:
+        """Take over tokens that were delivered, but are missing here. Nobody reads their scores again."""
+        for token in unpack_ids(output)[self.generated :]:
+            self.append(token, self.max_length)
+            if self.request.HasField("logprobs"):
+                self.scores.append(Score())
+
+    def fail(self, error: str) -> None:
+        if not self.finish:
+            self.finish, self.error = FINISH_ERROR, error
+
+    def blame(self, site: range) -> None:
+        """A worker died with these positions in flight. Only deaths at one place add up."""
+        same_place = max(site.start, self.crash_site.start) < min(site.stop, self.crash_site.stop)
+        self.crashes = self.crashes + 1 if same_place else 1
+        self.crash_site = site
+        if self.crashes >= CRASHES_BEFORE_FAILURE:
+            self.fail(f"A worker crashed on this request {self.crashes} times in a row.")
+
+    def write_log(self, progress: Progress, start: int) -> None:
+        """Fill `progress` with the output from token `start` on."""
+        progress.tokens.extend(self.tokens[self.prompt_length + start :])
+        if self.scores:
+            progress.scores.extend(self.scores[start : self.generated])
+        if start == 0:
+            progress.prompt_scores.extend(self.prompt_scores)
+            progress.cached_tokens = self.cached_tokens or 0
+        if self.finish:
+            progress.finish, progress.error = self.finish, self.error
+
+    def read_log(self, progress: Progress) -> None:
+        if progress.tokens or progress.finish:
+            self.tokens.extend(progress.tokens)
+            self.scores, self.prompt_scores = list(progress.scores), list(progress.prompt_scores)
+            self.cached_tokens, self.finish, self.error = (
+                progress.cached_tokens,
+                progress.finish,
+                progress.error,
+            )
+
+
+def _digest(data: bytes, purpose: bytes = b"") -> bytes:
+    return hashlib.blake2b(data, digest_size=DIGEST_BYTES, person=purpose).digest()

@@ -1,0 +1,18 @@
+"""The scheduler's flags."""
+
+from dataclasses import dataclass
+
+from fourstroke.common.settings import ServiceSettings, integer, option, several
+
+
+@dataclass(frozen=True)
+class SchedulerSettings(ServiceSettings):
+    scheduler_listen: str = option(
+        "127.0.0.1:8101", str, "HOST:PORT or unix:PATH that the scheduler listens on"
+    )
+    worker_address: tuple[str, ...] = option(("127.0.0.1:8102",), several, "where the worker groups listen")
+    redis_url: str | None = option(
+        None, str, "a redis://, rediss:// or unix:// URL; if absent, `serve` starts a private Redis"
+    )
+    max_queued_requests: int = option(16384, integer(1), "most requests held at once, waiting or running")
+    max_queued_tokens: int = option(1 << 25, integer(1), "most prompt tokens held at once")

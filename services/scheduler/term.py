@@ -1,0 +1,114 @@
+"""One scheduler's time as the leader, from reading Redis to being deposed or stopped."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+
+from fourstroke.common.dialer import Dialer
+from fourstroke.common.rpc import Outbox
+from fourstroke.scheduler.committer import Committer
+from fourstroke.scheduler.core import Core
+from fourstroke.scheduler.groups import Groups
+from fourstroke.scheduler.intake import GatewayLink, Intake
+from fourstroke.scheduler.readers import Readers
+from fourstroke.scheduler.sequence import Sequence
+from fourstroke.scheduler.settings import SchedulerSettings
+from fourstroke.scheduler.store import Store, Stored
+from fourstroke.v1.identity_pb2 import Identity
+from fourstroke.v1.scheduler_pb2 import Capacity, FollowResponse
+
+log = logging.getLogger(__name__)
+
+CLAIM_SECONDS = 5  # for a gateway to claim its requests from a new leader
+JOIN_SECONDS = 1  # for known workers to join, so that requests go back to the one that has their cache
+
+
+class Term:
+    def __init__(
+        self,
+        fence: int,
+        store: Store,
+        workers: Dialer,
+        settings: SchedulerSettings,
+        on_change: Callable[["Term"], None],
+    ) -> None:
+        self.fence = fence
+        self.core = Core()
+        self.readers = Readers()
+        self.committer = Committer(self.core, store, fence, self.readers.publish, self._changed)
+        self.groups = Groups(self.core, store, self.committer, workers, fence, self._changed)
+        self.intake = Intake(self.core, self.committer, self.groups, settings)
+        self.capacity = Capacity()
+        self.gateways: set[GatewayLink] = set()
+        self.detoks: set[Outbox[FollowResponse]] = set()
+        self.over = False
+        self._identity = Identity()
+        self._on_change = on_change
+
+    @property
+    def identity(self) -> Identity:
+        return self.committer.identity
+
+    def recover(self, stored: Stored) -> None:
+        """Block tables become prefix-cache entries, so a request finds its blocks as any other hit does."""
+        self._identity = self.committer.identity = stored.identity
+        for number, record, lane, blocks in stored.requests:
+            sequence = Sequence(record.request, number)
+            sequence.read_log(record.log)
+            self.core.recover(sequence)
+            if lane is not None:
+                size = stored.identity.block_size
+                digests = sequence.digests(size)[: min(record.filled // size, len(blocks))]
+                self.core.journal.note_blocks(lane, blocks, digests, record.step)
+
+    async def run(self, known_workers: int, open_doors: Callable[[], None]) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self.committer.run())
+                tasks.create_task(self.groups.dialer.stay_linked(self.groups.link))
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(JOIN_SECONDS):
+                        while len(self.groups.joined) < known_workers:  # noqa: ASYNC110
+                            await asyncio.sleep(0.005)
+                self._changed()
+                open_doors()
+                await asyncio.sleep(CLAIM_SECONDS)
+                self._drop_unclaimed()
+                while True:  # a refused worker raises no event
+                    self._changed()
+                    await asyncio.sleep(1)
+        finally:
+            self.over = True
+            self._hang_up()
+
+    def _drop_unclaimed(self) -> None:
+        if self.core.unclaimed:
+            log.warning("Dropping %d requests that no gateway has claimed", len(self.core.unclaimed))
+        for request_id in list(self.core.unclaimed):
+            self.core.release(request_id)
+
+    def _changed(self) -> None:
+        if joined := self.groups.joined:
+            self.intake.max_model_len = min(group.limits.max_model_len for group in joined)
+            self.intake.vocab_size = joined[0].limits.vocab_size
+        capacity = Capacity(obstacle=self.committer.trouble, max_model_len=self.intake.max_model_len)
+        if not joined and not capacity.obstacle:
+            capacity.loading = self.groups.loading > 0
+            absent = self.groups.dialer.refusal or "No worker is in reach."
+            capacity.obstacle = "A worker is loading the model." if capacity.loading else absent
+        if self._identity != self.identity:  # callers must show that they fit the new model
+            self._identity = self.identity
+            self._hang_up()
+        if capacity != self.capacity:
+            self.capacity = capacity
+            for link in self.gateways:
+                link.outbox.next.capacity.CopyFrom(capacity)
+        self._on_change(self)
+        self.groups.pump()
+
+    def _hang_up(self) -> None:
+        for link in self.gateways:
+            link.outbox.close()
+        for outbox in self.detoks:
+            outbox.close()

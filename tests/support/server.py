@@ -1,0 +1,107 @@
+"""Real servers for tests: `fourstroke serve` as a user would start it."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+
+FOURSTROKE = [sys.executable, "-m", "fourstroke"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def eventually(condition, seconds=120, what="the condition"):
+    """The condition's first true value. The limit only keeps a broken test from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"Gave up waiting for {what}."
+        time.sleep(0.02)
+    return value
+
+
+def is_ready(url):
+    with contextlib.suppress(httpx.TransportError):
+        return PROBES.get(f"{url}/ready").status_code == 200
+    return False
+
+
+def clean_environment(extra=None):
+    """Small models gain nothing from threads, and spinning ones starve the other services."""
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("FOURSTROKE_") or name == "FOURSTROKE_CACHE_DIR"
+    }
+    return kept | {"OMP_WAIT_POLICY": "passive"} | (extra or {})
+
+
+PROBES = httpx.Client(timeout=2, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
+
+
+class Server:
+    def __init__(self, folder, *flags, env=None):
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._log = tempfile.NamedTemporaryFile(prefix="fourstroke-test-", suffix=".log")  # noqa: SIM115
+        model = [] if folder is None else [str(folder)]
+        self.process = subprocess.Popen(
+            [*FOURSTROKE, "serve", *model, "--port", str(self.port), *map(str, flags)],
+            env=clean_environment(env),
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+        )
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    @property
+    def redis_url(self):
+        return psutil.Process(self.pids()["gateway"]).environ()["FOURSTROKE_REDIS_URL"]
+
+    def pids(self):
+        """The living children, by name."""
+        found = {}
+        for child in psutil.Process(self.process.pid).children():
+            with contextlib.suppress(psutil.Error, IndexError):
+                command = child.cmdline()
+                if "redis-server" in command[0] or "valkey-server" in command[0]:
+                    found["redis"] = child.pid
+                elif command[:3] == FOURSTROKE and command[3] != "serve":
+                    found[command[3]] = child.pid
+        return found
+
+    def wait_until_ready(self):
+        eventually(lambda: self.process.poll() is not None or is_ready(self.url), 500, "the server")
+        assert self.process.poll() is None, f"The server has exited:\n{self.log}"
+
+    def stop(self):
+        self.process.send_signal(signal.SIGINT)
+        try:
+            self.process.wait(30)
+        finally:
+            self.process.kill()
+            print(self.log[-20_000:])  # pytest shows it if the test has failed
+            self._log.close()
+
+
+@contextlib.contextmanager
+def running_server(folder, *flags, env=None):
+    """Serves a checkpoint's folder or, given None, the demo model."""
+    server = Server(folder, *flags, env=env)
+    try:
+        server.wait_until_ready()
+        yield server
+    finally:
+        server.stop()
