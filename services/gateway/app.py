@@ -18,7 +18,7 @@ from fourstroke.gateway.guards import RequireKey, refuse
 from fourstroke.gateway.jsontext import Json
 from fourstroke.gateway.routing import describe_bodies
 
-_FORMATS = (completions.routes, chat.routes, messages.routes, responses.routes, tokens.routes, status.routes)
+FORMATS = (completions.routes, chat.routes, messages.routes, responses.routes, tokens.routes, status.routes)
 _THREADS = 32  # more than there are cores, so that a few huge prompts hold up no small one
 
 
@@ -39,13 +39,13 @@ def build_app(gateway: Gateway) -> FastAPI:
         exception_handlers={ApiError: _refuse, HTTPException: _refuse, Exception: _refuse},
     )
     app.state.gateway = gateway
-    for routes in _FORMATS:
+    for routes in FORMATS:
         app.include_router(routes)
     describe_routes = app.openapi
 
     @cache
     def describe() -> Json:
-        schemas = describe_bodies([shape for routes in _FORMATS for shape in routes.shapes])
+        schemas = describe_bodies([shape for routes in FORMATS for shape in routes.shapes])
         description = describe_routes()
         description.setdefault("components", {}).setdefault("schemas", {}).update(schemas)
         return description
