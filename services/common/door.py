@@ -64,7 +64,7 @@ class Door:
         self._health.set("", answers.SERVING if serving else answers.NOT_SERVING)
 
     def refusal(self, context: grpc.ServicerContext | AsyncContext) -> Refusal | None:
-        metadata: dict[str, Any] = dict(tuple(context.invocation_metadata() or ()))  # type: ignore[arg-type]
+        metadata: dict[str, Any] = dict(tuple(context.invocation_metadata() or ()))
         proof = secret_proof(self._settings)
         if proof and not hmac.compare_digest(metadata.get(SECRET_KEY, b""), proof):
             return grpc.StatusCode.UNAUTHENTICATED, f"The {self._service} needs its own --rpc-secret."

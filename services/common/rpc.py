@@ -18,7 +18,7 @@ IDENTITY_KEY = "fourstroke-identity-bin"
 
 
 def link_options(silence_ms: int) -> list[tuple[str, int]]:
-    """Pings find a peer that is suspended or cut off. gRPC's own threads answer them, however busy Python is."""
+    """Pings find a suspended or cut-off peer. gRPC's own threads answer them, however busy Python is."""
     return [
         ("grpc.max_send_message_length", -1),
         ("grpc.max_receive_message_length", 1 << 30),

@@ -94,8 +94,8 @@ def _offer(sequence: Sequence, lane: Lane) -> Offer | None:
 
 
 def _headroom(sequence: Sequence, lane: Lane) -> int:
-    """Blocks for everyone to grow a while. Four times longer after each preemption, so there are few."""
-    growth = lane.block_size << 2 * min(sequence.preemptions, 16)
+    """Blocks for everyone to grow a while. Much longer after each preemption, so that there are few."""
+    growth = (lane.block_size << 2 * min(sequence.preemptions, 16)) + 2 * sequence.generated
     blocks = 0
     for each in (sequence, *lane.running):
         length = len(each.tokens)

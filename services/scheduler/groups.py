@@ -6,6 +6,7 @@ import random
 import struct
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import grpc
 
@@ -25,6 +26,9 @@ from fourstroke.v1.worker_pb2 import (
 )
 from fourstroke.v1.worker_pb2_grpc import WorkerServiceStub
 
+if TYPE_CHECKING:
+    from fourstroke.v1.worker_pb2_grpc import WorkerServiceAsyncStub
+
 log = logging.getLogger(__name__)
 
 STEPS_IN_FLIGHT = 2  # one runs, and the next waits at the worker
@@ -35,7 +39,7 @@ PROBATION_SECONDS = (0.5, 2.0)
 
 @dataclass(eq=False)
 class Group:
-    stub: WorkerServiceStub
+    stub: "WorkerServiceAsyncStub"
     limits: DescribeResponse
     lanes: list[Lane]
     outbox: "asyncio.Queue[RunRequest | None]"
@@ -109,7 +113,7 @@ class Groups:
             outbox.put_nowait(None)
             self._incarnations.discard(limits.incarnation)
 
-    async def _await_loaded(self, stub: WorkerServiceStub) -> DescribeResponse:
+    async def _await_loaded(self, stub: "WorkerServiceAsyncStub") -> DescribeResponse:
         limits: DescribeResponse = await stub.Describe(DescribeRequest(), metadata=self.dialer.metadata)
         if not limits.loading:
             return limits
@@ -126,7 +130,7 @@ class Groups:
 
     async def _drive(
         self,
-        stub: WorkerServiceStub,
+        stub: "WorkerServiceAsyncStub",
         limits: DescribeResponse,
         outbox: "asyncio.Queue[RunRequest | None]",
         address: str,

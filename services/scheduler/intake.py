@@ -89,7 +89,7 @@ class Intake:
 
     def _fault(self, requests: Sequence[Request]) -> str:
         if (tokens := _prompt_tokens(requests)) > (most := self._settings.max_queued_tokens):
-            return f"The prompts, one for each choice, have {tokens} tokens; the limit is {most} (--max-queued-tokens)."
+            return f"All choices' prompts have {tokens} tokens; the limit is {most} (--max-queued-tokens)."
         if len(requests) > (most := self._settings.max_queued_requests):
             return f"The request has {len(requests)} choices; the limit is {most} (--max-queued-requests)."
         if not self.max_model_len:

@@ -92,7 +92,7 @@ class Term:
         if joined := self.groups.joined:
             self.intake.max_model_len = min(group.limits.max_model_len for group in joined)
             self.intake.vocab_size = joined[0].limits.vocab_size
-        capacity = Capacity(obstacle=self.committer.trouble, max_model_len=self.intake.max_model_len)
+        capacity = Capacity(obstacle=self.committer.trouble or "", max_model_len=self.intake.max_model_len)
         if not joined and not capacity.obstacle:
             capacity.loading = self.groups.loading > 0
             absent = self.groups.dialer.refusal or "No worker is in reach."

@@ -14,9 +14,8 @@ def check_port(settings: ServeSettings) -> None:
         socket.create_server((settings.host, settings.port), family=family).close()
     except OSError as error:
         cause = (error.strerror or "").partition(" (while")[0]
-        raise StartupError(
-            f"Cannot listen on {settings.host} port {settings.port}: {cause}. Choose another with --host or --port."
-        ) from None
+        place = f"{settings.host} port {settings.port}"
+        raise StartupError(f"Cannot listen on {place}: {cause}. Choose another with --host or --port.") from None
 
 
 def check_model(settings: ServeSettings) -> None:

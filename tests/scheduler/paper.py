@@ -1,0 +1,200 @@
+"""A worker on paper. Its cache holds a hash of each prefix, so any wrong or overwritten entry shows."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from fourstroke.common.tokens import pack_ids, unpack_ids
+from fourstroke.scheduler.core import Core
+from fourstroke.v1.request_pb2 import Request, Score
+from fourstroke.v1.worker_pb2 import BatchResult, DescribeResponse
+
+VOCABULARY = 50
+
+
+def extend(state, token):
+    return hash((state, token))
+
+
+def next_token(state, request):
+    return hash((state, request.sampling.seed)) % VOCABULARY
+
+
+def request(name, prompt, max_tokens, **fields):
+    return Request(id=name, prompt=pack_ids(prompt), max_tokens=max_tokens, **fields)
+
+
+def states(tokens):
+    found = [0]
+    for token in tokens:
+        found.append(extend(found[-1], token))
+    return found[1:]
+
+
+def expected_output(request):
+    state, output = states(unpack_ids(request.prompt))[-1], []
+    while len(output) < request.max_tokens and not (output and output[-1] in request.end_tokens):
+        output.append(next_token(state, request))
+        state = extend(state, output[-1])
+    return output
+
+
+def limits(blocks=64, block_size=4, seqs=8, budget=16, **fields):
+    return DescribeResponse(
+        pools=1,
+        num_blocks=blocks,
+        block_size=block_size,
+        max_num_seqs=seqs,
+        max_num_batched_tokens=budget,
+        max_model_len=blocks * block_size,
+        vocab_size=VOCABULARY,
+        **fields,
+    )
+
+
+class Crash(Exception):
+    pass
+
+
+@dataclass
+class Resident:
+    request: Request
+    tokens: list
+    computed: int
+    scored: int
+    blocks: list
+    states: list = field(default_factory=list)
+
+
+class PaperWorker:
+    def __init__(self, limits):
+        self.limits = limits
+        self.cache = [[None] * limits.block_size for _ in range(limits.num_blocks)]
+        self.residents = {}
+        self.rows = 0
+        self.fatal = {}  # request id: the position that crashes this worker
+
+    def execute(self, batch):
+        self._update(batch)
+        assert sum(batch.counts) <= self.limits.max_num_batched_tokens
+        assert len(set(batch.slots)) == len(batch.slots)
+        result = BatchResult()
+        for slot, count in zip(batch.slots, batch.counts, strict=True):
+            self._compute(slot, count, result)
+        return result
+
+    def _update(self, batch):
+        for slot in batch.vacated_slots:
+            del self.residents[slot]
+        for arrival in batch.arrivals:
+            assert arrival.slot not in self.residents and arrival.slot < self.limits.max_num_seqs
+            tokens = [*unpack_ids(arrival.request.prompt), *unpack_ids(arrival.output)]
+            self.residents[arrival.slot] = Resident(
+                arrival.request, tokens, arrival.computed_tokens, arrival.scored_tokens, [*arrival.blocks], states(tokens)
+            )
+        for slot, block in zip(batch.growing_slots, batch.new_blocks, strict=True):
+            self.residents[slot].blocks.append(block)
+        assert len({*batch.copy_targets}) == len(batch.copy_targets)
+        assert not {*batch.copy_sources} & {*batch.copy_targets}
+        for source, target in zip(batch.copy_sources, batch.copy_targets, strict=True):
+            self.cache[target] = self.cache[source][:]
+
+    def _compute(self, slot, count, result):
+        resident, size = self.residents[slot], self.limits.block_size
+        request, span = resident.request, range(resident.computed, resident.computed + count)
+        assert count and span.stop <= len(resident.tokens)
+        if self.fatal.get(request.id, -1) in span:
+            raise Crash
+        for position in span:
+            self.cache[resident.blocks[position // size]][position % size] = resident.states[position]
+        history = [entry for block in resident.blocks for entry in self.cache[block]][: span.stop]
+        assert history == resident.states[: span.stop], "The cache holds another request's entries."
+        resident.computed, self.rows = span.stop, self.rows + count
+        if request.HasField("prompt_logprobs"):
+            scored = range(max(span.start, resident.scored), min(span.stop, len(request.prompt) // 4 - 1))
+            result.scores.add(slot=slot, prompt=[Score(rank=position + 1) for position in scored])
+        if span.stop == len(resident.tokens) and request.max_tokens:
+            token = next_token(resident.states[-1], request)
+            resident.tokens.append(token)
+            resident.states.append(extend(resident.states[-1], token))
+            result.slots.append(slot)
+            result.tokens.append(token)
+            if request.HasField("logprobs"):
+                result.scores.add(slot=slot, output=[Score(rank=span.stop)])
+
+
+class Rig:
+    """A core and paper workers, with two steps in flight as in a server."""
+
+    def __init__(self, limits, workers=1):
+        self.limits = limits
+        self.core = Core()
+        self.workers = {}  # by lane
+        self.queues = {}
+        self.fatal = {}
+        self.steps = self.crashes = self._joined = 0
+        self.batches = []
+        for _ in range(workers):
+            self.join()
+
+    def join(self):
+        self._joined += 1
+        lane = self.core.add_lane(f"worker{self._joined}/0", self.limits, 0, [])
+        self.workers[lane], self.queues[lane] = PaperWorker(self.limits), deque()
+        self.workers[lane].fatal = self.fatal
+
+    def crash(self, lane):
+        self.crashes += 1
+        del self.workers[lane], self.queues[lane]
+        self.core.lose_lane(lane)
+        self.join()
+
+    def send(self):
+        for lane, queue in self.queues.items():
+            while len(queue) < 2 and (batches := self.core.plan([lane])):
+                queue += batches
+
+    def finish_step(self, lane):
+        self.batches.append(batch := self.queues[lane].popleft())
+        try:
+            result = self.workers[lane].execute(batch)
+        except Crash:
+            self.crash(lane)
+        else:
+            self.steps += 1
+            lane.absorb(self.steps, result)
+
+    def step(self):
+        """False if there was nothing to do."""
+        self.send()
+        busy = [lane for lane, queue in self.queues.items() if queue]
+        for lane in busy:
+            self.finish_step(lane)
+        self.audit()
+        return bool(busy)
+
+    def run(self, most_steps=100_000):
+        for _ in range(most_steps):
+            if not self.step():
+                assert all(sequence.finish for sequence in self.core.sequences.values()), "Stuck."
+                return
+        raise AssertionError("It never ends.")
+
+    def submit(self, *arguments, **fields):
+        self.core.submit(made := request(*arguments, **fields))
+        return self.core.sequences[made.id]
+
+    def audit(self):
+        for lane in self.core.lanes.values():
+            pool, holders = lane.pool, [0] * lane.pool.size
+            pinned = [block for flight in (*lane.flights, lane._flight) for block in flight.copied]
+            for block in [*pinned, *(block for _, seat in lane.seats() for block in seat.blocks)]:
+                holders[block] += 1
+            assert holders == pool.holders
+            held = [block for block, count in enumerate(holders) if count]
+            assert sorted([*pool.free, *pool.idle, *held]) == list(range(pool.size))
+            for flight in lane.flights:  # blocks are not handed on while a step in flight uses them
+                assert all(span.sequence.seat is span.seat for span in flight.spans.values())
+
+
+def output_of(sequence):
+    return list(sequence.tokens[sequence.prompt_length :])
