@@ -96,8 +96,8 @@ def test_indexer_picks_the_same_positions(make_twins, batch, config, block_size,
     assert torch.equal(*twins.both(lambda kernels: select(kernels, config, pages, last, padding)))
 
 
-def test_among_equal_scores_the_earlier_positions_win(make_twins):
+def test_among_equal_scores_the_later_positions_win(make_twins):
     config = IndexerConfig(heads=16, dim=32, rope_dim=16, top_k=8, interleaved=True)
     pages = Pages([50], 16)
     for picks in make_twins().both(lambda kernels: select(kernels, config, pages, [2], 0, head_weights=0.0)):
-        assert picks.tolist() == [list(range(8))] * 2
+        assert picks.tolist() == [list(range(41, 49)), list(range(42, 50))]

@@ -66,6 +66,6 @@ class ReferenceIndexer(Indexer[Tensor]):
 def top_positions(scores: Tensor, positions: Tensor, top_k: int) -> Tensor:
     """For scores [rows, history]: each row's best positions up to its own, ascending, then -1."""
     future = torch.arange(scores.shape[1]) > positions[:, None]
-    ranked = scores.masked_fill(future, -torch.inf).argsort(dim=1, descending=True, stable=True)
-    best = ranked[:, :top_k].sort(dim=1).values
+    ranked = scores.masked_fill(future, -torch.inf).argsort(dim=1, stable=True)  # ties go to the later
+    best = ranked[:, -top_k:].sort(dim=1).values
     return best.masked_fill(best > positions[:, None], -1)
