@@ -97,6 +97,6 @@ class Pages:
 
 
 def turns_for(kernels, rows, rope_dim):
-    """The same bits for every set: a last-place difference in a cosine could flip a cached value's rounding."""
+    """The same bits for every set: a cosine's last place could flip a cached value's rounding."""
     turns = turns_at(as_tensor(rows.positions), 1 / 10000 ** (torch.arange(0, rope_dim, 2) / rope_dim), 1.0)
     return turns.numpy() if isinstance(rows.positions, np.ndarray) else turns.to(kernels.device)

@@ -50,7 +50,8 @@ class Client:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        sent_at, chunk_times = time.perf_counter(), []
+        sent_at = time.perf_counter()
+        chunk_times: list[float] = []
         usage: dict[str, Any] = {}
         async with aclosing(self._events(request)) as events:
             async for event in events:

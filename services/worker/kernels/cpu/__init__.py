@@ -20,6 +20,7 @@ from fourstroke.worker.kernels.cpu.indexer import CpuIndexer, Index
 from fourstroke.worker.kernels.cpu.latents import Latent
 from fourstroke.worker.kernels.cpu.machine import Array, Machine, aligned_bytes
 from fourstroke.worker.kernels.cpu.matmul import Matrix
+from fourstroke.worker.kernels.cpu.pool import has_openmp, start_pool
 from fourstroke.worker.kernels.formats import Formats
 from fourstroke.worker.kernels.interface import Attention, Draws, Indexer, Kernels, Norm, Vocabulary
 from fourstroke.worker.models.config import AttentionConfig, ExpertsConfig, IndexerConfig
@@ -31,13 +32,13 @@ log = logging.getLogger(__name__)
 class CpuKernels(Kernels[Array]):
     def __init__(self, formats: Formats, score_budget: int) -> None:
         super().__init__(formats, score_budget)
-        threads, pool = target.start_threads()
-        if pool != "omp":
+        pool = start_pool()
+        if not has_openmp():
             log.warning(
                 "OpenMP is missing, so decoding may be several times slower: install libgomp or libomp"
             )
         exact = formats.dtype == "float32"
-        self.machine = Machine(threads, exact, paired=target.HAS_BF16_DOT and not exact)
+        self.machine = Machine(pool, exact, paired=target.HAS_BF16_DOT and not exact)
 
     def describe(self) -> str:
         products = "BF16 dot products" if self.machine.paired else "float32 products"
@@ -94,8 +95,8 @@ class CpuKernels(Kernels[Array]):
         threads = min(self.machine.threads, len(logits))
         tokens = np.empty(len(logits), np.int64)
         sampling.sample(
-            logits.numpy(), draws.temperature, draws.top_k, draws.top_p, draws.min_p, draws.keys, draws.positions,
-            self.machine.scratch(2 * logits.shape[1] * threads), tokens, threads,
+            logits.numpy(), draws.temperature, draws.top_k, draws.top_p, draws.min_p, draws.keys,
+            draws.positions, self.machine.scratch(2 * logits.shape[1] * threads), tokens, threads,
         )  # fmt: skip
         return torch.from_numpy(tokens)
 

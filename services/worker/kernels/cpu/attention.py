@@ -6,7 +6,6 @@ whether one thread takes the whole row or, when rows are few, all threads share 
 """
 
 import numpy as np
-from numba import prange
 from torch import Tensor
 
 from fourstroke.worker.kernels.cpu import arithmetic, simd, tiles
@@ -14,14 +13,17 @@ from fourstroke.worker.kernels.cpu.latents import BF16, FLOAT32, Latent, decode,
 from fourstroke.worker.kernels.cpu.machine import Array, Machine, as_vector
 from fourstroke.worker.kernels.cpu.matmul import Matrix
 from fourstroke.worker.kernels.cpu.simd import LANES, Pointer, as_floats, as_words, load, splat, start, store
-from fourstroke.worker.kernels.cpu.target import parallel_kernel, routine
+from fourstroke.worker.kernels.cpu.target import HAS_BF16_DOT, kernel, routine
+from fourstroke.worker.kernels.cpu.threads import share
 from fourstroke.worker.kernels.cpu.tiles import PAIRED, PANEL, PLAIN, TILE_ROWS
 from fourstroke.worker.kernels.formats import round_up
 from fourstroke.worker.kernels.interface import Attention, Rows
 from fourstroke.worker.models.config import AttentionConfig
 
-SPLIT = 264  # whole tiles, and 2,048 keys make eight splits
-SHARED_PARTS_PER_THREAD = 32  # with more parts than this, whole rows keep the threads busy
+# Whole tiles. Without BF16 dot products a split is widened to float32, and has to fit the level-2 cache.
+SPLIT = (22 if HAS_BF16_DOT else 16) * TILE_ROWS
+SHARED_ROWS_PER_THREAD = 4  # with more rows than this, whole rows keep the threads busy
+MOST_SHARED_PARTS = 1024
 NO_PICKS = np.zeros((0, 0), np.int32)
 
 
@@ -57,31 +59,33 @@ class CpuAttention(Attention[Array]):
         heads = queries.reshape(count * self.config.heads, -1)
         absorbed = self.absorb(heads)
         splits = -(-(rows.longest if picks is None else min(rows.longest, picks.shape[1])) // SPLIT)
-        shared_splits = splits if count * splits <= SHARED_PARTS_PER_THREAD * threads else 1
+        few = count <= SHARED_ROWS_PER_THREAD * threads and count * splits <= MOST_SHARED_PARTS
+        shared_splits = splits if few else 1
         thread_words = SPLIT * self.latent.width + 2 * self.part_words
         shared_words = count * splits * self.part_words if shared_splits > 1 else 0
         # A row's mix replaces its absorbed queries, which are no longer needed by then.
         _attend(
             absorbed, heads, turns, NO_PICKS if picks is None else picks, rows.positions, rows.slots,
-            rows.block_tables, cache, self.latent, self.config.softmax_scale, self.machine.paired, shared_splits,
-            self.machine.scratch(threads * thread_words + shared_words), thread_words, self.part_words, threads,
+            rows.block_tables, cache, self.latent, self.config.softmax_scale, self.machine.paired,
+            shared_splits, self.machine.scratch(threads * thread_words + shared_words), thread_words,
+            self.part_words, threads,
         )  # fmt: skip
         return self.value_up(absorbed).reshape(count, -1)
 
 
-@parallel_kernel
+@kernel
 def _attend(
-    absorbed: Array, queries: Array, turns: Array, picks: Array, positions: Array, slots: Array, block_tables: Array,
-    cache: Array, latent: Latent, scale: float, paired: bool, shared_splits: int, scratch: Array, thread_words: int,
-    part_words: int, threads: int,
+    absorbed: Array, queries: Array, turns: Array, picks: Array, positions: Array, slots: Array,
+    block_tables: Array, cache: Array, latent: Latent, scale: float, paired: bool, shared_splits: int,
+    scratch: Array, thread_words: int, part_words: int, threads: int,
 ) -> None:  # fmt: skip
     tickets = np.zeros(1, np.int64)
     shared = scratch[threads * thread_words :]
-    for thread in prange(threads):
-        _take_tasks(
-            absorbed, queries, turns, picks, positions, slots, block_tables, cache, latent, scale, paired,
-            shared_splits, scratch[thread * thread_words :], shared, part_words, tickets,
-        )  # fmt: skip
+    share(
+        _take_tasks, threads, len(positions) * shared_splits > 1,
+        absorbed, queries, turns, picks, positions, slots, block_tables, cache, latent, scale, paired,
+        shared_splits, scratch, thread_words, shared, part_words, tickets,
+    )  # fmt: skip
     if shared_splits > 1:
         heads = len(absorbed) // len(positions)
         for row in range(len(positions)):
@@ -99,14 +103,15 @@ def _keys_seen(position: int, picks: Array) -> int:
 
 @routine
 def _take_tasks(
-    absorbed: Array, queries: Array, turns: Array, picks: Array, positions: Array, slots: Array, block_tables: Array,
-    cache: Array, latent: Latent, scale: float, paired: bool, shared_splits: int, own: Array, shared: Array,
-    part_words: int, tickets: Array,
+    thread: int, absorbed: Array, queries: Array, turns: Array, picks: Array, positions: Array, slots: Array,
+    block_tables: Array, cache: Array, latent: Latent, scale: float, paired: bool, shared_splits: int,
+    scratch: Array, thread_words: int, shared: Array, part_words: int, tickets: Array,
 ) -> None:  # fmt: skip
     """A task is one split of a row if splits are shared, else a whole row."""
     heads = len(absorbed) // len(positions)
-    own_total = as_floats(start(own))
-    own_part, decoded = own_total + part_words, start(own) + 2 * part_words
+    own = start(scratch) + thread * thread_words
+    own_total = as_floats(own)
+    own_part, decoded = own_total + part_words, own + 2 * part_words
     columns = simd.stack(np.uint32, -(-heads // LANES) * LANES * latent.width)
     addresses = simd.stack(np.int64, SPLIT + TILE_ROWS)
     laid_row = -1
@@ -139,7 +144,8 @@ def _take_tasks(
 
 @routine
 def _lay_queries(
-    absorbed: Array, queries: Array, first: int, heads: int, turns: Pointer, latent: Latent, paired: bool, columns: Pointer
+    absorbed: Array, queries: Array, first: int, heads: int, turns: Pointer, latent: Latent, paired: bool,
+    columns: Pointer,
 ) -> None:  # fmt: skip
     """Write a row's queries as [groups of 16 heads, words of a key, 16 heads]."""
     words = latent.width // 2 if paired else latent.width
@@ -159,8 +165,8 @@ def _lay_queries(
 
 @routine
 def _find_keys(
-    picks: Array, row: int, first: int, count: int, slot: int, block_tables: Array, cache: Array, latent: Latent,
-    paired: bool, decoded: Pointer, addresses: Pointer,
+    picks: Array, row: int, first: int, count: int, slot: int, block_tables: Array, cache: Array,
+    latent: Latent, paired: bool, decoded: Pointer, addresses: Pointer,
 ) -> None:  # fmt: skip
     """Point at each key: in the cache if products can read its format, else at a decoded copy."""
     in_place = latent.format == (BF16 if paired else FLOAT32)
@@ -181,7 +187,8 @@ def _find_keys(
 
 @routine
 def _attend_split(
-    columns: Pointer, addresses: Pointer, count: int, heads: int, latent: Latent, scale: float, paired: bool, part: Pointer
+    columns: Pointer, addresses: Pointer, count: int, heads: int, latent: Latent, scale: float, paired: bool,
+    part: Pointer,
 ) -> None:  # fmt: skip
     """A part is [top score per lane | sum of shares per lane | heads, padded rank]."""
     kind, values_per_word = (PAIRED, 2) if paired else (PLAIN, 1)

@@ -4,14 +4,14 @@ import math
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from fourstroke.worker.kernels.cpu import arithmetic
 from fourstroke.worker.kernels.cpu.machine import Array, as_vector
 from fourstroke.worker.kernels.cpu.matmul import Matrix
 from fourstroke.worker.kernels.cpu.simd import LANES, as_words, load, start, store
-from fourstroke.worker.kernels.cpu.target import RowKernel, routine
+from fourstroke.worker.kernels.cpu.target import kernel, routine
+from fourstroke.worker.kernels.cpu.threads import FEW_ROWS, share
 from fourstroke.worker.kernels.cpu.tiles import PANEL, PLAIN
 from fourstroke.worker.kernels.interface import Norm, Vocabulary
 
@@ -31,14 +31,14 @@ class CpuVocabulary(Vocabulary[Array]):
         return torch.from_numpy(self.matrix(hidden))
 
 
-@RowKernel
+@kernel
 def _embed(tokens: Array, packed: Array, kind: int, out: Array) -> None:
-    for row in prange(len(tokens)):
-        _read_row(packed, kind, tokens[row], out, row)
+    share(_read_row, len(tokens), len(tokens) >= FEW_ROWS, tokens, packed, kind, out)
 
 
 @routine
-def _read_row(packed: Array, kind: int, token: int, out: Array, row: int) -> None:
+def _read_row(row: int, tokens: Array, packed: Array, kind: int, out: Array) -> None:
+    token = tokens[row]
     column = start(packed) + token // PANEL * packed.shape[2] * PANEL + token % PANEL
     bits = as_words(start(out) + row * out.shape[1])
     for at in range(out.shape[1]):
@@ -61,15 +61,14 @@ class CpuNorm(Norm[Array]):
         return out
 
 
-@RowKernel
+@kernel
 def _norm(x: Array, residual: Array, adding: bool, weight: Array, eps: float, out: Array) -> None:
-    for row in prange(len(x)):
-        _norm_row(x, residual, adding, weight, eps, out, row)
+    share(_norm_row, len(x), len(x) >= FEW_ROWS, x, residual, adding, weight, eps, out)
 
 
 @routine
 def _norm_row(
-    x: Array, residual: Array, adding: bool, weight: Array, eps: float, out: Array, row: int
+    row: int, x: Array, residual: Array, adding: bool, weight: Array, eps: float, out: Array
 ) -> None:
     width = len(weight)
     addend, total = start(x) + row * width, start(residual) + row * width
@@ -90,9 +89,9 @@ class CpuRotary:
         return turns
 
 
-@RowKernel
+@kernel
 def _turns(positions: Array, frequencies: Array, gain: float, turns: Array) -> None:
-    for row in prange(len(positions)):
+    for row in range(len(positions)):
         for pair in range(len(frequencies)):
             angle = np.float64(np.float32(positions[row]) * frequencies[pair])
             turns[row, 0, pair] = math.cos(angle) * gain

@@ -3,14 +3,14 @@
 import math
 
 import numpy as np
-from numba import prange
 from torch import Tensor
 
 from fourstroke.worker.kernels.cpu import simd
 from fourstroke.worker.kernels.cpu.machine import Array, Machine, as_vector
 from fourstroke.worker.kernels.cpu.matmul import Grouping, Matrix
 from fourstroke.worker.kernels.cpu.simd import LANES, Pointer, load, splat, start, store
-from fourstroke.worker.kernels.cpu.target import RowKernel, kernel, routine
+from fourstroke.worker.kernels.cpu.target import kernel, routine
+from fourstroke.worker.kernels.cpu.threads import FEW_ROWS, share
 from fourstroke.worker.models.config import ExpertsConfig
 from fourstroke.worker.weights import ExpertReader, Weight
 
@@ -68,23 +68,27 @@ class CpuExperts:
         return total
 
 
-@RowKernel
+@kernel
 def _route(
-    logits: Array, bias: Array, groups: int, chosen_groups: int, normalise: bool, scale: float, chosen: Array, weights: Array
+    logits: Array, bias: Array, groups: int, chosen_groups: int, normalise: bool, scale: float, chosen: Array,
+    weights: Array,
 ) -> None:  # fmt: skip
-    for row in prange(len(logits)):
-        _route_row(logits[row], bias, groups, chosen_groups, normalise, scale, chosen[row], weights[row])
+    share(
+        _route_row, len(logits), len(logits) >= FEW_ROWS,
+        logits, bias, groups, chosen_groups, normalise, scale, chosen, weights,
+    )  # fmt: skip
 
 
 @routine
 def _route_row(
-    logits: Array, bias: Array, groups: int, chosen_groups: int, normalise: bool, scale: float, chosen: Array, weights: Array
+    row: int, logits: Array, bias: Array, groups: int, chosen_groups: int, normalise: bool, scale: float,
+    chosen: Array, weights: Array,
 ) -> None:  # fmt: skip
-    experts, size = len(logits), len(logits) // groups
+    experts, size = len(bias), len(bias) // groups
     scores, merit = simd.stack(np.float32, experts), simd.stack(np.float32, experts)
     open_merit, group_merit = simd.stack(np.float32, experts), simd.stack(np.float32, groups)
     for expert in range(experts):
-        scores[expert] = 1 / (1 + math.exp(-logits[expert]))
+        scores[expert] = 1 / (1 + math.exp(-logits[row, expert]))
         merit[expert] = scores[expert] + bias[expert]
         open_merit[expert] = merit[expert]
     for group in range(groups):
@@ -99,11 +103,11 @@ def _route_row(
             open_merit[expert] = merit[expert]
 
     total = 1e-20
-    for rank in range(len(chosen)):
-        chosen[rank] = _take_best(open_merit, experts)
-        total += scores[chosen[rank]]
-    for rank in range(len(chosen)):
-        weights[rank] = scores[chosen[rank]] * scale / (total if normalise else 1)
+    for rank in range(chosen.shape[1]):
+        chosen[row, rank] = _take_best(open_merit, experts)
+        total += scores[chosen[row, rank]]
+    for rank in range(chosen.shape[1]):
+        weights[row, rank] = scores[chosen[row, rank]] * scale / (total if normalise else 1)
 
 
 @routine
@@ -128,14 +132,13 @@ def _sort_by_expert(chosen: Array, order: Array, starts: Array) -> None:
         order[starts[chosen[product]]] = product
 
 
-@RowKernel
+@kernel
 def _combine(weights: Array, outputs: Array, total: Array) -> None:
-    for row in prange(len(weights)):
-        _combine_row(weights, outputs, total, row)
+    share(_combine_row, len(weights), len(weights) >= FEW_ROWS, weights, outputs, total)
 
 
 @routine
-def _combine_row(weights: Array, outputs: Array, total: Array, row: int) -> None:
+def _combine_row(row: int, weights: Array, outputs: Array, total: Array) -> None:
     ranks, width = weights.shape[1], total.shape[1]
     for at in range(0, width, LANES):
         target = start(total) + row * width + at

@@ -7,7 +7,6 @@ Two pages decode into one panel, so scoring is the matmul's tile with the heads 
 from typing import NamedTuple
 
 import numpy as np
-from numba import prange
 from torch import Tensor
 
 from fourstroke.worker.kernels.cpu import arithmetic, simd, tiles
@@ -25,7 +24,8 @@ from fourstroke.worker.kernels.cpu.simd import (
     start,
     store,
 )
-from fourstroke.worker.kernels.cpu.target import RowKernel, parallel_kernel, routine
+from fourstroke.worker.kernels.cpu.target import kernel, routine
+from fourstroke.worker.kernels.cpu.threads import FEW_ROWS, share
 from fourstroke.worker.kernels.cpu.tiles import PAIRED, PANEL, PLAIN, TILE_ROWS
 from fourstroke.worker.kernels.formats import INDEX_SCALE_FLOOR, Formats, round_up
 from fourstroke.worker.kernels.interface import Indexer, Rows
@@ -49,8 +49,9 @@ class Index(NamedTuple):
     @classmethod
     def of(cls, config: IndexerConfig, formats: Formats) -> "Index":
         return cls(
-            config.heads, config.dim, config.rope_dim, int(config.interleaved), config.top_k, int(formats.fp8_index),
-            formats.block_size, -(-formats.block_size // LANES), LANES * formats.index_bytes(config),
+            config.heads, config.dim, config.rope_dim, int(config.interleaved), config.top_k,
+            int(formats.fp8_index), formats.block_size, -(-formats.block_size // LANES),
+            LANES * formats.index_bytes(config),
         )  # fmt: skip
 
 
@@ -63,8 +64,8 @@ class CpuIndexer(Indexer[Array]):
 
     def store(self, keys: Array, turns: Array, cache: Array, rows: Rows[Array]) -> None:
         _store_keys(
-            keys, self.norm_weight, self.norm_bias, self.eps, turns, rows.positions, rows.slots, rows.block_tables,
-            self.index, cache,
+            keys, self.norm_weight, self.norm_bias, self.eps, turns, rows.positions, rows.slots,
+            rows.block_tables, self.index, cache,
         )  # fmt: skip
 
     def select(self, queries: Array, weights: Array, turns: Array, cache: Array, rows: Rows[Array]) -> Array:
@@ -80,8 +81,9 @@ class CpuIndexer(Indexer[Array]):
             chunk = slice(first, first + at_once)
             _select(
                 queries[chunk], weights[chunk], turns[chunk], rows.positions[chunk], rows.slots[chunk],
-                rows.block_tables, cache, index, machine.paired, scratch[: at_once * row_words].reshape(at_once, -1),
-                scratch[at_once * row_words :], history, picks[chunk], machine.threads,
+                rows.block_tables, cache, index, machine.paired,
+                scratch[: at_once * row_words].reshape(at_once, -1), scratch[at_once * row_words :], history,
+                picks[chunk], machine.threads,
             )  # fmt: skip
         return picks
 
@@ -96,23 +98,26 @@ def _page_at(cache: Array, block_table: Array, page: int, index: Index) -> Point
     return start(cache[block_table[page // index.block_pages]]) + page % index.block_pages * index.page_bytes
 
 
-@RowKernel
+@kernel
 def _store_keys(
     keys: Array, weight: Array, bias: Array, eps: float, turns: Array, positions: Array, slots: Array,
     block_tables: Array, index: Index, cache: Array,
 ) -> None:  # fmt: skip
-    for row in prange(len(keys)):
-        if positions[row] >= 0:
-            page = _page_at(cache, block_tables[slots[row]], _page_of(positions[row], index), index)
-            lane = positions[row] % index.block_size % LANES
-            _store_key(keys[row], weight, bias, eps, start(turns[row]), index, page, lane)
+    share(
+        _store_key, len(keys), len(keys) >= FEW_ROWS,
+        keys, weight, bias, eps, turns, positions, slots, block_tables, index, cache,
+    )  # fmt: skip
 
 
 @routine
 def _store_key(
-    source: Array, weight: Array, bias: Array, eps: float, turns: Pointer, index: Index, page: Pointer, lane: int
+    row: int, keys: Array, weight: Array, bias: Array, eps: float, turns: Array, positions: Array,
+    slots: Array, block_tables: Array, index: Index, cache: Array,
 ) -> None:  # fmt: skip
-    dim = index.dim
+    if positions[row] < 0:
+        return
+    page = _page_at(cache, block_tables[slots[row]], _page_of(positions[row], index), index)
+    source, dim, lane = keys[row], index.dim, positions[row] % index.block_size % LANES
     key = simd.stack(np.float32, dim + LANES)
     mean = 0.0
     for at in range(dim):
@@ -122,7 +127,7 @@ def _store_key(
     arithmetic.rms_normalise(key, start(weight), dim, eps, key)
     for at in range(dim):
         key[at] += bias[at]
-    arithmetic.rotate(key, turns, index.rope_dim // 2, index.interleaved != 0, key)
+    arithmetic.rotate(key, start(turns[row]), index.rope_dim // 2, index.interleaved != 0, key)
     if not index.fp8:
         for at in range(dim):
             as_floats(page)[at * LANES + lane] = key[at]
@@ -134,38 +139,48 @@ def _store_key(
         page[at * LANES + lane] = as_words(key)[at]
 
 
-@parallel_kernel
+@kernel
 def _select(
-    queries: Array, weights: Array, turns: Array, positions: Array, slots: Array, block_tables: Array, cache: Array,
-    index: Index, paired: bool, work: Array, spare: Array, history: int, picks: Array, threads: int,
+    queries: Array, weights: Array, turns: Array, positions: Array, slots: Array, block_tables: Array,
+    cache: Array, index: Index, paired: bool, work: Array, spare: Array, history: int, picks: Array,
+    threads: int,
 ) -> None:  # fmt: skip
-    for row in prange(len(queries)):
-        if positions[row] >= index.top_k:
-            _lay_queries(
-                queries[row], weights[row], start(turns[row]), index, paired, start(work[row]) + history
-            )
-
-    teams = np.empty((len(queries), 2), np.int64)
-    team_count = _list_teams(positions, slots, index.top_k, teams)
+    rows = len(queries)
+    share(_lay_queries, rows, rows > 1, queries, weights, turns, positions, index, paired, work, history)
+    teams = np.empty((rows, 2), np.int64)
+    teams = teams[: _list_teams(positions, slots, index.top_k, teams)]
     tickets = np.zeros(2, np.int64)
-    for _ in prange(threads):
-        _score(
-            teams[:team_count], positions, slots, block_tables, cache, index, paired, work, history, tickets
-        )
-    for thread in prange(threads):
-        _pick(positions, work, start(spare) + thread * history, picks, tickets[1:])
+    share(
+        _score,
+        threads,
+        True,
+        teams,
+        positions,
+        slots,
+        block_tables,
+        cache,
+        index,
+        paired,
+        work,
+        history,
+        tickets,
+    )
+    share(_pick, threads, rows > 1, positions, work, spare, history, picks, tickets[1:])
 
 
 @routine
 def _lay_queries(
-    queries: Array, weights: Array, turns: Pointer, index: Index, paired: bool, target: Pointer
-) -> None:
-    dim = index.dim
+    row: int, queries: Array, weights: Array, turns: Array, positions: Array, index: Index, paired: bool,
+    work: Array, history: int,
+) -> None:  # fmt: skip
+    if positions[row] < index.top_k:
+        return
+    dim, target = index.dim, start(work[row]) + history
     words = (dim + 1) // 2 if paired else dim
     query = simd.stack(np.float32, dim + LANES)
     for head in range(index.heads):
-        arithmetic.copy(start(queries) + head * dim, dim, query, dim)
-        arithmetic.rotate(query, turns, index.rope_dim // 2, index.interleaved != 0, query)
+        arithmetic.copy(start(queries[row]) + head * dim, dim, query, dim)
+        arithmetic.rotate(query, start(turns[row]), index.rope_dim // 2, index.interleaved != 0, query)
         scale = np.float32(1)
         if index.fp8:
             scale = arithmetic.fp8_scale(query, dim, INDEX_SCALE_FLOOR)
@@ -176,7 +191,9 @@ def _lay_queries(
                     LANES,
                 )
         arithmetic.put_operand(query, dim, target + head * words, words, paired)
-        as_floats(target)[index.heads * words + head] = weights[head] * (index.heads * dim) ** -0.5 * scale
+        as_floats(target)[index.heads * words + head] = (
+            weights[row, head] * (index.heads * dim) ** -0.5 * scale
+        )
 
 
 @routine
@@ -198,8 +215,8 @@ def _list_teams(positions: Array, slots: Array, top_k: int, teams: Array) -> int
 
 @routine
 def _score(
-    teams: Array, positions: Array, slots: Array, block_tables: Array, cache: Array, index: Index, paired: bool,
-    work: Array, history: int, tickets: Array,
+    _thread: int, teams: Array, positions: Array, slots: Array, block_tables: Array, cache: Array,
+    index: Index, paired: bool, work: Array, history: int, tickets: Array,
 ) -> None:  # fmt: skip
     words = (index.dim + 1) // 2 if paired else index.dim
     panel, scales = simd.stack(np.uint32, words * PANEL), simd.stack(np.float32, PANEL)
@@ -292,7 +309,9 @@ def _put_scores(scores: Floats, page: int, index: Index, target: Pointer) -> Non
 
 
 @routine
-def _pick(positions: Array, work: Array, spare: Pointer, picks: Array, tickets: Array) -> None:
+def _pick(
+    thread: int, positions: Array, work: Array, spare: Array, history: int, picks: Array, tickets: Array
+) -> None:
     top_k = picks.shape[1]
     while True:
         row = simd.claim(start(tickets))
@@ -303,12 +322,12 @@ def _pick(positions: Array, work: Array, spare: Pointer, picks: Array, tickets: 
             for rank in range(top_k):
                 target[rank] = rank if rank < seen else -1
             continue
-        cut, ties = find_cut(scores, seen, top_k, False, spare)
-        taken = position = 0
-        while taken < top_k:
-            target[taken] = position
-            taken += scores[position] > cut
+        cut, ties = find_cut(scores, seen, top_k, False, start(spare) + thread * history)
+        rank, position = top_k - 1, seen - 1  # backwards, because ties go to the later positions
+        while rank >= 0:
+            target[rank] = position
+            rank -= scores[position] > cut
             if scores[position] == cut and ties:
-                taken += 1
+                rank -= 1
                 ties -= 1
-            position += 1
+            position -= 1

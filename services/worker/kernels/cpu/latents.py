@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import prange
 
 from fourstroke.worker.kernels.cpu import arithmetic, simd
 from fourstroke.worker.kernels.cpu.machine import Array
 from fourstroke.worker.kernels.cpu.simd import LANES, Pointer, as_floats, as_words, load, start, store
-from fourstroke.worker.kernels.cpu.target import RowKernel, routine
+from fourstroke.worker.kernels.cpu.target import kernel, routine
+from fourstroke.worker.kernels.cpu.threads import FEW_ROWS, share
 from fourstroke.worker.kernels.cpu.tiles import PANEL
 from fourstroke.worker.kernels.formats import FP8_GROUP, LATENT_SCALE_FLOOR, Formats, PackedLatent, round_up
 from fourstroke.worker.models.config import AttentionConfig
@@ -44,25 +44,29 @@ def entry_at(cache: Array, block_tables: Array, slot: int, position: int) -> Poi
     return start(cache) + (np.int64(block_tables[slot, block]) * block_size + np.int64(offset)) * entry_bytes
 
 
-@RowKernel
+@kernel
 def store_latents(
-    latents: Array, norm_weight: Array, eps: float, turns: Array, positions: Array, slots: Array, block_tables: Array,
-    latent: Latent, cache: Array,
+    latents: Array, norm_weight: Array, eps: float, turns: Array, positions: Array, slots: Array,
+    block_tables: Array, latent: Latent, cache: Array,
 ) -> None:  # fmt: skip
-    for row in prange(len(latents)):
-        if positions[row] >= 0:
-            entry = entry_at(cache, block_tables, slots[row], positions[row])
-            _store(start(latents[row]), start(norm_weight), eps, start(turns[row]), latent, entry)
+    share(
+        _store_row, len(latents), len(latents) >= FEW_ROWS,
+        latents, norm_weight, eps, turns, positions, slots, block_tables, latent, cache,
+    )  # fmt: skip
 
 
 @routine
-def _store(
-    source: Pointer, norm_weight: Pointer, eps: float, turns: Pointer, latent: Latent, entry: Pointer
-) -> None:
+def _store_row(
+    row: int, latents: Array, norm_weight: Array, eps: float, turns: Array, positions: Array, slots: Array,
+    block_tables: Array, latent: Latent, cache: Array,
+) -> None:  # fmt: skip
+    if positions[row] < 0:
+        return
+    source, entry = start(latents[row]), entry_at(cache, block_tables, slots[row], positions[row])
     rank, rope_dim = latent.rank, latent.rope_dim
     key = simd.stack(np.float32, latent.width)
-    arithmetic.rms_normalise(source, norm_weight, rank, eps, key)
-    arithmetic.rotate(source + rank, turns, rope_dim // 2, latent.interleaved != 0, key + rank)
+    arithmetic.rms_normalise(source, start(norm_weight), rank, eps, key)
+    arithmetic.rotate(source + rank, start(turns[row]), rope_dim // 2, latent.interleaved != 0, key + rank)
     if latent.format != FP8:
         arithmetic.put_operand(
             key, rank + rope_dim, as_words(entry), latent.entry_bytes // 4, latent.format == BF16

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fourstroke.worker.kernels.cpu.pool import Pool
 from fourstroke.worker.kernels.formats import round_up
 
 Array = NDArray[Any]
@@ -26,8 +27,8 @@ def as_vector(tensor: Tensor) -> Array:
 
 
 class Machine:
-    def __init__(self, threads: int, exact: bool, paired: bool) -> None:
-        self.threads = threads
+    def __init__(self, pool: Pool, exact: bool, paired: bool) -> None:
+        self.pool, self.threads = pool, pool.size
         self.exact = exact  # weights that BF16 cannot hold stay float32
         self.paired = paired  # products round their operands to BF16 pairs
         self._arena = self._scratch = aligned_bytes(0)

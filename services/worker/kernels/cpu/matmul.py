@@ -10,19 +10,20 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 from torch.nn import functional
 
 from fourstroke.worker.kernels.cpu import arithmetic, simd, tiles
 from fourstroke.worker.kernels.cpu.machine import Array, Machine
 from fourstroke.worker.kernels.cpu.simd import LANES, Pointer, load, splat, start, store
-from fourstroke.worker.kernels.cpu.target import FEW_ROWS, parallel_kernel, routine
+from fourstroke.worker.kernels.cpu.target import kernel, routine
+from fourstroke.worker.kernels.cpu.threads import FEW_ROWS, share
 from fourstroke.worker.kernels.cpu.tiles import PAIRED, PANEL, PLAIN, TILE_ROWS, WIDENED
 from fourstroke.worker.kernels.formats import round_up
 
 BLOCK_WORDS = 96 << 10  # the operand rows that meet one panel should stay in the level-2 cache
 TASKS_PER_THREAD = 12
+FEW_WORDS = 32 << 10  # one thread multiplies this many weights before another has started
 PACKED_ROWS = 4096  # packed at a time, which bounds the copies made while loading
 
 
@@ -70,9 +71,9 @@ class Matrix:
         order, starts = grouping or round_robin(len(x), self.groups)
         out = np.empty((len(order), self.width), np.float32)
         operand = self.machine.scratch(len(order) * self.stride)
-        _multiply(
-            np.ascontiguousarray(x), fan, order, starts, self.packed, self.kind, self.depth, self.bias, self.gated,
-            operand, self.stride, out, self.machine.threads,
+        self.machine.pool.run(
+            _multiply, np.ascontiguousarray(x), fan, order, starts, self.packed, self.kind, self.depth,
+            self.bias, self.gated, operand, self.stride, out, self.machine.threads,
         )  # fmt: skip
         return out
 
@@ -98,31 +99,39 @@ def _pack(matrix: Tensor, dtype: torch.dtype, packed: Array) -> None:
         panels.copy_(words.view(-1, PANEL, steps).transpose(1, 2))
 
 
-@parallel_kernel
+@kernel
 def _multiply(
-    x: Array, fan: int, order: Array, starts: Array, packed: Array, kind: int, depth: int, bias: Array, gated: bool,
-    operand: Array, stride: int, out: Array, threads: int,
+    x: Array, fan: int, order: Array, starts: Array, packed: Array, kind: int, depth: int, bias: Array,
+    gated: bool, operand: Array, stride: int, out: Array, threads: int,
 ) -> None:  # fmt: skip
-    if len(order) * depth < FEW_ROWS * 1024:
-        for row in range(len(order)):
-            _gather(x, order[row] // fan, depth, kind, operand, row, stride)
-    else:
-        for row in prange(len(order)):
-            _gather(x, order[row] // fan, depth, kind, operand, row, stride)
-
+    share(
+        _gather,
+        len(order),
+        len(order) * depth >= FEW_ROWS * 1024,
+        x,
+        fan,
+        order,
+        depth,
+        kind,
+        operand,
+        stride,
+    )
     block_rows = max(BLOCK_WORDS // stride // TILE_ROWS, 2) * TILE_ROWS
     blocks = np.empty((len(starts) + len(order) // block_rows, 3), np.int64)
     count = _list_blocks(starts, block_rows, blocks)
     tickets = np.zeros(1, np.int64)
-    for _ in prange(threads):
-        _take_tasks(blocks, count, tickets, threads, order, packed, kind, bias, gated, operand, stride, out)
+    share(
+        _take_tasks, threads, len(order) * packed[0].size >= FEW_WORDS,
+        blocks, count, tickets, threads, order, packed, kind, bias, gated, operand, stride, out,
+    )  # fmt: skip
 
 
 @routine
-def _gather(x: Array, source: int, depth: int, kind: int, operand: Array, row: int, stride: int) -> None:
-    arithmetic.put_operand(
-        start(x) + source * x.shape[1], depth, start(operand) + row * stride, stride, kind == PAIRED
-    )
+def _gather(
+    row: int, x: Array, fan: int, order: Array, depth: int, kind: int, operand: Array, stride: int
+) -> None:
+    source = start(x) + order[row] // fan * x.shape[1]
+    arithmetic.put_operand(source, depth, start(operand) + row * stride, stride, kind == PAIRED)
 
 
 @routine
@@ -142,8 +151,8 @@ def _list_blocks(starts: Array, block_rows: int, blocks: Array) -> int:
 
 @routine
 def _take_tasks(
-    blocks: Array, count: int, tickets: Array, threads: int, order: Array, packed: Array, kind: int, bias: Array,
-    gated: bool, operand: Array, stride: int, out: Array,
+    _thread: int, blocks: Array, count: int, tickets: Array, threads: int, order: Array, packed: Array,
+    kind: int, bias: Array, gated: bool, operand: Array, stride: int, out: Array,
 ) -> None:  # fmt: skip
     """A task is a run of (block, panel) units. Threads claim them, so a delayed one holds up little."""
     _, panels, steps, _ = packed.shape

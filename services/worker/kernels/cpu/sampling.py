@@ -1,29 +1,39 @@
 """The race that `reference.sampling` defines, without sorting and with few logarithms."""
 
 import numpy as np
-from numba import prange
 
 from fourstroke.worker.kernels.cpu import arithmetic, simd
 from fourstroke.worker.kernels.cpu.machine import Array
 from fourstroke.worker.kernels.cpu.selection import find_cut, mass_of
 from fourstroke.worker.kernels.cpu.simd import LANES, Pointer, as_floats, as_words, load, splat, start, store
-from fourstroke.worker.kernels.cpu.target import parallel_kernel, routine
+from fourstroke.worker.kernels.cpu.target import kernel, routine
+from fourstroke.worker.kernels.cpu.threads import share
 from fourstroke.worker.kernels.reference.sampling import BELOW_ONE, MIX_FIRST, MIX_SECOND, WORD
 
 
-@parallel_kernel
+@kernel
 def sample(
-    logits: Array, temperature: Array, top_k: Array, top_p: Array, min_p: Array, keys: Array, positions: Array,
-    scratch: Array, tokens: Array, threads: int,
+    logits: Array, temperature: Array, top_k: Array, top_p: Array, min_p: Array, keys: Array,
+    positions: Array, scratch: Array, tokens: Array, threads: int,
 ) -> None:  # fmt: skip
     """`scratch` has two words per token of the vocabulary for each thread."""
+    share(
+        _draw_rows, threads, threads > 1,
+        logits, temperature, top_k, top_p, min_p, keys, positions, scratch, tokens, threads,
+    )  # fmt: skip
+
+
+@routine
+def _draw_rows(
+    thread: int, logits: Array, temperature: Array, top_k: Array, top_p: Array, min_p: Array, keys: Array,
+    positions: Array, scratch: Array, tokens: Array, threads: int,
+) -> None:  # fmt: skip
     size = logits.shape[1]
-    for thread in prange(threads):
-        for row in range(thread, len(logits), threads):
-            tokens[row] = _draw(
-                start(logits[row]), size, temperature[row], top_k[row], top_p[row], min_p[row], keys[row],
-                positions[row], start(scratch) + thread * 2 * size,
-            )  # fmt: skip
+    for row in range(thread, len(logits), threads):
+        tokens[row] = _draw(
+            start(logits[row]), size, temperature[row], top_k[row], top_p[row], min_p[row], keys[row],
+            positions[row], start(scratch) + thread * 2 * size,
+        )  # fmt: skip
 
 
 @routine

@@ -18,7 +18,7 @@ def mass_of(word: np.uint32) -> np.int64:
 
 @routine
 def find_cut(words: Pointer, count: int, wanted: int, by_mass: bool, spare: Pointer) -> tuple[int, int]:
-    """The highest cut with `wanted` words, or that much mass, at or above it; and how much must come from ties.
+    """The highest cut with `wanted` words, or that much mass, at or above it; and how much ties must give.
 
     `spare` has room for `count` words.
     """

@@ -6,7 +6,7 @@ Operators work lane by lane, and a scalar on the right stands for itself in ever
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -20,8 +20,12 @@ I8, I32, I64, F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType(
 FLOATS, WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 # Names for what Numba types at compile time.
-Floats = Words = Pointer = Any
-Value = Builder = Any  # llvmlite's
+Floats: TypeAlias = Any
+Words: TypeAlias = Any
+Pointer: TypeAlias = Any
+# And for llvmlite's classes.
+Value: TypeAlias = Any
+Builder: TypeAlias = Any
 
 
 class Vector(types.Type):  # type: ignore[misc]
@@ -109,12 +113,12 @@ _define_operator(operator.rshift, None, "lshr")
 type_callable(operator.add)(lambda _: lambda left, right: left if isinstance(left, types.CPointer) else None)
 
 
-@lower_builtin(operator.add, types.CPointer, types.Integer)
+@lower_builtin(operator.add, types.CPointer, types.Integer)  # type: ignore[untyped-decorator]
 def _advance(context: Any, builder: Builder, signature: Any, values: Any) -> Value:
     return builder.gep(values[0], [context.cast(builder, values[1], signature.args[1], types.intp)])
 
 
-@intrinsic
+@intrinsic  # type: ignore[untyped-decorator]
 def start(_context: Any, array: Any) -> Any:
     """A pointer to an array's first element. It does not keep the array alive."""
 

@@ -1,13 +1,11 @@
 """How the kernels are compiled, and for which processor. NUMBA_CPU_FEATURES caps what they use."""
 
 import hashlib
-import types
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numba
-import torch  # before Numba starts threads, so that both share torch's OpenMP library
 from numba.core.registry import cpu_target
 
 from fourstroke.common.settings import cache_folder
@@ -21,8 +19,6 @@ HAS_BF16_DOT = HAS_AVX512 and "avx512bf16" in FEATURES
 HAS_FMA = "fma" in FEATURES or not _triple.startswith("x86")
 INSTRUCTIONS = "AVX-512" if HAS_AVX512 else "AVX2" if "avx2" in FEATURES else "portable vectors"
 
-FEW_ROWS = 16  # below this, waking the other threads costs more than it saves
-
 
 def _source_digest() -> str:
     """Numba notices a change in a kernel's own file only, not in what it calls or in constants."""
@@ -32,15 +28,6 @@ def _source_digest() -> str:
 
 
 numba.config.CACHE_DIR = str(cache_folder() / "cpu-kernels" / _source_digest())
-numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
-
-
-def start_threads() -> tuple[int, str]:
-    """The number of threads, which follows torch's and so OMP_NUM_THREADS, and what runs them."""
-    threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
-    numba.set_num_threads(threads)
-    torch.set_num_threads(threads)  # Numba's start resets the shared pool to its own default
-    return threads, numba.threading_layer()
 
 
 # Without fastmath LLVM may vectorise but never reorder, so a result's bits follow from the source.
@@ -58,22 +45,3 @@ def routine(function: Compiled) -> Compiled:
 
 def kernel(function: Compiled) -> Compiled:
     return _compile(function, cache=True)
-
-
-def parallel_kernel(function: Compiled) -> Compiled:
-    return _compile(function, cache=True, parallel={"prange": True})
-
-
-class RowKernel:
-    """A loop over the rows of its first argument, spread over the threads if there are many."""
-
-    def __init__(self, function: Compiled) -> None:
-        twin = types.FunctionType(function.__code__, function.__globals__)
-        twin.__qualname__ += "_parallel"  # the name keys Numba's cache
-        self.serial, self.parallel = kernel(function), parallel_kernel(twin)
-
-    def __call__(self, *arguments: Any) -> None:
-        if not self.serial.overloads:  # type: ignore[attr-defined]
-            # The first call, at warm-up, compiles both.
-            self.parallel.compile(tuple(map(numba.typeof, arguments)))  # type: ignore[attr-defined]
-        (self.serial if len(arguments[0]) < FEW_ROWS else self.parallel)(*arguments)

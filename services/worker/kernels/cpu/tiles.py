@@ -197,7 +197,8 @@ def mix_tile(*_: Any) -> Any:
     """
 
     def emit(
-        b: Builder, kinds: Value, heads: Value, shares: Value, addresses: Value, offset: Value, steps: Value, out: Value, stride: Value
+        b: Builder, kinds: Value, heads: Value, shares: Value, addresses: Value, offset: Value, steps: Value,
+        out: Value, stride: Value,
     ) -> None:  # fmt: skip
         for kind, height, columns in _shapes(b, kinds, (PLAIN, *_DOT), heads):
             tile = _Tile(b, height, len(columns))

@@ -1,0 +1,71 @@
+"""How many threads the kernels use. No result's bits depend on it.
+
+A kernel ends when its last thread does. If other programs keep that thread off its core, hundreds of
+such waits a step make all threads many times slower than one, so the pool shrinks for a while.
+"""
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import torch  # before Numba starts threads, so that both share torch's OpenMP library
+
+TIMED_EVERY = 7  # kernel calls; reading a thread's clock is a system call
+WINDOW_SECONDS = 0.01  # of timed calls, for one verdict
+LEAST_BUSY_SHARE = 0.5  # the calling thread works for nearly all of a kernel's time on a quiet machine
+RETRY_SECONDS = 2.0
+
+
+class Pool:
+    def __init__(self, size: int, resize: Callable[[int], None]) -> None:
+        self.size = self.active = size
+        self._resize = resize
+        self._calls = 0
+        self._elapsed = self._busy = self._retry_at = 0.0
+
+    def run(self, kernel: Callable[..., None], *arguments: Any) -> None:
+        self._calls += 1
+        if self._calls % TIMED_EVERY:
+            kernel(*arguments)
+            return
+        started, busy_before = time.perf_counter(), time.thread_time()
+        kernel(*arguments)
+        busy, now = time.thread_time() - busy_before, time.perf_counter()
+        self.observe(now, now - started, busy)
+
+    def observe(self, now: float, elapsed: float, busy: float) -> None:
+        # Capped, so that one long interruption is not a verdict by itself.
+        weight = min(WINDOW_SECONDS / 4 / max(elapsed, 1e-9), 1)
+        self._elapsed += elapsed * weight
+        self._busy += busy * weight
+        if self._elapsed < WINDOW_SECONDS:
+            return
+        if self.active > 1 and self._busy < LEAST_BUSY_SHARE * self._elapsed:
+            self._activate(self.active // 2, now)
+        elif self.active < self.size and now >= self._retry_at:
+            self._activate(min(2 * self.active, self.size), now)
+        self._elapsed = self._busy = 0.0
+
+    def _activate(self, threads: int, now: float) -> None:
+        self.active, self._retry_at = threads, now + RETRY_SECONDS
+        self._resize(threads)
+
+
+@functools.cache
+def start_pool() -> Pool:
+    """Its size follows torch's, and so OMP_NUM_THREADS."""
+    numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
+    size = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+    _set_threads(size)
+    return Pool(size, _set_threads)
+
+
+def has_openmp() -> bool:
+    return bool(numba.threading_layer() == "omp")
+
+
+def _set_threads(threads: int) -> None:
+    numba.set_num_threads(threads)
+    torch.set_num_threads(threads)  # second: Numba's start resets the shared pool to its own default
