@@ -1,13 +1,16 @@
-"""Chooses the set of kernels, before any weight is read."""
+"""Chooses the set of kernels, before any weight is read. Needs no torch."""
 
 import logging
 import pkgutil
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from fourstroke.common.errors import StartupError
+from fourstroke.worker.gpu import probe
+from fourstroke.worker.gpu.probe import Gpu, NoGpu
 from fourstroke.worker.kernels.formats import Formats
+from fourstroke.worker.kernels.triton.families import INTERPRETER, KIB, Family, families_for
 
 if TYPE_CHECKING:
     from fourstroke.worker.kernels.interface import Kernels
@@ -16,38 +19,103 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Backend:
-    name: str
-    kernels_path: str
-    dtypes: tuple[str, ...]
+class Workload:
+    """What one rank asks of its kernels."""
 
-    def objection(self, formats: Formats) -> str | None:
+    formats: Formats
+    heads: int
+    context_ranks: int = 1
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A candidate, and what it supports."""
+
+    name: str  # as in --attention-backend
+    kernels_path: str
+    dtypes: tuple[str, ...] = ("bfloat16", "float16", "float32")
+    fp8_latents: bool = True
+    block_sizes: range = range(16, 129)
+    most_heads: int | None = None
+    context_parallel: bool = False
+    family: Family | None = None  # Triton's tiles, which need its compute capability and shared memory
+    gpu: Gpu | None = None
+
+    def __str__(self) -> str:
+        return f"the {self.name} backend" + (f" with {self.family.name} tiles" if self.family else "")
+
+    def objections(self, workload: Workload) -> Iterator[str]:
+        formats, family, gpu = workload.formats, self.family, self.gpu
         if formats.dtype not in self.dtypes:
-            return f"it runs {' and '.join(self.dtypes)}, not {formats.dtype}"
-        return None
+            yield f"it runs {' and '.join(self.dtypes)}, not {formats.dtype}"
+        if formats.fp8_latents and not self.fp8_latents:
+            yield "it has no FP8 cache"
+        if formats.block_size not in self.block_sizes:
+            sizes = f"{self.block_sizes[0]} to {self.block_sizes[-1]}"
+            yield f"it takes blocks of {sizes} tokens, not {formats.block_size}"
+        if self.most_heads and workload.heads > self.most_heads:
+            yield f"it takes {self.most_heads} heads on a rank, not {workload.heads}"
+        if workload.context_ranks > 1 and not self.context_parallel:
+            yield "it has no context parallelism"
+        if family and gpu and gpu.capability < family.capability:
+            yield (
+                f"it needs compute capability {family.capability / 10:.1f}, "
+                f"and the {gpu.name} has {gpu.capability / 10:.1f}"
+            )
+        if family and gpu and gpu.shared_bytes < family.shared_bytes:
+            yield (
+                f"it needs {family.shared_bytes // KIB} KiB of shared memory, "
+                f"and the {gpu.name} has {gpu.shared_bytes // KIB}"
+            )
 
     def load(self, formats: Formats, score_budget: int) -> "Kernels[Any]":
-        kernels_class: Callable[[Formats, int], Kernels[Any]] = pkgutil.resolve_name(self.kernels_path)
-        return kernels_class(formats, score_budget)
+        open_kernels: Callable[..., Kernels[Any]] = pkgutil.resolve_name(self.kernels_path)
+        return open_kernels(formats, score_budget, *([self.family, self.gpu] if self.family else []))
 
 
-BY_PRIORITY = (
-    Backend("cpu", "fourstroke.worker.kernels.cpu:CpuKernels", ("bfloat16", "float32")),
-    Backend(
-        "reference",
-        "fourstroke.worker.kernels.reference:ReferenceKernels",
-        ("bfloat16", "float16", "float32"),
-    ),
+TRITON = Backend(
+    "triton",
+    "fourstroke.worker.kernels.triton.operators:open_kernels",
+    most_heads=65535,  # one side of a launch grid
+)
+ON_HOST = (
+    Backend("cpu", "fourstroke.worker.kernels.cpu:CpuKernels", dtypes=("bfloat16", "float32")),
+    Backend("reference", "fourstroke.worker.kernels.reference:ReferenceKernels"),
 )
 
 
-def choose_backend(wanted: str, formats: Formats) -> Backend:
+def choose_backend(wanted: str, workload: Workload) -> Backend:
+    """The first candidate that is wanted and has no objection."""
     refusals: list[str] = []
-    for backend in BY_PRIORITY:
-        if wanted in ("auto", backend.name):
-            if (objection := backend.objection(formats)) is None:
-                for refusal in refusals:
-                    log.info("Passed over %s", refusal)
-                return backend
-            refusals.append(f"the {backend.name} backend: {objection}")
-    raise StartupError(f"Cannot use {'; '.join(refusals)}.")
+    candidates = list(ON_HOST)
+    if wanted in ("auto", TRITON.name):
+        try:
+            candidates = [*_triton_candidates(forced=wanted != "auto"), *ON_HOST]
+        except NoGpu as missing:
+            refusals.append(f"{TRITON}: {missing}")
+    for backend in candidates:
+        if wanted not in ("auto", backend.name):
+            continue
+        if objections := list(backend.objections(workload)):
+            refusals.append(f"{backend}: {', and '.join(objections)}")
+            continue
+        gpu_left_idle = backend.family is None and wanted == "auto" and probe.has_driver()
+        for refusal in refusals:
+            log.log(logging.WARNING if gpu_left_idle else logging.INFO, "Passed over %s", refusal)
+        return backend
+    raise StartupError(f"Cannot use {'; nor '.join(refusals)}.")
+
+
+def _triton_candidates(forced: bool) -> list[Backend]:
+    if not probe.has_triton():
+        raise NoGpu("the triton package is not installed")
+    if probe.interpreting():
+        if not forced:
+            raise NoGpu("TRITON_INTERPRET is set, and the interpreter runs only when it is asked for")
+        return [replace(TRITON, family=INTERPRETER)]
+    try:
+        gpu = probe.find_gpu()
+    except NoGpu as missing:
+        hint = " (TRITON_INTERPRET=1 runs it without a GPU, slowly)" if forced else ""
+        raise NoGpu(f"{missing}{hint}") from None
+    return [replace(TRITON, family=family, gpu=gpu) for family in families_for(gpu.capability)]

@@ -3,13 +3,27 @@
 from dataclasses import dataclass
 
 from fourstroke.common.checkpoint import Checkpoint
-from fourstroke.worker.backend import Backend, choose_backend
+from fourstroke.worker.backend import Backend, Workload, choose_backend
 from fourstroke.worker.kernels.formats import Formats
-from fourstroke.worker.memory import CacheSize, host_room_for_cache, size_cache
+from fourstroke.worker.memory import CacheSize, gpu_room_for_cache, host_room_for_cache, size_cache
 from fourstroke.worker.models import Architecture, find_architecture
 from fourstroke.worker.models.config import ModelConfig
 from fourstroke.worker.models.tensors import Shapes
-from fourstroke.worker.settings import WorkerSettings
+from fourstroke.worker.settings import StepSettings, WorkerSettings
+
+
+@dataclass(frozen=True)
+class StepLimits:
+    rows: int
+    requests: int
+    score_budget: int  # bytes
+    graphs: bool  # whether Triton's small steps are padded and replayed
+
+    @classmethod
+    def of(cls, settings: StepSettings, on_gpu: bool) -> "StepLimits":
+        rows = settings.max_num_batched_tokens or (8192 if on_gpu else 512)
+        budget_mb = settings.score_budget_mb or (512 if on_gpu else 64)
+        return cls(rows, settings.max_num_seqs, budget_mb << 20, not settings.enforce_eager)
 
 
 @dataclass(frozen=True)
@@ -19,15 +33,25 @@ class Blueprint:
     tensors: Shapes
     formats: Formats
     backend: Backend
-    cache: CacheSize
+    step: StepLimits
+    cache: CacheSize  # on a GPU, an upper bound: the worker measures what a step needs beside it
+
+
+def choose_formats(settings: StepSettings) -> Formats:
+    dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
+    return Formats(dtype, settings.kv_cache_dtype == "fp8", settings.block_size)
 
 
 def draw_blueprint(checkpoint: Checkpoint, settings: WorkerSettings) -> Blueprint:
     architecture = find_architecture(checkpoint.config)
     config = architecture.read_config(checkpoint.config)
     tensors = architecture.tensors(config)
-    dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
-    formats = Formats(dtype, settings.kv_cache_dtype == "fp8", settings.block_size)
-    backend = choose_backend(settings.attention_backend, formats)
-    cache = size_cache(config, formats, settings, host_room_for_cache(tensors, formats))
-    return Blueprint(architecture, config, tensors, formats, backend, cache)
+    formats = choose_formats(settings)
+    backend = choose_backend(settings.attention_backend, Workload(formats, config.attention.heads))
+    if backend.gpu:
+        room = gpu_room_for_cache(config, tensors, formats, settings, backend.gpu)
+    else:
+        room = host_room_for_cache(tensors, formats)
+    on_gpu = backend.gpu is not None
+    cache = size_cache(config, formats, settings, room, on_gpu)
+    return Blueprint(architecture, config, tensors, formats, backend, StepLimits.of(settings, on_gpu), cache)

@@ -8,14 +8,18 @@ from pathlib import Path
 import psutil
 
 from fourstroke.common.errors import StartupError
+from fourstroke.worker.gpu.probe import Gpu
 from fourstroke.worker.kernels.formats import Formats
 from fourstroke.worker.models.config import ModelConfig
 from fourstroke.worker.models.tensors import Shapes
-from fourstroke.worker.settings import WorkerSettings
+from fourstroke.worker.settings import StepSettings, WorkerSettings
 
 GIB = 1 << 30
 RUNTIME_BYTES = GIB // 2  # torch, compiled kernels and one step's activations
 USUAL_CPU_CACHE_BYTES = 4 * GIB
+MOST_GPU_BLOCKS = 1 << 20  # a tiny model would otherwise burden the scheduler with many millions
+# Matrices that an FP8 checkpoint leaves unquantised, or that a GPU holds dequantised.
+NEVER_FP8 = ("embed_tokens", "lm_head", "mlp.gate", "weights_proj", "kv_b_proj")
 
 
 @dataclass(frozen=True)
@@ -50,11 +54,46 @@ def host_room_for_cache(tensors: Shapes, formats: Formats) -> int:
     return available - needed
 
 
-def size_cache(config: ModelConfig, formats: Formats, settings: WorkerSettings, room: int) -> CacheSize:
-    """Fit the cache into `room` bytes, and the context into the cache."""
+def held_in_fp8(config: ModelConfig, module: str) -> bool:
+    """Whether a GPU keeps this matrix in FP8, if the checkpoint is quantised as the published ones are."""
+    return config.fp8_block is not None and not module.endswith(NEVER_FP8)
+
+
+def gpu_share(settings: WorkerSettings, gpu: Gpu) -> int:
+    """The bytes that the worker may take. A cache whose size is given may use the whole card."""
+    sized = settings.num_gpu_blocks_override or settings.kv_cache_memory_bytes
+    return gpu.memory_bytes if sized else int(gpu.memory_bytes * settings.gpu_memory_utilization)
+
+
+def gpu_room_for_cache(
+    config: ModelConfig, tensors: Shapes, formats: Formats, settings: WorkerSettings, gpu: Gpu
+) -> int:
+    needed = 0
+    for name, shape in tensors.items():
+        fp8 = len(shape) == 2 and held_in_fp8(config, name.removesuffix(".weight"))
+        needed += math.prod(shape) * (1 if fp8 else formats.value_bytes)
+    share = gpu_share(settings, gpu)
+    if needed >= share:
+        raise StartupError(
+            f"Not enough GPU memory: the weights need {needed / GIB:,.1f} GiB, and the worker may use "
+            f"{share / GIB:,.1f} of the {gpu.name}'s {gpu.memory_bytes / GIB:,.1f} GiB "
+            f"(--gpu-memory-utilization)."
+        )
+    return share - needed
+
+
+def wanted_context(config: ModelConfig, settings: StepSettings) -> int:
     context = settings.max_model_len or config.max_positions
     if context > config.max_positions:
         raise StartupError(f"--max-model-len {context} exceeds the model's {config.max_positions} positions.")
+    return context
+
+
+def size_cache(
+    config: ModelConfig, formats: Formats, settings: WorkerSettings, room: int, on_gpu: bool = False
+) -> CacheSize:
+    """Fit the cache into `room` bytes, and the context into the cache."""
+    context = wanted_context(config, settings)
     block_bytes = cache_bytes_per_token(config, formats) * formats.block_size
     context_blocks = -(-context // formats.block_size)
 
@@ -62,13 +101,15 @@ def size_cache(config: ModelConfig, formats: Formats, settings: WorkerSettings, 
         blocks = settings.num_gpu_blocks_override
     elif settings.kv_cache_memory_bytes:
         blocks = settings.kv_cache_memory_bytes // block_bytes
+    elif on_gpu:
+        blocks = min(room // block_bytes, MOST_GPU_BLOCKS)
     else:  # host memory is shared with the rest of the machine, so take no more than is useful
         usual = min(USUAL_CPU_CACHE_BYTES, room // 2) // block_bytes
         blocks = max(usual, min(context_blocks, room // block_bytes))
     if not 0 < blocks * block_bytes <= room:
         raise StartupError(
             f"Not enough memory: a cache of {blocks:,} blocks of {block_bytes:,} bytes cannot be made "
-            f"in the {room / GIB:,.1f} GiB that the weights leave."
+            f"in the {room / GIB:,.1f} GiB that the model leaves."
         )
 
     tokens = blocks * formats.block_size

@@ -1,27 +1,42 @@
-"""Runs steps: update the batch, copy blocks, run the model, score prompts, sample."""
+"""Runs steps in three stages: the model, sampling, and collecting the result. Only the last waits for a GPU."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from queue import SimpleQueue
-from typing import Generic
+from typing import Generic, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 from fourstroke.common.tokens import unpack_ids
 from fourstroke.v1.worker_pb2 import Batch, BatchResult
 from fourstroke.worker.cache import PagedCache
+from fourstroke.worker.inbox import Step
 from fourstroke.worker.kernels.interface import A, Rows, Span
 from fourstroke.worker.models.glm import GlmModel
 from fourstroke.worker.rules import LogitRules
-from fourstroke.worker.scoring import score
-from fourstroke.worker.slots import Slots
+from fourstroke.worker.scoring import ScoreTable, score
+from fourstroke.worker.slots import PENDING, Resident, Slots
 
 
-@dataclass(frozen=True)
-class Step:
-    batch: Batch
-    reply: Callable[[BatchResult], None]
+class Hidden(NamedTuple, Generic[A]):
+    """The final states of a step's rows."""
+
+    states: A
+    spans: Sequence[Span]
+
+
+@dataclass
+class Outcome:
+    """What a step sampled and scored. Its tensors are downloads, which a GPU may still be filling."""
+
+    residents: dict[int, Resident] = field(default_factory=dict)  # that sampled, by slot
+    tokens: Tensor | None = None  # one for each of them
+    failures: dict[int, str] = field(default_factory=dict)
+    prompt_scores: dict[int, list[ScoreTable]] = field(default_factory=dict)
+    output_scores: list[tuple[list[int], ScoreTable]] = field(default_factory=list)  # a row for each slot
 
 
 class Runner(Generic[A]):
@@ -42,72 +57,105 @@ class Runner(Generic[A]):
 
     @torch.inference_mode()
     def execute(self, batch: Batch) -> BatchResult:
-        result = BatchResult()
-        self._update(batch)
-        if batch.slots:
-            host = self.slots.advance(list(batch.slots), list(batch.counts))
-            arrays = map(self.kernels.array, (host.tokens, host.positions, host.slots, host.block_tables))
-            tokens, positions, slots, block_tables = arrays
-            rows = Rows(tokens, positions, slots, block_tables, host.spans, host.longest)
-            hidden = self.model.forward(rows, self.cache)
-            for span in rows.spans:
-                self._score_prompt(hidden, span, result)
-            self._sample(
-                hidden, [span for span in rows.spans if self.slots.residents[span.slot].samples], result
-            )
-        return result
+        return self.collect(self.sample(batch, self.forward(batch)))
 
-    def _update(self, batch: Batch) -> None:
-        self.slots.update(batch)
+    def forward(self, batch: Batch) -> Hidden[A] | None:
+        """May run before the previous step is collected."""
+        self._update_tables(self.slots.update(batch))
+        if batch.copy_sources:
+            self.cache.copy(self._indices(batch.copy_sources), self._indices(batch.copy_targets))
+        if not batch.slots:
+            return None
+        rows = self.slots.advance(list(batch.slots), list(batch.counts))
+        return Hidden(self._run_model(rows), rows.spans)
+
+    def sample(self, batch: Batch, hidden: Hidden[A] | None) -> Outcome:
+        """Must follow the previous step's `collect`, because penalties and grammars need its tokens."""
         for slot in batch.vacated_slots:
             self.rules.remove(slot)
         for arrival in batch.arrivals:
             self.rules.add(arrival.slot, arrival.request, unpack_ids(arrival.output))
-        if batch.copy_sources:
-            self.cache.copy(self._indices(batch.copy_sources), self._indices(batch.copy_targets))
+        outcome = Outcome()
+        if hidden is not None:
+            for span in hidden.spans:
+                if tables := list(self._score_prompt(hidden.states, span)):
+                    outcome.prompt_scores[span.slot] = tables
+            if spans := [span for span in hidden.spans if self.slots.residents[span.slot].samples]:
+                self._draw(hidden.states, spans, outcome)
+        return outcome
+
+    def collect(self, outcome: Outcome) -> BatchResult:
+        result = BatchResult()
+        for slot, tables in outcome.prompt_scores.items():
+            result.scores.add(slot=slot, prompt=[each for table in tables for each in table.to_messages()])
+        if outcome.tokens is None:
+            return result
+        tokens: list[int] = outcome.tokens.tolist()
+        failures = self.rules.advance(list(outcome.residents), tokens) | outcome.failures
+        for (slot, resident), token in zip(outcome.residents.items(), tokens, strict=True):
+            resident.tokens[-1] = token  # even after a failure: the next step is already planned
+            if slot in failures:
+                result.failures.add(slot=slot, error=failures[slot])
+            else:
+                result.slots.append(slot)
+                result.tokens.append(token)
+        for slots, table in outcome.output_scores:
+            for slot, each in zip(slots, table.to_messages(), strict=True):
+                if slot not in failures:
+                    result.scores.add(slot=slot, output=[each])
+        return result
+
+    def _update_tables(self, written: list[tuple[int, range]]) -> None:
+        """On the host, kernels read the block tables where they lie."""
+
+    def _run_model(self, host: Rows[NDArray[np.int32]]) -> A:
+        arrays = map(self.kernels.array, (host.tokens, host.positions, host.slots, host.block_tables))
+        tokens, positions, slots, block_tables = arrays
+        rows = Rows(tokens, positions, slots, block_tables, host.spans, host.longest)
+        return self.model.forward(rows, self.cache)
+
+    def _pick_tokens(self, logits: Tensor, slots: list[int]) -> Tensor:
+        return self.kernels.sample(logits, self.slots.draws(slots))
 
     def _indices(self, values: Sequence[int]) -> A:
         return self.kernels.array(np.array(values, np.int64))
 
-    def _score_prompt(self, hidden: A, span: Span, result: BatchResult) -> None:
+    def _score(self, logprobs: Tensor, tokens: Tensor, alternatives: int) -> ScoreTable:
+        return ScoreTable(
+            *map(self.kernels.download, score(logprobs, tokens, alternatives, self.text_tokens))
+        )
+
+    def _tensor(self, values: Sequence[int]) -> Tensor:
+        return torch.as_tensor(self._indices(values))
+
+    def _score_prompt(self, states: A, span: Span) -> Iterator[ScoreTable]:
         resident = self.slots.residents[span.slot]
         first = max(span.first_position, resident.unscored.start)
         end = min(span.first_position + span.rows, resident.unscored.stop)
-        if first >= end:
-            return
-        scores = result.scores.add(slot=span.slot).prompt
         rows_at_once = max(self.kernels.score_budget // (4 * self.model.config.vocab_size), 1)
         for position in range(first, end, rows_at_once):
             tokens = resident.tokens[position + 1 : min(position + rows_at_once, end) + 1]
             row = span.first_row + position - span.first_position
-            logprobs = self.model.head.logits(hidden[row : row + len(tokens)]).log_softmax(dim=1)
-            scores.extend(score(logprobs, tokens, resident.request.prompt_logprobs, self.text_tokens))
+            logprobs = self.model.head.logits(states[row : row + len(tokens)]).log_softmax(dim=1)
+            yield self._score(logprobs, self._tensor(tokens), resident.request.prompt_logprobs)
 
-    def _sample(self, hidden: A, spans: list[Span], result: BatchResult) -> None:
-        if not spans:
-            return
+    def _draw(self, states: A, spans: list[Span], outcome: Outcome) -> None:
         slots = [span.slot for span in spans]
-        residents = [self.slots.residents[slot] for slot in slots]
-        logits = self.model.head.logits(
-            hidden[self._indices([span.first_row + span.rows - 1 for span in spans])]
-        )
-        logprobs = {
-            row: logits[row : row + 1].log_softmax(dim=1)
-            for row, resident in enumerate(residents)
-            if resident.request.HasField("logprobs")
-        }
-        logits[:, self.text_tokens :] = -torch.inf
-        failures = self.rules.apply(logits, slots)
-        tokens: list[int] = self.kernels.sample(logits, self.slots.draws(slots)).tolist()
-        failures = self.rules.advance(slots, tokens) | failures
+        outcome.residents = {slot: self.slots.residents[slot] for slot in slots}
+        scored: dict[int, list[int]] = {}  # rows, by the number of alternatives that they want
+        for row, resident in enumerate(outcome.residents.values()):
+            resident.tokens.append(PENDING)
+            if resident.request.HasField("logprobs"):
+                scored.setdefault(resident.request.logprobs, []).append(row)
 
-        for row, (slot, resident, token) in enumerate(zip(slots, residents, tokens, strict=True)):
-            resident.tokens.append(token)  # even after a failure: the next step is already planned
-            if slot in failures:
-                result.failures.add(slot=slot, error=failures[slot])
-                continue
-            result.slots.append(slot)
-            result.tokens.append(token)
-            if row in logprobs:
-                output = score(logprobs[row], [token], resident.request.logprobs, self.text_tokens)
-                result.scores.add(slot=slot, output=output)
+        last_rows = self._indices([span.first_row + span.rows - 1 for span in spans])
+        logits = self.model.head.logits(states[last_rows])
+        indices = [self._tensor(rows) for rows in scored.values()]
+        logprobs = [logits[index].log_softmax(dim=1) for index in indices]
+        logits[:, self.text_tokens :].fill_(-torch.inf)
+        outcome.failures = self.rules.apply(logits, slots)
+        tokens = self._pick_tokens(logits, slots)
+        outcome.tokens = self.kernels.download(tokens)
+        for (alternatives, rows), index, own in zip(scored.items(), indices, logprobs, strict=True):
+            table = self._score(own, tokens[index], alternatives)
+            outcome.output_scores.append(([slots[row] for row in rows], table))

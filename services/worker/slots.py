@@ -11,6 +11,8 @@ from fourstroke.common.tokens import unpack_ids
 from fourstroke.v1.worker_pb2 import Arrival, Batch
 from fourstroke.worker.kernels.interface import Draws, Rows, Span
 
+PENDING = -1  # stands for a token that has been sampled but has not reached the host
+
 
 class Resident:
     """A request in a slot."""
@@ -39,16 +41,21 @@ class Slots:
         self.residents: dict[int, Resident] = {}
         self.block_tables = np.zeros((count, max_blocks), np.int32)
 
-    def update(self, batch: Batch) -> None:
+    def update(self, batch: Batch) -> list[tuple[int, range]]:
+        """Returns the entries of `block_tables` that were written: a slot, and columns."""
+        written = []
         for slot in batch.vacated_slots:
             del self.residents[slot]
         for arrival in batch.arrivals:
             self.residents[arrival.slot] = Resident(arrival)
             self.block_tables[arrival.slot, : len(arrival.blocks)] = arrival.blocks
+            written.append((arrival.slot, range(len(arrival.blocks))))
         for slot, block in zip(batch.growing_slots, batch.new_blocks, strict=True):
             resident = self.residents[slot]
             self.block_tables[slot, resident.blocks] = block
+            written.append((slot, range(resident.blocks, resident.blocks + 1)))
             resident.blocks += 1
+        return written
 
     def advance(self, slots: Sequence[int], counts: Sequence[int]) -> Rows[NDArray[np.int32]]:
         """Lay out the next `counts` positions of `slots` as rows, and count them as computed."""

@@ -11,6 +11,7 @@ from fourstroke.v1.worker_pb2 import Arrival, Batch, DescribeResponse
 from fourstroke.worker.blueprint import draw_blueprint
 from fourstroke.worker.cache import PagedCache
 from fourstroke.worker.loader import open_weights
+from fourstroke.worker.models.glm import GlmModel
 from fourstroke.worker.rules import LogitRules
 from fourstroke.worker.runner import Runner
 from fourstroke.worker.settings import WorkerSettings
@@ -23,46 +24,50 @@ def start_runner(checkpoint: Checkpoint, settings: WorkerSettings) -> tuple[Runn
     blueprint = draw_blueprint(checkpoint, settings)
     config, size = blueprint.config, blueprint.cache
     text_tokens = checkpoint.count_text_tokens()
-    kernels = blueprint.backend.load(blueprint.formats, settings.score_budget_mb << 20)
+    kernels = blueprint.backend.load(blueprint.formats, blueprint.step.score_budget)
     log.info("Using %s", kernels.describe())
+    rules = LogitRules(checkpoint, config.vocab_size, kernels.device)
+
+    def load_model() -> GlmModel[Any]:
+        with open_weights(checkpoint.weight_files(), config, blueprint.tensors) as weights:
+            return blueprint.architecture.model_class()(config, weights, kernels)
+
+    runner: Runner[Any]
+    if blueprint.backend.family:
+        from fourstroke.worker.gpu.startup import start_gpu_runner  # Triton exists on Linux only
+
+        runner, size = start_gpu_runner(blueprint, settings, load_model, rules, text_tokens)
+    else:
+        slots = Slots(settings.max_num_seqs, -(-size.max_model_len // settings.block_size))
+        runner = Runner(load_model(), PagedCache(config, size.blocks, kernels), slots, rules, text_tokens)
+        started = time.monotonic()
+        _warm_up(runner, size.max_model_len)
+        log.info("Warmed up in %.1f s", time.monotonic() - started)
+
     log.info("The cache holds %d blocks of %d tokens", size.blocks, settings.block_size)
     if not settings.max_model_len and size.max_model_len < config.max_positions:
         log.warning("The context is %d tokens, all that the cache holds", size.max_model_len)
-
-    with open_weights(checkpoint.weight_files(), config, blueprint.tensors) as weights:
-        model = blueprint.architecture.model_class()(config, weights, kernels)
-    runner = Runner(
-        model,
-        PagedCache(config, size.blocks, kernels),
-        Slots(settings.max_num_seqs, -(-size.max_model_len // settings.block_size)),
-        LogitRules(checkpoint, config.vocab_size, kernels.device),
-        text_tokens,
-    )
     description = DescribeResponse(
         pools=1,
         num_blocks=size.blocks,
         block_size=settings.block_size,
         max_num_seqs=settings.max_num_seqs,
-        max_num_batched_tokens=settings.max_num_batched_tokens,
+        max_num_batched_tokens=blueprint.step.rows,
         max_model_len=size.max_model_len,
         vocab_size=config.vocab_size,
     )
-    started = time.monotonic()
-    _warm_up(runner, description)
-    log.info("Warmed up in %.1f s", time.monotonic() - started)
     return runner, description
 
 
-def _warm_up(runner: Runner[Any], limits: DescribeResponse) -> None:
+def _warm_up(runner: Runner[Any], context: int) -> None:
     """Reach every kernel: one row past the indexer's top-k, in a request whose pages are all block 0."""
     indexer = runner.model.config.indexer
-    length = min(indexer.top_k + 1 if indexer else 1, limits.max_model_len)
+    length = min(indexer.top_k + 1 if indexer else 1, context)
     request = Request(
         prompt=pack_ids([0] * length), max_tokens=1, sampling=Sampling(temperature=1), logprobs=1
     )
-    arrival = Arrival(
-        request=request, computed_tokens=length - 1, blocks=[0] * -(-length // limits.block_size)
-    )
+    blocks = [0] * -(-length // runner.kernels.formats.block_size)
+    arrival = Arrival(request=request, computed_tokens=length - 1, blocks=blocks)
     for array in runner.cache.arrays:
         array[:, 0] = 0
     runner.execute(Batch(arrivals=[arrival], slots=[0], counts=[1]))

@@ -43,7 +43,11 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Rows(Generic[A]):
-    """The token rows of one step. A row outside every span is padding: its position is -1."""
+    """The token rows of one step. A padding row has position -1 and lies outside every span.
+
+    The Triton set treats spans as advice on how to group the work. A step that is replayed from a graph
+    has none, so that its launches depend only on the number of rows and on `longest`.
+    """
 
     tokens: A  # [rows] int32
     positions: A  # [rows] int32
@@ -96,7 +100,7 @@ class Indexer(ABC, Generic[A]):
         """The best positions for queries [rows, heads * dim] with head weights [rows, heads].
 
         Returns [rows, top_k] int32 positions within the request, ascending; -1 pads a short history.
-        Among equal scores the earlier position wins.
+        Among equal scores the later position wins.
         """
 
 
@@ -128,6 +132,10 @@ class Kernels(ABC, Generic[A]):
     @abstractmethod
     def array(self, host: NDArray[Any]) -> A:
         """Integers as they are; floats in the precision of activations."""
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """A copy on the host. A GPU only starts it: the values are there once its queue has got that far."""
+        return tensor
 
     @abstractmethod
     def latent_cache(self, config: AttentionConfig, layers: int, blocks: int) -> A:

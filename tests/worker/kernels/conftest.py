@@ -3,13 +3,20 @@ import pkgutil
 import pytest
 
 from fourstroke.worker.kernels.formats import Formats
+from tests.support.gpu import choose_gpu_or_interpreter
 from tests.support.twins import Twins
 
-KERNEL_SETS = {"cpu": "fourstroke.worker.kernels.cpu:CpuKernels"}
+choose_gpu_or_interpreter()
+
+KERNEL_SETS = {
+    "cpu": "fourstroke.worker.kernels.cpu:CpuKernels",
+    "triton": "tests.worker.triton.harness:triton_kernels",
+}
 
 
 @pytest.fixture(params=KERNEL_SETS)
 def kernel_set(request):
+    pytest.importorskip({"cpu": "numba", "triton": "triton"}[request.param])
     return pkgutil.resolve_name(KERNEL_SETS[request.param])
 
 

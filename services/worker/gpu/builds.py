@@ -1,0 +1,30 @@
+"""Compiles all that a worker would launch on each family of GPU, in as many processes as there are cores."""
+
+import multiprocessing
+import os
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+
+from fourstroke.common.errors import StartupError
+from fourstroke.worker.kernels.triton.compiler import Build, build
+from fourstroke.worker.kernels.triton.families import Family
+from fourstroke.worker.kernels.triton.recorder import Launch
+
+MOST_PROCESSES = 16
+
+_inherited: list[Launch] = []  # kernels cannot be pickled, so the compiling processes are forked with them
+
+
+def build_all(launches: list[Launch], family: Family) -> Iterator[Build]:
+    processes = min(len(os.sched_getaffinity(0)), MOST_PROCESSES)
+    context = multiprocessing.get_context("fork")
+    with ProcessPoolExecutor(processes, context, _inherited.extend, (launches,)) as pool:
+        try:
+            yield from pool.map(_build_one, range(len(launches)), [family] * len(launches))
+        except BrokenProcessPool:
+            raise StartupError(f"Triton's compiler crashed on a kernel for {family.name}.") from None
+
+
+def _build_one(number: int, family: Family) -> Build:
+    return build(_inherited[number], family)

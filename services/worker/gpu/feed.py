@@ -1,0 +1,93 @@
+"""Brings a step's rows to the device, in buffers that never move, and runs the model on them."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fourstroke.worker.cache import PagedCache
+from fourstroke.worker.kernels.formats import round_up
+from fourstroke.worker.kernels.interface import Rows, Span
+from fourstroke.worker.kernels.triton.device import Device, Work
+from fourstroke.worker.models.config import IndexerConfig
+from fourstroke.worker.models.glm import GlmModel
+from fourstroke.worker.slots import PENDING
+
+GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+# Times top_k. The first needs no indexer, and a shorter bound means fewer rounds of scoring and selecting.
+GRAPH_LENGTHS = (1, 16, 128)
+PADDING_ROW = np.array([[0], [-1], [0]], np.int32)  # token, position, slot
+
+
+class Feed:
+    def __init__(
+        self,
+        device: Device,
+        model: GlmModel[Tensor],
+        cache: PagedCache[Tensor],
+        tables: tuple[int, int],
+        rows: int,
+    ) -> None:
+        """`tables` is the shape of the block tables, and `rows` the most in a step."""
+        self.device = device
+        self.model = model
+        self.cache = cache
+        self.block_tables = device.empty(*tables, dtype=torch.int32).zero_()
+        self.last_tokens = device.empty(tables[0], dtype=torch.int32).zero_()  # that each slot sampled
+        # Triton compiles anew for a pointer that is not 16-byte aligned.
+        self._inputs = device.empty(len(PADDING_ROW), round_up(rows, 4), dtype=torch.int32)
+        self._sizes: list[int] = []
+        self._lengths: list[int] = []
+        self._graphs: dict[tuple[int, int], Work] = {}
+
+    def capture_graphs(self, most_rows: int, longest: int) -> int:
+        """From now on steps of up to `most_rows` are padded and replayed. Returns the number of graphs."""
+        self._sizes = _steps_up_to(GRAPH_ROWS, min(most_rows, GRAPH_ROWS[-1]))
+        self._lengths = _graph_lengths(self.model.config.indexer, longest)
+        self._stage(np.repeat(PADDING_ROW, self._sizes[-1], axis=1))  # so capturing writes to no cache
+        # The largest goes first, and the others fit into the memory that it frees.
+        shapes = [(size, length) for size in reversed(self._sizes) for length in reversed(self._lengths)]
+        graphs = self.device.capture([partial(self._forward, size, (), length) for size, length in shapes])
+        self._graphs = dict(zip(shapes, graphs, strict=True))
+        return len(graphs)
+
+    def update_tables(self, host: NDArray[np.int32], written: list[tuple[int, range]]) -> None:
+        if written:
+            width = host.shape[1]
+            places = np.concatenate([np.arange(run.start, run.stop) + slot * width for slot, run in written])
+            self.block_tables.view(-1)[self.device.upload(places)] = self.device.upload(host.take(places))
+
+    def keep_tokens(self, slots: Sequence[int], tokens: Tensor) -> None:
+        self.last_tokens[self.device.upload(np.array(slots, np.int64))] = tokens
+
+    def run(self, host: Rows[NDArray[np.int32]]) -> Tensor:
+        """Final hidden states, perhaps with padding rows at the end. They last until the next call."""
+        inputs, count = np.stack([host.tokens, host.positions, host.slots]), len(host.tokens)
+        if not self._sizes or count > self._sizes[-1]:
+            self._stage(inputs)
+            return self._forward(count, host.spans, host.longest)
+        size = self._sizes[bisect_left(self._sizes, count)]
+        self._stage(np.hstack([inputs, np.repeat(PADDING_ROW, size - count, axis=1)]))
+        return self._graphs[size, self._lengths[bisect_left(self._lengths, host.longest)]]()
+
+    def _stage(self, inputs: NDArray[np.int32]) -> None:
+        self._inputs[:, : inputs.shape[1]] = self.device.upload(inputs)
+
+    def _forward(self, count: int, spans: Sequence[Span], longest: int) -> Tensor:
+        tokens, positions, slots = self._inputs[:, :count].unbind()
+        tokens = torch.where(tokens == PENDING, self.last_tokens.index_select(0, slots), tokens)
+        return self.model.forward(
+            Rows(tokens, positions, slots, self.block_tables, spans, longest), self.cache
+        )
+
+
+def _graph_lengths(indexer: IndexerConfig | None, longest: int) -> list[int]:
+    return _steps_up_to([indexer.top_k * times for times in GRAPH_LENGTHS] if indexer else [], longest)
+
+
+def _steps_up_to(steps: Sequence[int], last: int) -> list[int]:
+    return [*(step for step in steps if step < last), last]

@@ -1,0 +1,58 @@
+"""Finds the GPU. Torch is imported only if the NVIDIA driver is installed, so other machines are not slowed."""
+
+import ctypes
+import importlib.util
+import os
+import shutil
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str
+    capability: int  # 10 * major + minor
+    shared_bytes: int  # the most that one program may use
+    processors: int
+    memory_bytes: int
+
+
+class NoGpu(Exception):
+    """The message says what is missing."""
+
+
+def interpreting() -> bool:
+    """Whether Triton will run kernels on the CPU. These are the spellings that it accepts."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def has_driver() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def find_gpu() -> Gpu:
+    if not has_driver():
+        raise NoGpu("there is no NVIDIA driver")
+    import torch
+
+    if torch.version.cuda is None:
+        raise NoGpu(f"torch {torch.__version__} was built without CUDA")
+    if not torch.cuda.is_available():
+        raise NoGpu(f"no GPU is visible, or the driver is too old for CUDA {torch.version.cuda}")
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        raise NoGpu("Triton needs a C compiler to launch kernels, and neither gcc nor clang is on PATH")
+    card = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return Gpu(
+        card.name,
+        10 * card.major + card.minor,
+        card.shared_memory_per_block_optin,
+        card.multi_processor_count,
+        card.total_memory,
+    )

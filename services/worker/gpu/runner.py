@@ -1,0 +1,88 @@
+"""A runner that keeps the GPU fed: a step's model is launched before the last step's tokens are back."""
+
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fourstroke.v1.worker_pb2 import BatchResult
+from fourstroke.worker.cache import PagedCache
+from fourstroke.worker.gpu.feed import Feed
+from fourstroke.worker.kernels.interface import Rows
+from fourstroke.worker.kernels.triton.device import Fence
+from fourstroke.worker.kernels.triton.operators import TritonKernels
+from fourstroke.worker.models.glm import GlmModel
+from fourstroke.worker.rules import LogitRules
+from fourstroke.worker.runner import Outcome, Runner, Step
+from fourstroke.worker.slots import Slots
+
+POLL_SECONDS = 1e-4
+
+
+class _Flight(NamedTuple):
+    """A step whose work is all in the device's queue."""
+
+    outcome: Outcome
+    fence: Fence
+    reply: Callable[[BatchResult], None]
+
+
+class GpuRunner(Runner[Tensor]):
+    kernels: TritonKernels
+
+    def __init__(
+        self,
+        model: GlmModel[Tensor],
+        cache: PagedCache[Tensor],
+        slots: Slots,
+        rules: LogitRules,
+        text_tokens: int,
+        most_rows: int,
+    ) -> None:
+        super().__init__(model, cache, slots, rules, text_tokens)
+        count, width = slots.block_tables.shape
+        self.feed = Feed(self.kernels.gpu, model, cache, (count, width), most_rows)
+
+    @torch.inference_mode()
+    def run(self, steps: SimpleQueue[Step | None]) -> None:
+        flight: _Flight | None = None
+        while True:
+            if flight and flight.fence.query():
+                self._land(flight)
+                flight = None
+            try:
+                # Waiting for the device alone would leave it idle until the next step had been launched.
+                step = steps.get(timeout=POLL_SECONDS if flight else None)
+            except Empty:
+                continue
+            if step is None:
+                break
+            hidden = self.forward(step.batch)
+            if flight:
+                self._land(flight)
+            flight = _Flight(self.sample(step.batch, hidden), self.kernels.gpu.fence(), step.reply)
+        if flight:
+            self._land(flight)
+
+    def collect(self, outcome: Outcome, fence: Fence | None = None) -> BatchResult:
+        """Without a `fence`, waits for all that has been launched."""
+        (fence or self.kernels.gpu.fence()).synchronize()
+        return super().collect(outcome)
+
+    def _land(self, flight: _Flight) -> None:
+        flight.reply(self.collect(flight.outcome, flight.fence))
+
+    def _update_tables(self, written: list[tuple[int, range]]) -> None:
+        self.feed.update_tables(self.slots.block_tables, written)
+
+    def _run_model(self, host: Rows[NDArray[np.int32]]) -> Tensor:
+        return self.feed.run(host)
+
+    def _pick_tokens(self, logits: Tensor, slots: list[int]) -> Tensor:
+        tokens = super()._pick_tokens(logits, slots)
+        self.feed.keep_tokens(slots, tokens)
+        return tokens

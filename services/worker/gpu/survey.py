@@ -1,0 +1,70 @@
+"""Finds every launch that a worker would make, from the config alone: its start-up runs on the meta device."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fourstroke.common.checkpoint import Checkpoint
+from fourstroke.worker.blueprint import StepLimits, choose_formats
+from fourstroke.worker.gpu.rehearsal import rehearse
+from fourstroke.worker.gpu.runner import GpuRunner
+from fourstroke.worker.gpu.startup import assemble_runner, capture_graphs
+from fourstroke.worker.kernels.triton.families import Family
+from fourstroke.worker.kernels.triton.operators import TritonKernels
+from fourstroke.worker.kernels.triton.recorder import Launch, Recorder
+from fourstroke.worker.memory import CacheSize, held_in_fp8, wanted_context
+from fourstroke.worker.models import find_architecture
+from fourstroke.worker.models.config import ModelConfig
+from fourstroke.worker.models.tensors import Shapes
+from fourstroke.worker.rules import LogitRules
+from fourstroke.worker.settings import StepSettings
+from fourstroke.worker.weights import Weight
+
+
+class ShapeOnlyWeights:
+    """BF16, or FP8 where the published checkpoints have it."""
+
+    def __init__(self, config: ModelConfig, shapes: Shapes) -> None:
+        self._config = config
+        self._shapes = shapes
+
+    def vector(self, name: str) -> Tensor:
+        return torch.empty(self._shapes[name], dtype=torch.bfloat16, device="meta")
+
+    def matrix(self, module: str) -> Weight:
+        rows, columns = self._shapes[f"{module}.weight"]
+        block = self._config.fp8_block
+        if block is None or not held_in_fp8(self._config, module):
+            return Weight(self.vector(f"{module}.weight"))
+        codes = torch.empty(rows, columns, dtype=torch.float8_e4m3fn, device="meta")
+        return Weight(codes, torch.empty(-(-rows // block[0]), -(-columns // block[1]), device="meta"), block)
+
+
+def survey(checkpoint: Checkpoint, settings: StepSettings, family: Family) -> list[Launch]:
+    recorder = Recorder(family, getattr(torch, choose_formats(settings).dtype))
+    runner, limits = shape_only_runner(checkpoint, settings, recorder), StepLimits.of(settings, on_gpu=True)
+    context = wanted_context(runner.model.config, settings)
+    rehearse(runner, limits, context)
+    capture_graphs(runner, limits, context)
+    return list(recorder.variants.values())
+
+
+def shape_only_runner(checkpoint: Checkpoint, settings: StepSettings, recorder: Recorder) -> GpuRunner:
+    architecture = find_architecture(checkpoint.config)
+    config = _one_layer_of_each_kind(architecture.read_config(checkpoint.config))
+    limits = StepLimits.of(settings, on_gpu=True)
+    kernels = TritonKernels(choose_formats(settings), limits.score_budget, recorder)
+    model = architecture.model_class()(
+        config, ShapeOnlyWeights(config, architecture.tensors(config)), kernels
+    )
+    rules = LogitRules(checkpoint, config.vocab_size, kernels.device)
+    size = CacheSize(1, wanted_context(config, settings))
+    return assemble_runner(model, size, limits, rules, config.vocab_size)
+
+
+def _one_layer_of_each_kind(config: ModelConfig) -> ModelConfig:
+    """Layers of a kind launch the same kernels, and those that borrow picks launch no others."""
+    has_experts = tuple(dict.fromkeys(config.has_experts))
+    owns_indexer = (config.indexer is not None, False)[: len(has_experts)]
+    return replace(config, has_experts=has_experts, owns_indexer=owns_indexer)
