@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from fourstroke.common.errors import StartupError
 from fourstroke.common.logs import configure_logging
-from fourstroke.common.settings import add_flags, as_environment, load
+from fourstroke.common.settings import LogSettings, add_flags, as_environment, load
 
 
 class Command(NamedTuple):
@@ -40,7 +40,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     os.environ.update(as_environment(flags))  # the children of `serve` inherit them
     try:
         settings = load(_resolve(command.settings), os.environ)
-        configure_logging(name, getattr(settings, "log_level", "info"))
+        configure_logging(name, load(LogSettings, os.environ))
         _resolve(command.run)(settings)
     except* StartupError as errors:
         error: BaseException = errors

@@ -59,13 +59,20 @@ def several(text: str) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class ServiceSettings:
+class LogSettings:
     log_level: str = option("info", one_of("debug", "info", "warning", "error"), "least severe level logged")
+    log_format: str = option("text", one_of("text", "json"), "text for a terminal, or one JSON object a line")
+    log_requests: bool = option(True, switch, "log a line in each service for each request, never its text")
+
+
+@dataclass(frozen=True)
+class ServiceSettings(LogSettings):
     hang_timeout: float = option(30.0, positive_number, "seconds after which a frozen service is ended")
     rpc_secret: str | None = option(None, str, "shared by the services; needed to listen beyond loopback")
     rpc_tls_cert: str | None = option(None, str, "PEM certificate that a service shows to the others")
     rpc_tls_key: str | None = option(None, str, "PEM key of that certificate")
     rpc_tls_ca: str | None = option(None, str, "PEM certificates to trust; if given, links use TLS")
+    metrics_listen: str | None = option(None, str, "HOST:PORT for /metrics of a scheduler, worker or detok")
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The detok as a process: token logs come from the leading scheduler, and deltas go to gateways."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from functools import partial
 
 import grpc
@@ -11,6 +11,8 @@ from fourstroke.common.dialer import Dialer
 from fourstroke.common.door import SERVER_OPTIONS, AsyncContext, Door, answer, run_until_stopped
 from fourstroke.common.identity import identify
 from fourstroke.common.leader import Leader
+from fourstroke.common.logs import log_request
+from fourstroke.common.metrics import STAGE_SECONDS, export_metrics
 from fourstroke.common.rpc import Outbox
 from fourstroke.detok.reading import Reading
 from fourstroke.detok.settings import DetokSettings
@@ -22,6 +24,7 @@ from fourstroke.v1.scheduler_pb2 import FollowRequest
 from fourstroke.v1.scheduler_pb2_grpc import SchedulerServiceStub
 
 _REPLAY_BURST = 256  # tokens of a script that are decoded before other requests get a turn
+_DECODE_SECONDS = STAGE_SECONDS.labels("decode")
 
 
 class DetokService(DetokServiceServicer):
@@ -65,12 +68,17 @@ class DetokService(DetokServiceServicer):
                     self._start_over(serving=True)
                 if outbox.closed:
                     return
-                for progress in message.progress:
-                    if reading := self.readings.get(progress.id):
-                        reading.feed(progress)
+                if message.progress:
+                    self._decode(message.progress)
         finally:
             if self._scheduler.drop(outbox):
                 self._start_over(serving=False)
+
+    def _decode(self, stretches: Iterable[Progress]) -> None:
+        with _DECODE_SECONDS.time():
+            for progress in stretches:
+                if reading := self.readings.get(progress.id):
+                    reading.feed(progress)
 
     def _start_over(self, serving: bool) -> None:
         """Gateways know how far each request was delivered, and open them all again."""
@@ -86,6 +94,7 @@ class DetokService(DetokServiceServicer):
         assert self._scheduler.outbox is not None  # or the gateway's link would be closed
         for order in message.opened:
             reading = self.readings[order.id] = Reading(self._vocabulary, order, gateway)
+            log_request(order.trace_id, "Decoding from token %d", order.delivered_tokens)
             if order.HasField("script"):
                 task = asyncio.create_task(_replay(reading, order.script))
                 self._replays.add(task)
@@ -127,6 +136,7 @@ async def _serve(checkpoint: Checkpoint, settings: DetokSettings) -> None:
     server = grpc.aio.server(options=SERVER_OPTIONS)
     add_DetokServiceServicer_to_server(service, server)
     service.door.open(server, settings.detok_listen)
+    export_metrics("detok", lambda: len(service.readings), settings.metrics_listen)
     await server.start()
     try:
         await service.dialer.stay_linked(service.follow)

@@ -12,13 +12,22 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from fourstroke.gateway.errors import ApiError, quote
-from fourstroke.gateway.formats import chat, completions, messages, responses, status, tokens
+from fourstroke.gateway.formats import chat, completions, messages, metrics, responses, status, tokens
 from fourstroke.gateway.gateway import Gateway
 from fourstroke.gateway.guards import RequireKey, refuse
 from fourstroke.gateway.jsontext import Json
 from fourstroke.gateway.routing import describe_bodies
+from fourstroke.gateway.tracing import TraceRequests
 
-FORMATS = (completions.routes, chat.routes, messages.routes, responses.routes, tokens.routes, status.routes)
+FORMATS = (
+    completions.routes,
+    chat.routes,
+    messages.routes,
+    responses.routes,
+    tokens.routes,
+    status.routes,
+    metrics.routes,
+)
 _THREADS = 32  # more than there are cores, so that a few huge prompts hold up no small one
 
 
@@ -59,6 +68,7 @@ def build_app(gateway: Gateway) -> FastAPI:
         app.add_middleware(
             CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["*"], allow_headers=["*"]
         )
+    app.add_middleware(TraceRequests)
     return app
 
 

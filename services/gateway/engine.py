@@ -8,25 +8,30 @@ import contextlib
 import logging
 import math
 from array import array
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import grpc
+from prometheus_client import Metric
 
 from fourstroke.common.dialer import Dialer
 from fourstroke.common.leader import Leader
+from fourstroke.common.metrics import RECOVERIES, export_metrics
 from fourstroke.common.rpc import Outbox
 from fourstroke.common.tokens import pack_ids
 from fourstroke.gateway.generation import Generation, Job, Rejected, Unavailable
+from fourstroke.gateway.meters import Call, Meters, Tally
 from fourstroke.gateway.settings import GatewaySettings
+from fourstroke.gateway.tracing import current_trace
 from fourstroke.v1.detok_pb2 import DecodeRequest, Delta
 from fourstroke.v1.detok_pb2_grpc import DetokServiceStub
 from fourstroke.v1.identity_pb2 import Identity
-from fourstroke.v1.request_pb2 import FINISH_ERROR, Progress, Request
+from fourstroke.v1.request_pb2 import FINISH_ABORTED, FINISH_ERROR, Finish, Progress, Request
 from fourstroke.v1.scheduler_pb2 import (
     REFUSAL_BUSY,
     REFUSAL_INVALID,
     Capacity,
+    Load,
     SubmitRequest,
     SubmitResponse,
     Verdict,
@@ -50,6 +55,7 @@ class _Reading:
     job: Job
     generation: Generation
     index: int
+    tally: Tally | None  # none for a replay
     delivered: "array[int]" = field(default_factory=lambda: array("i"))
     accepted: bool = False
     detok: _DetokLink | None = None
@@ -63,13 +69,15 @@ class _Submission:
 
 
 class Engine:
-    def __init__(self, settings: GatewaySettings, identity: Identity) -> None:
+    def __init__(self, settings: GatewaySettings, identity: Identity, meters: Meters) -> None:
         self.max_model_len: int | None = None  # tokens of prompt plus output; None until a worker has said
         self._recovery_timeout = settings.recovery_timeout
         self._schedulers = Dialer("scheduler", settings.scheduler_address, settings, identity)
         self._detok_dialer = Dialer("detok", settings.detok_address, settings, identity)
         self._scheduler: Leader[SubmitRequest] = Leader()
         self._capacity = Capacity()
+        self._meters = meters
+        self._running = 0
         self._detoks: list[_DetokLink] = []
         self._undecided: dict[str, _Submission] = {}
         self._readings: dict[str, _Reading] = {}
@@ -78,6 +86,9 @@ class Engine:
     @contextlib.asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
         """Keep the links up for as long as the block runs."""
+        export_metrics("gateway", lambda: len(self._readings))
+        for lost in ("scheduler", "detok"):
+            RECOVERIES.labels(lost)  # a rate needs the zero before the first one
         links = [
             self._schedulers.stay_linked(self._link_scheduler),
             self._detok_dialer.stay_linked(self._link_detok),
@@ -99,6 +110,13 @@ class Engine:
             return self._capacity.obstacle
         return None if self._detoks else self._detok_dialer.refusal or "No detok is in reach."
 
+    def measure(self) -> Iterable[Metric]:
+        requests = sum(1 for reading in self._readings.values() if reading.tally)
+        self._meters.running.set(min(self._running, requests))  # the scheduler's report is a little older
+        self._meters.waiting.set(max(requests - self._running, 0))
+        self._meters.ready.set(self.obstacle is None)
+        return self._meters.registry.collect()
+
     async def start(self, jobs: Sequence[Job]) -> Generation:
         """Have all jobs accepted, or none: raises Unavailable or Rejected. Waits out a recovery."""
         if (obstacle := self.obstacle) and self._outage_seconds >= self._recovery_timeout:
@@ -108,8 +126,11 @@ class Engine:
         if not obstacle:
             self._outage_seconds = 0
         generation = Generation(jobs, self._release)
-        readings = [_Reading(job, generation, index) for index, job in enumerate(jobs)]
-        self._readings.update((reading.job.request.id, reading) for reading in readings)
+        call = Call(self._meters, current_trace(), len(jobs))
+        for index, job in enumerate(jobs):
+            job.request.trace_id = call.trace.id
+            tally = Tally(call, len(job.request.prompt) // 4) if job.script is None else None
+            self._readings[job.request.id] = _Reading(job, generation, index, tally)
         try:
             if requests := [job.request for job in jobs if job.script is None]:
                 await self._submit(requests)
@@ -152,18 +173,23 @@ class Engine:
                 decoding=job.decoding,
                 script=job.script,
                 delivered_tokens=len(reading.delivered),
+                trace_id=job.request.trace_id,
             )
 
     def _deliver(self, delta: Delta) -> None:
         if reading := self._readings.get(delta.progress.id):
             reading.delivered.extend(delta.progress.tokens)
             reading.generation.deliver(reading.index, delta)
-            if delta.progress.finish:
-                self._release(delta.progress.id)  # after a stop string, this is what aborts it
+            if reading.tally:
+                reading.tally.advance(delta.progress)
+            if finish := delta.progress.finish:
+                self._release(delta.progress.id, finish)  # after a stop string, this is what aborts it
 
-    def _release(self, request_id: str) -> None:
+    def _release(self, request_id: str, finish: Finish.ValueType = FINISH_ABORTED) -> None:
         if (reading := self._readings.pop(request_id, None)) is None:
             return
+        if reading.tally and reading.accepted:
+            reading.tally.finish(finish)
         if reading.detok is not None:
             reading.detok.readings.discard(request_id)
             reading.detok.outbox.next.closed.append(request_id)
@@ -185,8 +211,14 @@ class Engine:
                     return
                 self._hear_scheduler(message)
         finally:
-            if self._scheduler.drop(outbox) and self._readings:
-                log.warning("Lost the scheduler at %s; %d requests wait", address, len(self._readings))
+            if self._scheduler.drop(outbox):
+                self._show(Load())
+                if self._readings:
+                    log.warning("Lost the scheduler at %s; %d requests wait", address, len(self._readings))
+
+    def _show(self, load: Load) -> None:
+        self._running = load.running
+        self._meters.show(load)
 
     def _claim_requests(self, outbox: Outbox[SubmitRequest]) -> None:
         # Deltas still on their way might go past the logs as they are claimed here.
@@ -195,6 +227,7 @@ class Engine:
         for reading in self._readings.values():
             if reading.accepted and reading.job.script is None:
                 outbox.next.claims.add(request=reading.job.request, output=pack_ids(reading.delivered))
+                RECOVERIES.labels("scheduler").inc()
 
     def _hear_scheduler(self, message: SubmitResponse) -> None:
         if message.HasField("capacity"):
@@ -202,6 +235,8 @@ class Engine:
             self.max_model_len = message.capacity.max_model_len or self.max_model_len
             for submission in self._undecided.values():
                 self._send(submission)
+        if message.HasField("load"):
+            self._show(message.load)
         for verdict in message.verdicts:
             self._decide(verdict)
 
@@ -225,6 +260,11 @@ class Engine:
                     self._reopen()
                 for delta in message.deltas:
                     self._deliver(delta)
+        except grpc.aio.AioRpcError:
+            if link.readings:
+                log.warning("Lost the detok at %s; %d requests move", address, len(link.readings))
+                RECOVERIES.labels("detok").inc(len(link.readings))
+            raise
         finally:
             self._drop_detok(link)
             self._reopen()

@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 
 from fastapi import Request
 
+from fourstroke.common.metrics import STAGE_SECONDS
 from fourstroke.gateway.admission import Admission
 from fourstroke.gateway.bodies import B, read_body
 from fourstroke.gateway.engine import Engine
 from fourstroke.gateway.errors import ApiError
 from fourstroke.gateway.exchange import Exchange, Writer
 from fourstroke.gateway.inference import Inference
+from fourstroke.gateway.meters import Meters
 from fourstroke.gateway.model import ServedModel
 from fourstroke.gateway.reply import Reply
 from fourstroke.gateway.response_store import ResponseStore
@@ -21,7 +23,7 @@ class Gateway:
     def __init__(self, settings: GatewaySettings, model: ServedModel) -> None:
         self.settings = settings
         self.model = model
-        self.engine = Engine(settings, model.identity)
+        self.engine = Engine(settings, model.identity, Meters(model.names[0]))
         self.responses = ResponseStore(settings)
         self._admission = Admission(model, settings)
 
@@ -43,7 +45,8 @@ class Gateway:
         context = self.engine.max_model_len
         if context is None:
             raise ApiError(self.engine.obstacle or "No worker has joined yet.", status=503)
-        return await asyncio.to_thread(lambda: self._admission.admit(translate(), reply_id, context))
+        with STAGE_SECONDS.labels("render").time():
+            return await asyncio.to_thread(lambda: self._admission.admit(translate(), reply_id, context))
 
     def answer(self, writer: Writer, stream: bool) -> Exchange:
         return Exchange(self.engine, writer, stream, self.settings.keep_alive_interval)

@@ -37,6 +37,7 @@ class GatewaySettings(ModelSettings):
     served_model_name: tuple[str, ...] = option((), several, "names that clients use; MODEL if absent")
     scheduler_address: tuple[str, ...] = option(("127.0.0.1:8101",), several, "where the scheduler listens")
     detok_address: tuple[str, ...] = option(("127.0.0.1:8103",), several, "where the detoks listen")
+    metrics_from: tuple[str, ...] = option((), several, "Unix sockets whose metrics /metrics shows as well")
 
     chat_template: str | None = option(None, str, "a Jinja file, or its text, to use instead of the model's")
     default_chat_template_kwargs: Mapping[str, Any] | None = option(

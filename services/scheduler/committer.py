@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable
 
+from fourstroke.common.metrics import RECOVERIES, STAGE_SECONDS
 from fourstroke.scheduler import layout
 from fourstroke.scheduler.core import Core
 from fourstroke.scheduler.recorder import Command, Commit, Recorder
@@ -19,6 +20,7 @@ HEARTBEAT_SECONDS = 0.3  # an empty commit renews the lease
 RENEW_SECONDS = 15  # of every key's life
 RETRY_SECONDS = 0.1
 MAX_STEPS_AHEAD = 8  # of Redis; then generation pauses
+_COMMIT_SECONDS = STAGE_SECONDS.labels("commit")
 
 
 class Committer:
@@ -82,10 +84,12 @@ class Committer:
                 await self._measure_room()
             except Stale:
                 log.warning("Redis has lost commits; writing everything back")
+                RECOVERIES.labels("redis").inc(len(self._core.sequences))
                 continue
             except Unreachable as error:
                 if self.trouble is None:
                     log.warning("Redis is out of reach, so generation pauses: %s", error)
+                    RECOVERIES.labels("redis").inc(len(self._core.sequences))
                 self._set_trouble("Redis is out of reach.")
                 await asyncio.sleep(RETRY_SECONDS)
                 continue
@@ -100,11 +104,13 @@ class Committer:
         self._due.clear()
         steps, callbacks, identity = self._steps_ahead, len(self._callbacks), self.identity
         renew = time.monotonic() - self._renewed > RENEW_SECONDS
-        commit = self._gather(whole, renew)
+        started, commit = time.perf_counter(), self._gather(whole, renew)
         self._number += 1
         self._recorded_identity = None  # until the outcome is known
         await self._store.commit(commit, self._fence, self._number, renew)
         self._recorded_identity = identity
+        if steps and not whole:
+            _COMMIT_SECONDS.observe(time.perf_counter() - started)
         if renew:
             self._renewed = time.monotonic()
 

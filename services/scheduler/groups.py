@@ -4,6 +4,7 @@ import asyncio
 import logging
 import random
 import struct
+import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -12,6 +13,7 @@ import grpc
 
 from fourstroke.common.dialer import Dialer, Refused
 from fourstroke.common.identity import mismatch
+from fourstroke.common.metrics import RECOVERIES, STAGE_SECONDS
 from fourstroke.scheduler.committer import Committer
 from fourstroke.scheduler.core import Core
 from fourstroke.scheduler.journal import BlockNote
@@ -35,6 +37,7 @@ STEPS_IN_FLIGHT = 2  # one runs, and the next waits at the worker
 LOADING_POLL_SECONDS = 0.1
 # Suspects wait until a worker has lived a while. Kills from outside cannot then be timed to fall on them.
 PROBATION_SECONDS = (0.5, 2.0)
+_PLAN_SECONDS = STAGE_SECONDS.labels("plan")
 
 
 @dataclass(eq=False)
@@ -154,16 +157,16 @@ class Groups:
         try:
             self._on_change()
             async for result in results:
+                started = time.perf_counter()
                 for lane, batch_result in zip(lanes, result.results, strict=True):
                     lane.absorb(result.step, batch_result)
                 self._committer.soon(steps=1)
                 self.pump()
+                _PLAN_SECONDS.observe(time.perf_counter() - started)
         except grpc.aio.AioRpcError:
-            log.warning(
-                "Lost the worker at %s; %d requests will go on elsewhere or later",
-                address,
-                sum(len(lane.running) for lane in lanes),
-            )
+            running = sum(len(lane.running) for lane in lanes)
+            log.warning("Lost the worker at %s; %d requests will go on elsewhere or later", address, running)
+            RECOVERIES.labels("worker").inc(running)
             raise
         finally:
             probation.cancel()

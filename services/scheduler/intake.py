@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from fourstroke.common.logs import log_request
 from fourstroke.common.rpc import Outbox
 from fourstroke.common.tokens import unpack_ids
 from fourstroke.scheduler.committer import Committer
@@ -11,7 +12,14 @@ from fourstroke.scheduler.core import Core
 from fourstroke.scheduler.groups import Groups
 from fourstroke.scheduler.settings import SchedulerSettings
 from fourstroke.v1.request_pb2 import Request
-from fourstroke.v1.scheduler_pb2 import REFUSAL_BUSY, REFUSAL_INVALID, SubmitRequest, SubmitResponse, Verdict
+from fourstroke.v1.scheduler_pb2 import (
+    REFUSAL_BUSY,
+    REFUSAL_INVALID,
+    Load,
+    SubmitRequest,
+    SubmitResponse,
+    Verdict,
+)
 
 _RECORD_OVERHEAD_BYTES = 512
 
@@ -19,6 +27,7 @@ _RECORD_OVERHEAD_BYTES = 512
 @dataclass(eq=False)
 class GatewayLink:
     outbox: Outbox[SubmitResponse] = field(default_factory=lambda: Outbox(SubmitResponse))
+    load: Load | None = None  # as last reported
 
 
 class Intake:
@@ -29,12 +38,12 @@ class Intake:
         self._committer = committer
         self._groups = groups
         self._settings = settings
-        self._owners: dict[str, GatewayLink] = {}
+        self.owners: dict[str, GatewayLink] = {}
         self._preparing: set[asyncio.Task[None]] = set()
 
     def handle(self, link: GatewayLink, message: SubmitRequest) -> None:
         for claim in message.claims:
-            self._owners[claim.request.id] = link
+            self.owners[claim.request.id] = link
             self._core.submit(_detached(claim.request), claim.output)
         for submission in message.submissions:
             self._consider(link, [_detached(request) for request in submission.requests])
@@ -44,19 +53,19 @@ class Intake:
 
     def drop(self, link: GatewayLink) -> None:
         """A gateway that comes back claims its requests again, and finds their blocks in the prefix cache."""
-        for request_id in [name for name, owner in self._owners.items() if owner is link]:
+        for request_id in [name for name, owner in self.owners.items() if owner is link]:
             self._release(link, request_id)
         self._groups.pump()
 
     def _release(self, link: GatewayLink, request_id: str) -> None:
-        if self._owners.get(request_id) is link:
-            del self._owners[request_id]
+        if self.owners.get(request_id) is link:
+            del self.owners[request_id]
             self._core.release(request_id)
 
     def _consider(self, link: GatewayLink, requests: list[Request]) -> None:
         if not requests:
             return
-        self._owners.update((request.id, link) for request in requests)
+        self.owners.update((request.id, link) for request in requests)
         if grammars := {request.sampling.grammar for request in requests} - {""}:
             task = asyncio.create_task(self._prepare(link, requests, grammars))
             self._preparing.add(task)
@@ -66,7 +75,7 @@ class Intake:
 
     async def _prepare(self, link: GatewayLink, requests: list[Request], grammars: set[str]) -> None:
         errors = [error for grammar in grammars if (error := await self._groups.prepare(grammar))]
-        if all(self._owners.get(request.id) is link for request in requests):
+        if all(self.owners.get(request.id) is link for request in requests):
             self._decide(link, requests, *errors[:1])
             self._groups.pump()
 
@@ -79,11 +88,14 @@ class Intake:
             verdict.refusal, verdict.reason = REFUSAL_BUSY, shortage
         if verdict.refusal:
             for request in requests:
-                self._owners.pop(request.id, None)
+                self.owners.pop(request.id, None)
             link.outbox.next.verdicts.append(verdict)
             return
         for request in requests:
             self._core.submit(request)
+        log_request(
+            requests[0].trace_id, "Queued; %d requests are waiting", len(self._core.waiting.sequences)
+        )
         self._committer.room -= _record_bytes(requests)
         self._committer.then(lambda: link.outbox.next.verdicts.append(verdict))
 

@@ -45,6 +45,7 @@ class Lane:
         self.flights: deque[Flight] = deque()
         self.last_step = 0  # that came back
         self.vacancies = 0  # how often room was made: admission tries again when this changes
+        self.unreported_preemptions = 0
         # With no more slots than rows, every sequence that decodes gets a row in every step.
         self.free_slots = list(range(min(limits.max_num_seqs, self.budget) - 1, -1, -1))
         self._journal = journal
@@ -81,9 +82,7 @@ class Lane:
             self._batch.copy_targets.append(blocks[shared])
         computed = shared * self.block_size + (rest if copies else 0)
         limit = min(sequence.max_length, self.max_model_len)
-        sequence.seat = Seat(self.name, self.free_slots.pop(), blocks, computed, limit, indexed=shared)
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = min(computed, sequence.prompt_length)
+        sequence.take_seat(Seat(self.name, self.free_slots.pop(), blocks, computed, limit, indexed=shared))
         insort(self.running, sequence, key=BY_RANK)
         self._journal.changed.add(sequence.id)
 
@@ -220,6 +219,7 @@ class Lane:
             victim = self.running[-1]
             assert victim.seat is not None
             victim.preemptions += victim.seat.announced
+            self.unreported_preemptions += victim.seat.announced
             self.dismiss(victim)
             if seat.leaving:
                 return False

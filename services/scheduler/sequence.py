@@ -1,6 +1,7 @@
 """A request in the scheduler: its token log, and where the log's cache entries are."""
 
 import hashlib
+import time
 from dataclasses import dataclass, field
 
 from fourstroke.common.tokens import pack_ids, unpack_ids
@@ -50,6 +51,7 @@ class Sequence:
         self.scores: list[Score] = []
         self.prompt_scores: list[Score] = []
         self.cached_tokens: int | None = None  # set when it first takes a seat
+        self.queued_seconds = 0.0
         self.finish: Finish.ValueType = FINISH_UNSPECIFIED
         self.error = ""
         self.seat: Seat | None = None
@@ -57,6 +59,7 @@ class Sequence:
         self.overtaken = 0
         self.crashes = 0  # of workers, in a row, while they computed `crash_site`
         self.crash_site = range(0)
+        self._queued_at = time.monotonic()
         self._end_tokens = frozenset(request.end_tokens)
         self._digests: list[bytes] = []
         self._digest_block_size = 0
@@ -88,6 +91,12 @@ class Sequence:
             for offset in range(0, len(data), stride):
                 digests.append(parent := _digest(parent + data[offset : offset + stride]))
         return digests
+
+    def take_seat(self, seat: Seat) -> None:
+        self.seat = seat
+        if self.cached_tokens is None:
+            self.cached_tokens = min(seat.computed, self.prompt_length)
+            self.queued_seconds = time.monotonic() - self._queued_at
 
     def append(self, token: int, limit: int) -> None:
         self.tokens.append(token)
@@ -122,7 +131,7 @@ class Sequence:
             progress.scores.extend(self.scores[start : self.generated])
         if start == 0:
             progress.prompt_scores.extend(self.prompt_scores)
-            progress.cached_tokens = self.cached_tokens or 0
+            progress.cached_tokens, progress.queued_seconds = self.cached_tokens or 0, self.queued_seconds
         if self.finish:
             progress.finish, progress.error = self.finish, self.error
 
@@ -130,11 +139,8 @@ class Sequence:
         if progress.tokens or progress.finish:
             self.tokens.extend(progress.tokens)
             self.scores, self.prompt_scores = list(progress.scores), list(progress.prompt_scores)
-            self.cached_tokens, self.finish, self.error = (
-                progress.cached_tokens,
-                progress.finish,
-                progress.error,
-            )
+            self.cached_tokens, self.queued_seconds = progress.cached_tokens, progress.queued_seconds
+            self.finish, self.error = progress.finish, progress.error
 
 
 def _digest(data: bytes, purpose: bytes = b"") -> bytes:

@@ -3,14 +3,16 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 
 import grpc
+from prometheus_client import Gauge
 
 from fourstroke.common.dialer import Dialer
 from fourstroke.common.door import SERVER_OPTIONS, AsyncContext, Door, answer, run_until_stopped
 from fourstroke.common.identity import PROTOCOL
+from fourstroke.common.metrics import RECOVERIES, REGISTRY, export_metrics
 from fourstroke.common.rpc import Outbox
 from fourstroke.scheduler.election import Election, Victory
 from fourstroke.scheduler.intake import GatewayLink
@@ -123,8 +125,22 @@ async def _serve(settings: SchedulerSettings) -> None:
     server = grpc.aio.server(options=SERVER_OPTIONS)
     add_SchedulerServiceServicer_to_server(service, server)
     service.door.open(server, settings.scheduler_listen)
+    _export(service, settings)
     await server.start()
     try:
         await service.contend()
     finally:
         await server.stop(grace=None)
+
+
+def _export(service: SchedulerService, settings: SchedulerSettings) -> None:
+    def of_term(read: Callable[[Term], int]) -> Callable[[], int]:
+        return lambda: read(term) if (term := service.term) else 0
+
+    export_metrics("scheduler", of_term(lambda term: len(term.core.sequences)), settings.metrics_listen)
+    leader = Gauge("fourstroke_leader", "1 if this scheduler holds the lease.", registry=REGISTRY)
+    leader.set_function(of_term(lambda _: 1))
+    groups = Gauge("fourstroke_worker_groups", "Worker groups that this scheduler drives.", registry=REGISTRY)
+    groups.set_function(of_term(lambda term: len(term.groups.joined)))
+    for lost in ("worker", "redis"):
+        RECOVERIES.labels(lost)  # a rate needs the zero before the first one

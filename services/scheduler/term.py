@@ -11,6 +11,7 @@ from fourstroke.scheduler.committer import Committer
 from fourstroke.scheduler.core import Core
 from fourstroke.scheduler.groups import Groups
 from fourstroke.scheduler.intake import GatewayLink, Intake
+from fourstroke.scheduler.loads import report_loads
 from fourstroke.scheduler.readers import Readers
 from fourstroke.scheduler.sequence import Sequence
 from fourstroke.scheduler.settings import SchedulerSettings
@@ -22,6 +23,7 @@ log = logging.getLogger(__name__)
 
 CLAIM_SECONDS = 5  # for a gateway to claim its requests from a new leader
 JOIN_SECONDS = 1  # for known workers to join, so that requests go back to the one that has their cache
+REPORT_SECONDS = 0.1
 
 
 class Term:
@@ -73,20 +75,23 @@ class Term:
                             await asyncio.sleep(0.005)
                 self._changed()
                 open_doors()
-                await asyncio.sleep(CLAIM_SECONDS)
-                self._drop_unclaimed()
-                while True:  # a refused worker raises no event
-                    self._changed()
-                    await asyncio.sleep(1)
+                tasks.create_task(self._drop_unclaimed())
+                while True:
+                    await asyncio.sleep(REPORT_SECONDS)
+                    report_loads(self.core, self.intake, self.gateways)
+                    if not self.groups.joined:
+                        self._changed()  # a worker may have been refused, which raises no event
         finally:
             self.over = True
             self._hang_up()
 
-    def _drop_unclaimed(self) -> None:
+    async def _drop_unclaimed(self) -> None:
+        await asyncio.sleep(CLAIM_SECONDS)
         if self.core.unclaimed:
             log.warning("Dropping %d requests that no gateway has claimed", len(self.core.unclaimed))
         for request_id in list(self.core.unclaimed):
             self.core.release(request_id)
+        self.committer.soon()
 
     def _changed(self) -> None:
         if joined := self.groups.joined:

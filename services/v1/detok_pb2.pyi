@@ -99,9 +99,12 @@ class Reading(_message.Message):
     DECODING_FIELD_NUMBER: _builtins.int
     DELIVERED_TOKENS_FIELD_NUMBER: _builtins.int
     SCRIPT_FIELD_NUMBER: _builtins.int
+    TRACE_ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     delivered_tokens: _builtins.int
     """Tokens whose deltas the gateway already has. They are decoded again, but not sent."""
+    trace_id: _builtins.str
+    """The X-Request-Id, for logs."""
     @_builtins.property
     def decoding(self) -> Global___Decoding: ...
     @_builtins.property
@@ -115,10 +118,11 @@ class Reading(_message.Message):
         decoding: Global___Decoding | None = ...,
         delivered_tokens: _builtins.int = ...,
         script: _request_pb2.Progress | None = ...,
+        trace_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["decoding", b"decoding", "script", b"script"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decoding", b"decoding", "delivered_tokens", b"delivered_tokens", "id", b"id", "script", b"script"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decoding", b"decoding", "delivered_tokens", b"delivered_tokens", "id", b"id", "script", b"script", "trace_id", b"trace_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

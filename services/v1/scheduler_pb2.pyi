@@ -128,6 +128,7 @@ class SubmitResponse(_message.Message):
     VERDICTS_FIELD_NUMBER: _builtins.int
     CAPACITY_FIELD_NUMBER: _builtins.int
     FENCE_FIELD_NUMBER: _builtins.int
+    LOAD_FIELD_NUMBER: _builtins.int
     fence: _builtins.int
     """Sent first. Of two schedulers that speak, the one with the higher fence leads."""
     @_builtins.property
@@ -136,20 +137,59 @@ class SubmitResponse(_message.Message):
     def capacity(self) -> Global___Capacity:
         """Sent first, and again whenever it changes."""
 
+    @_builtins.property
+    def load(self) -> Global___Load:
+        """Whenever it changes, but at most ten times a second."""
+
     def __init__(
         self,
         *,
         verdicts: _abc.Iterable[Global___Verdict] | None = ...,
         capacity: Global___Capacity | None = ...,
         fence: _builtins.int = ...,
+        load: Global___Load | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "fence", b"fence", "verdicts", b"verdicts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "fence", b"fence", "load", b"load", "verdicts", b"verdicts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SubmitResponse: _TypeAlias = SubmitResponse  # noqa: Y015
+
+@_typing.final
+class Load(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RUNNING_FIELD_NUMBER: _builtins.int
+    PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    HELD_BLOCKS_FIELD_NUMBER: _builtins.int
+    BLOCK_SIZE_FIELD_NUMBER: _builtins.int
+    running: _builtins.int
+    """Of this gateway's requests."""
+    preemptions: _builtins.int
+    """Since the last report. Each is reported to one gateway."""
+    blocks: _builtins.int
+    """Of all workers."""
+    held_blocks: _builtins.int
+    block_size: _builtins.int
+    def __init__(
+        self,
+        *,
+        running: _builtins.int = ...,
+        preemptions: _builtins.int = ...,
+        blocks: _builtins.int = ...,
+        held_blocks: _builtins.int = ...,
+        block_size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "blocks", b"blocks", "held_blocks", b"held_blocks", "preemptions", b"preemptions", "running", b"running"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Load: _TypeAlias = Load  # noqa: Y015
 
 @_typing.final
 class Verdict(_message.Message):

@@ -10,13 +10,23 @@ from queue import SimpleQueue
 
 import grpc
 import numpy as np
+from prometheus_client import Counter
 
+from fourstroke.common.logs import log_request
+from fourstroke.common.metrics import REGISTRY, STAGE_SECONDS
 from fourstroke.common.watchdog import PET_SECONDS, Watchdog
 from fourstroke.v1.worker_pb2 import Batch, BatchResult, DescribeResponse, RunRequest, RunResponse
 
 log = logging.getLogger(__name__)
 
 Replies = SimpleQueue[RunResponse | None]
+
+_MODEL_SECONDS = STAGE_SECONDS.labels("model")
+_IDLE_SECONDS = Counter(
+    "fourstroke_worker_idle_seconds",
+    "Time waiting for a step while requests were running.",
+    registry=REGISTRY,
+)
 
 
 @dataclass(frozen=True)
@@ -37,9 +47,10 @@ class Inbox:
         self._lock = threading.Lock()
         self._driver: Replies | None = None
         self._last_step = 0
-        self._occupied: set[int] = set()
+        self.occupied: set[int] = set()
         self._assigned_at = np.zeros(description.num_blocks, "<u8")
         self._queued = self._answered = 0
+        self._answered_at = 0.0
 
     def serve(self, requests: Iterator[RunRequest]) -> Iterator[RunResponse]:
         if (claim := next(requests, None)) is None:
@@ -67,8 +78,8 @@ class Inbox:
             previous, self._driver, self.fence = self._driver, replies, fence
             if previous is not None:
                 previous.put(None)
-            if self._occupied:
-                self._queue(Batch(vacated_slots=self._occupied), self._last_step, SimpleQueue())
+            if self.occupied:
+                self._queue(Batch(vacated_slots=self.occupied), self._last_step, SimpleQueue())
             replies.put(RunResponse(step=self._last_step, assigned_at=[self._assigned_at.tobytes()]))
 
     def _receive(self, requests: Iterator[RunRequest], replies: Replies) -> None:
@@ -85,17 +96,23 @@ class Inbox:
             replies.put(None)
 
     def _queue(self, batch: Batch, step: int, replies: Replies) -> None:
-        self._last_step = step
-        self._occupied.difference_update(batch.vacated_slots)
+        self._last_step, now = step, time.perf_counter()
+        if self.occupied and self._answered == self._queued:
+            _IDLE_SECONDS.inc(max(now - self._answered_at, 0))
+        self.occupied.difference_update(batch.vacated_slots)
         assigned = [*batch.new_blocks, *batch.copy_targets]
         for arrival in batch.arrivals:
-            self._occupied.add(arrival.slot)
+            self.occupied.add(arrival.slot)
+            log_request(arrival.request.trace_id, "Running from position %d", arrival.computed_tokens)
             assigned += arrival.blocks[arrival.computed_tokens // self._block_size :]
         if assigned:
             self._assigned_at[assigned] = step
         self._queued += 1
-        self.steps.put(Step(batch, partial(self._reply, replies, step)))
+        self.steps.put(Step(batch, partial(self._reply, replies, step, now if batch.slots else None)))
 
-    def _reply(self, replies: Replies, step: int, result: BatchResult) -> None:
-        self._answered += 1
+    def _reply(self, replies: Replies, step: int, queued_at: float | None, result: BatchResult) -> None:
         replies.put(RunResponse(step=step, results=[result]))
+        now = time.perf_counter()
+        if queued_at is not None:
+            _MODEL_SECONDS.observe(now - max(queued_at, self._answered_at))
+        self._answered_at, self._answered = now, self._answered + 1

@@ -11,6 +11,7 @@ import grpc
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.door import SERVER_OPTIONS, Door
 from fourstroke.common.identity import fingerprint_weights, identify
+from fourstroke.common.metrics import export_metrics
 from fourstroke.v1.identity_pb2 import Identity
 from fourstroke.v1.worker_pb2 import (
     DescribeRequest,
@@ -40,6 +41,9 @@ class WorkerService(WorkerServiceServicer):
         server = grpc.server(ThreadPoolExecutor(_THREADS), options=SERVER_OPTIONS)
         add_WorkerServiceServicer_to_server(self, server)
         self.door.open(server, settings.worker_listen)
+        export_metrics(
+            "worker", lambda: len(self._inbox.occupied) if self._inbox else 0, settings.metrics_listen
+        )
         server.start()
         return server
 

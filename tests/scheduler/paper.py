@@ -89,7 +89,12 @@ class PaperWorker:
             assert arrival.slot not in self.residents and arrival.slot < self.limits.max_num_seqs
             tokens = [*unpack_ids(arrival.request.prompt), *unpack_ids(arrival.output)]
             self.residents[arrival.slot] = Resident(
-                arrival.request, tokens, arrival.computed_tokens, arrival.scored_tokens, [*arrival.blocks], states(tokens)
+                arrival.request,
+                tokens,
+                arrival.computed_tokens,
+                arrival.scored_tokens,
+                [*arrival.blocks],
+                states(tokens),
             )
         for slot, block in zip(batch.growing_slots, batch.new_blocks, strict=True):
             self.residents[slot].blocks.append(block)

@@ -89,7 +89,9 @@ def test_requests_that_arrive_together_compute_their_shared_prefix_once():
 
 def test_salts_keep_caches_apart():
     rig = Rig(limits())
-    sequences = [rig.submit(f"r{n}", prompt(9), 1, cache_salt=salt) for n, salt in enumerate(["", "x", "y", "x"])]
+    sequences = [
+        rig.submit(f"r{n}", prompt(9), 1, cache_salt=salt) for n, salt in enumerate(["", "x", "y", "x"])
+    ]
     rig.run()
     assert [sequence.cached_tokens for sequence in sequences] == [0, 0, 0, 8]
 
@@ -102,7 +104,11 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
         rig.run()
         return sequence.cached_tokens
 
-    assert [cached("old", prompt(17, 1)), cached("new", prompt(17, 2)), cached("used", prompt(17, 1))] == [0, 0, 16]
+    assert [cached("old", prompt(17, 1)), cached("new", prompt(17, 2)), cached("used", prompt(17, 1))] == [
+        0,
+        0,
+        16,
+    ]
     cached("evicting", prompt(9, 3))
     assert [cached("kept", prompt(17, 1)), cached("shortened", prompt(17, 2))] == [16, 8]
 
@@ -175,7 +181,10 @@ def test_a_request_that_no_remaining_worker_can_hold_fails_by_name():
     rig = Rig(limits(blocks=4))
     long, capped = rig.submit("long", prompt(40), 1), rig.submit("capped", prompt(10), 100)
     rig.run()
-    assert (long.finish, long.error) == (FINISH_ERROR, "No worker that is left can hold 40 tokens of context.")
+    assert (long.finish, long.error) == (
+        FINISH_ERROR,
+        "No worker that is left can hold 40 tokens of context.",
+    )
     assert (capped.finish, len(capped.tokens)) == (FINISH_LENGTH, 16)
 
 

@@ -33,7 +33,9 @@ def check_result(sequence):
     request = sequence.request
     assert output_of(sequence) == expected_output(request)
     if request.HasField("logprobs"):
-        assert [score.rank for score in sequence.scores] == [*range(sequence.prompt_length, len(sequence.tokens))]
+        assert [score.rank for score in sequence.scores] == [
+            *range(sequence.prompt_length, len(sequence.tokens))
+        ]
     if request.HasField("prompt_logprobs"):
         assert [score.rank for score in sequence.prompt_scores] == [*range(1, sequence.prompt_length)]
 

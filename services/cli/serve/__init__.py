@@ -20,10 +20,20 @@ def run(settings: ServeSettings) -> None:
     program = None if settings.redis_url else redis_server.find_or_install()
     with Family() as family:
         environment = _wiring(family.folder) | dict(os.environ)
-        children = [Child(name, [sys.executable, "-m", "fourstroke", name], environment) for name in SERVICES]
+        children = [_service(name, family.folder, environment) for name in SERVICES]
         if program:
             children.insert(1, Child("redis", redis_server.command(program, family.folder), environment))
         Supervisor(family, children, settings).run()
+
+
+def _service(name: str, folder: Path, environment: dict[str, str]) -> Child:
+    if name == "gateway":
+        own = {
+            variable_name("metrics_from"): ",".join(f"{folder / other}.metrics" for other in SERVICES[:-1])
+        }
+    else:
+        own = {variable_name("metrics_listen"): f"unix:{folder / name}.metrics"}
+    return Child(name, [sys.executable, "-m", "fourstroke", name], environment | own)
 
 
 def _wiring(folder: Path) -> dict[str, str]:

@@ -15,7 +15,9 @@ def check_port(settings: ServeSettings) -> None:
     except OSError as error:
         cause = (error.strerror or "").partition(" (while")[0]
         place = f"{settings.host} port {settings.port}"
-        raise StartupError(f"Cannot listen on {place}: {cause}. Choose another with --host or --port.") from None
+        raise StartupError(
+            f"Cannot listen on {place}: {cause}. Choose another with --host or --port."
+        ) from None
 
 
 def check_model(settings: ServeSettings) -> None:

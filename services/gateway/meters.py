@@ -1,0 +1,169 @@
+"""vLLM's metrics, under its names.
+
+They are counted here because a request has exactly one gateway, which sees each of its tokens exactly
+once, whatever crashes. So sums over gateways are right.
+"""
+
+import time
+from collections.abc import Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from fourstroke.common.logs import log_request
+from fourstroke.gateway.tracing import Trace
+from fourstroke.v1 import request_pb2
+from fourstroke.v1.request_pb2 import Finish, Progress
+from fourstroke.v1.scheduler_pb2 import Load
+
+_REASONS = {
+    request_pb2.FINISH_END_TOKEN: "stop",
+    request_pb2.FINISH_STOP_STRING: "stop",
+    request_pb2.FINISH_LENGTH: "length",
+    request_pb2.FINISH_ABORTED: "abort",
+    request_pb2.FINISH_ERROR: "error",
+}
+# The bucket edges are vLLM's, so that histograms of both servers can be added up.
+_UNDER_A_SECOND = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75)
+_FIRST_TOKEN = (*_UNDER_A_SECOND, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560)
+_PER_TOKEN = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
+_PER_REQUEST = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
+_TOKENS = [base * 10**power for power in range(7) for base in (1, 2, 5)][:-1]
+
+
+class Meters:
+    def __init__(self, model_name: str) -> None:
+        registry = self.registry = CollectorRegistry()
+
+        def counter(name: str, description: str) -> Counter:
+            return Counter(f"vllm:{name}", description, ["model_name"], registry=registry).labels(model_name)
+
+        def gauge(name: str, description: str) -> Gauge:
+            return Gauge(f"vllm:{name}", description, ["model_name"], registry=registry).labels(model_name)
+
+        def histogram(name: str, description: str, edges: Sequence[float]) -> Histogram:
+            family = Histogram(f"vllm:{name}", description, ["model_name"], buckets=edges, registry=registry)
+            return family.labels(model_name)
+
+        self.running = gauge("num_requests_running", "This gateway's requests that hold cache blocks.")
+        self.waiting = gauge("num_requests_waiting", "This gateway's requests that wait for cache blocks.")
+        self.cache_usage = gauge(
+            "kv_cache_usage_perc", "Share of all cache blocks that requests hold, 0 to 1."
+        )
+        self.former_cache_usage = gauge("gpu_cache_usage_perc", "The former name of kv_cache_usage_perc.")
+        self.preemptions = counter("num_preemptions", "Times that a request had to give up its blocks.")
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones too.")
+        self.generation_tokens = counter("generation_tokens", "Generated tokens.")
+        self.cache_queries = counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
+        self.cache_hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
+        self.first_token = histogram(
+            "time_to_first_token_seconds", "From arrival to the first token.", _FIRST_TOKEN
+        )
+        self.between_tokens = histogram(
+            "inter_token_latency_seconds", "Between a request's outputs.", _PER_TOKEN
+        )
+        self.per_token = histogram(
+            "request_time_per_output_token_seconds",
+            "A request's mean time per token after its first.",
+            _PER_TOKEN,
+        )
+        self.latency = histogram(
+            "e2e_request_latency_seconds", "From arrival to the last token.", _PER_REQUEST
+        )
+        self.queue_time = histogram(
+            "request_queue_time_seconds", "Waiting for cache blocks at first.", _PER_REQUEST
+        )
+        self.prefill_time = histogram(
+            "request_prefill_time_seconds", "From then to the first token.", _PER_REQUEST
+        )
+        self.decode_time = histogram(
+            "request_decode_time_seconds", "From the first token to the last.", _PER_REQUEST
+        )
+        self.prompt_size = histogram("request_prompt_tokens", "Prompt tokens of a request.", _TOKENS)
+        self.output_size = histogram("request_generation_tokens", "Generated tokens of a request.", _TOKENS)
+        self.longest_choice = histogram(
+            "request_max_num_generation_tokens", "Generated tokens of a call's longest choice.", _TOKENS
+        )
+        finished = Counter(
+            "vllm:request_success", "Finished requests.", ["model_name", "finished_reason"], registry=registry
+        )
+        self.finished = {reason: finished.labels(model_name, reason) for reason in _REASONS.values()}
+        self.ready = Gauge("fourstroke_ready", "1 if a request would be served now.", registry=registry)
+        self._cache_shape = Gauge(
+            "vllm:cache_config_info",
+            "The cache's shape.",
+            ["block_size", "num_gpu_blocks"],
+            registry=registry,
+        )
+
+    def show(self, load: Load) -> None:
+        self.preemptions.inc(load.preemptions)
+        for gauge in (self.cache_usage, self.former_cache_usage):
+            gauge.set(load.held_blocks / max(load.blocks, 1))
+        self._cache_shape.clear()
+        if load.blocks:
+            self._cache_shape.labels(load.block_size, load.blocks).set(1)
+
+
+class Call:
+    """The requests of one API call, one for each prompt and choice."""
+
+    def __init__(self, meters: Meters, trace: Trace, requests: int) -> None:
+        self.meters = meters
+        self.trace = trace
+        self.submitted = time.monotonic()
+        self._unfinished = requests
+        self._longest = 0
+
+    def conclude(self, generated: int) -> None:
+        self._unfinished -= 1
+        self._longest = max(self._longest, generated)
+        if not self._unfinished:
+            self.meters.longest_choice.observe(self._longest)
+
+
+class Tally:
+    """One request, from its acceptance to its end."""
+
+    def __init__(self, call: Call, prompt_tokens: int) -> None:
+        self._call = call
+        self._prompt_tokens = prompt_tokens
+        self._cached = self._generated = 0
+        self._first = self._last = 0.0
+
+    def advance(self, progress: Progress) -> None:
+        call, meters, now = self._call, self._call.meters, time.monotonic()
+        if self._first:
+            if progress.tokens:
+                meters.between_tokens.observe(now - self._last)
+        elif progress.tokens or progress.finish == request_pb2.FINISH_LENGTH:
+            self._first, self._cached = now, progress.cached_tokens
+            meters.prompt_tokens.inc(self._prompt_tokens)
+            meters.cache_queries.inc(self._prompt_tokens)
+            meters.cache_hits.inc(progress.cached_tokens)
+            meters.first_token.observe(now - call.trace.arrived)
+            meters.queue_time.observe(progress.queued_seconds)
+            meters.prefill_time.observe(max(now - call.submitted - progress.queued_seconds, 0))
+        self._last = now
+        self._generated += len(progress.tokens)
+        meters.generation_tokens.inc(len(progress.tokens))
+
+    def finish(self, finish: Finish.ValueType) -> None:
+        call, meters, reason = self._call, self._call.meters, _REASONS[finish]
+        seconds = time.monotonic() - call.trace.arrived
+        meters.finished[reason].inc()
+        meters.latency.observe(seconds)
+        meters.prompt_size.observe(self._prompt_tokens)
+        meters.output_size.observe(self._generated)
+        if self._first:
+            meters.decode_time.observe(self._last - self._first)
+        if self._generated > 1:
+            meters.per_token.observe((self._last - self._first) / (self._generated - 1))
+        call.conclude(self._generated)
+        counts = (self._prompt_tokens, self._cached, self._generated)
+        log_request(
+            call.trace.id,
+            "Ended by %s after %.2f s: %d prompt tokens, %d cached, %d generated",
+            reason,
+            seconds,
+            *counts,
+        )
