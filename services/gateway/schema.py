@@ -61,6 +61,7 @@ class ByType:
 
         # Tags appear in the location of a mistake, where they must not pass for keys.
         def choose(data: Any) -> str:
+            data = vars(data) if isinstance(data, Shape) else data  # when it is written out again
             name = (data.get("type") or implied) if isinstance(data, dict) else None
             return f"<{name if isinstance(name, str) and name in members else None}>"
 

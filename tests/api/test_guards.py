@@ -141,6 +141,8 @@ def test_neither_prompts_nor_keys_are_logged(guarded):
     guarded.chat(messages=[user(secret)], max_tokens=1, stop=secret, cache_salt=secret)
     guarded.refusal(CHAT, messages=[{"role": secret, "content": secret}])
     guarded.refusal(CHAT, messages=HI, structured_outputs={"regex": f"({secret}"})
+    tools = [{"type": "namespace", "name": "n", "tools": [{"type": "function", "name": secret}]}]
+    guarded.ask(RESPONSES, input=secret, tools=tools, max_output_tokens=1)
     log = guarded.server.log
     assert "Listening" in log
-    assert secret not in log and "first-key" not in log
+    assert not [word for word in (secret, "first-key", "Warning") if word in log]  # warnings quote values

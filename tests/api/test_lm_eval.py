@@ -29,7 +29,10 @@ def test_a_local_task_scores_as_with_transformers(toy, oracle, kind, tmp_path):
     from datasets import Dataset, DatasetDict
     from lm_eval.models.huggingface import HFLM
     from lm_eval.models.openai_completions import LocalCompletionsAPI
+    from lm_eval.tasks import TaskManager
     from transformers import AutoTokenizer
+
+    no_other_tasks = TaskManager(include_defaults=False)
 
     def evaluate(model):
         task = {
@@ -40,7 +43,7 @@ def test_a_local_task_scores_as_with_transformers(toy, oracle, kind, tmp_path):
             "doc_to_text": "Q: {{question}}\nA:",
             **json.loads(json.dumps(TASKS[kind])),  # the harness changes what it is given
         }
-        found = lm_eval.simple_evaluate(model, tasks=[task], bootstrap_iters=0)
+        found = lm_eval.simple_evaluate(model, tasks=[task], task_manager=no_other_tasks, bootstrap_iters=0)
         answers = [answer for sample in found["samples"]["local"] for answer in sample["filtered_resps"]]
         return found["results"]["local"], answers
 

@@ -122,6 +122,38 @@ def test_a_last_assistant_message_is_a_prefill(front):
     assert from_messages(front, messages=[user("Hi"), assistant("")]).endswith("Hi<|assistant|><think>")
 
 
+def test_tools_that_a_conversation_adds_or_removes_are_shown_accordingly(front):
+    def change(kind, **tool):
+        return {"type": f"tool_{kind}", "tool": tool}
+
+    changes = [
+        change("addition", type="tool_reference", name="late"),
+        change("addition", type="tool_definition", definition={"name": "inline"}),
+        change("removal", type="tool_reference", name="old"),
+    ]
+    rendered = from_messages(
+        front,
+        messages=[user("Hi"), {"role": "system", "content": changes}],
+        tools=[{"name": "old"}, {"name": "late", "defer_loading": True}],
+    )
+    expected = [function({"name": "late"}), function({"name": "inline"})]
+    assert rendered == front.text(front.chat([user("Hi")], tools=expected))
+
+
+@pytest.mark.parametrize(
+    ("keep", "variables"),
+    [
+        ("all", {"clear_thinking": False}),
+        ({"type": "all"}, {"clear_thinking": False}),
+        ({"type": "thinking_turns", "value": 1}, {}),
+    ],
+)
+def test_a_wish_to_keep_all_thinking_reaches_the_template(front, keep, variables):
+    edits = {"edits": [{"type": "clear_thinking_20251015", "keep": keep}]}
+    body = front.parse(MessagesBody, {"max_tokens": 1, "messages": [user("Hi")], "context_management": edits})
+    assert body.conversation().template_variables == variables
+
+
 def test_a_custom_tool_shows_its_grammar_and_takes_raw_text(front):
     grammar = {"type": "grammar", "syntax": "lark", "definition": "start: PATCH"}
     rendered = from_responses(

@@ -125,7 +125,7 @@ class AllowedChoice(Shape):
 
 
 class ThinkingSwitch(Shape):
-    type: Literal["enabled", "disabled", "adaptive"]
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"]
     clear_thinking: bool | None = None
 
     @property

@@ -9,19 +9,19 @@ from pydantic import Field
 from fourstroke.gateway.constraints import ToolChoice
 from fourstroke.gateway.errors import ApiError
 from fourstroke.gateway.formats.chat.body import ThinkingSwitch
+from fourstroke.gateway.formats.messages.tools import AnyTool, ToolChangeBlock, describe_tools
 from fourstroke.gateway.inference import (
     Call,
     Conversation,
     Effort,
     Inference,
     Message,
-    describe_tool,
     order_results,
     read_arguments,
     unseen,
 )
 from fourstroke.gateway.jsontext import Json
-from fourstroke.gateway.schema import Body, ByType, Count, Many, Name, OtherType, SamplingFields, Shape
+from fourstroke.gateway.schema import Body, ByType, Count, Many, OtherType, SamplingFields, Shape
 
 # Claude Code opens its system prompt with a line that changes with each request and would spoil the prefix.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
@@ -61,14 +61,16 @@ class ToolResultBlock(Shape):
         return Message("tool", _visible_text(blocks), call_id=self.tool_use_id, revealed_tools=revealed)
 
 
+Block = TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | ToolChangeBlock | OtherType
+
+
 class Turn(Shape):
     role: Literal["user", "assistant", "system"]
-    content: (
-        str
-        | Many[Annotated[TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | OtherType, ByType()]]
-    )
+    content: str | Many[Annotated[Block, ByType()]] = ""
 
     def messages(self) -> Iterator[Message]:
+        if self.role == "user" and "content" not in self.model_fields_set:
+            raise ApiError("A user message has no content.", "messages")
         blocks = _as_blocks(self.content)
         if self.role == "assistant":
             # What else an assistant turn may hold, such as a hosted tool's work, was never this model's.
@@ -83,17 +85,8 @@ class Turn(Shape):
             return
         results = [block for block in blocks if isinstance(block, ToolResultBlock)]
         yield from (result.message() for result in results)
-        if (text := _visible_text(blocks)) or not results:
+        if (text := _visible_text(blocks)) or (self.role == "user" and not results):
             yield Message(self.role, text)
-
-
-class ClientTool(Shape):
-    type: Literal["custom"] = "custom"
-    name: Name
-    description: str | None = None
-    input_schema: Json | None = None
-    strict: bool | None = None
-    defer_loading: bool | None = None
 
 
 class ToolPolicy(Shape):
@@ -112,12 +105,27 @@ class OutputConfig(Shape):
     format: OutputFormat | None = None
 
 
+class ContextEdit(Shape):
+    type: str
+    keep: Any = None
+
+
+class ContextManagement(Shape):
+    edits: Many[ContextEdit] = Field(default_factory=list)
+
+    def template_variables(self) -> Json:
+        """Claude Code asks to keep all thinking, which also keeps the cached prefix across user turns."""
+        keeps = [edit.keep for edit in self.edits if edit.type.startswith("clear_thinking")]
+        return {"clear_thinking": False} if "all" in keeps or {"type": "all"} in keeps else {}
+
+
 class CountTokensBody(Body):
     messages: Annotated[Many[Turn], Field(min_length=1)]
     system: str | Many[TextBlock] = ""
-    tools: Many[Annotated[ClientTool | OtherType, ByType()]] = Field(default_factory=list)
+    tools: Many[AnyTool] = Field(default_factory=list)
     thinking: ThinkingSwitch | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)
+    context_management: ContextManagement = Field(default_factory=ContextManagement)
     chat_template_kwargs: Json = Field(default_factory=dict)
 
     def conversation(self) -> Conversation:
@@ -125,34 +133,22 @@ class CountTokensBody(Body):
         system = "".join(_BILLING_LINE.sub("", text) for text in texts)
         messages = [Message("system", system)] if system else []
         messages += order_results([message for turn in self.messages for message in turn.messages()])
+        if not messages:
+            raise ApiError("messages holds nothing to answer.", "messages")
         last = messages[-1]
         prefilled = last.role == "assistant" and not last.calls and bool(last.content)
         if last.role == "assistant" and not (last.calls or prefilled) and len(messages) > 1:
             messages.pop()  # an empty prefill asks for an ordinary turn
+        blocks = [block for turn in self.messages for block in _as_blocks(turn.content)]
         return Conversation(
             messages,
-            self._tools(),
+            describe_tools(self.tools, [block for block in blocks if isinstance(block, ToolChangeBlock)]),
             thinking=self.thinking.enabled if self.thinking else None,
             effort=self.output_config.effort,
-            template_variables=self.chat_template_kwargs,
+            template_variables=self.context_management.template_variables() | self.chat_template_kwargs,
             add_generation_prompt=not prefilled,
             continue_final_message=prefilled,
         )
-
-    def _tools(self) -> list[Json]:
-        # A hosted tool search is ignored like any hosted tool, so it could never reveal a deferred one.
-        may_defer = not any(tool.type.startswith("tool_search") for tool in self.tools)
-        return [
-            describe_tool(
-                name=tool.name,
-                description=tool.description,
-                parameters=tool.input_schema,
-                strict=tool.strict,
-                defer_loading=tool.defer_loading if may_defer else None,
-            )
-            for tool in self.tools
-            if isinstance(tool, ClientTool)
-        ]
 
 
 class MessagesBody(SamplingFields, CountTokensBody):
