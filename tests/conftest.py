@@ -1,5 +1,9 @@
-"""Kept free of imports: the kernel tests must run where only torch, numpy and pytest are installed."""
+"""Imports little: the kernel tests must run where only torch, triton, numpy and pytest are installed."""
 
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
+
+from tests.support.gpu import choose_gpu_or_interpreter  # noqa: E402
+
+choose_gpu_or_interpreter()

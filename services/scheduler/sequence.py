@@ -97,6 +97,8 @@ class Sequence:
         if self.cached_tokens is None:
             self.cached_tokens = min(seat.computed, self.prompt_length)
             self.queued_seconds = time.monotonic() - self._queued_at
+        elif not self.generated:  # the hit may have been lost with a worker
+            self.cached_tokens = min(seat.computed, self.cached_tokens)
 
     def append(self, token: int, limit: int) -> None:
         self.tokens.append(token)

@@ -12,11 +12,11 @@ VOCABULARY = 50
 
 
 def extend(state, token):
-    return hash((state, token))
+    return (state * 1_000_003 + token + 1) % (2**61 - 1)
 
 
 def next_token(state, request):
-    return hash((state, request.sampling.seed)) % VOCABULARY
+    return extend(state, request.sampling.seed) ** 2 % 1_000_000_007 % VOCABULARY
 
 
 def request(name, prompt, max_tokens, **fields):

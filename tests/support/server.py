@@ -41,7 +41,7 @@ def clean_environment(extra=None):
     kept = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith("FOURSTROKE_") or name == "FOURSTROKE_CACHE_DIR"
+        if not name.startswith(("FOURSTROKE_", "TRITON_INTERPRET")) or name == "FOURSTROKE_CACHE_DIR"
     }
     return kept | {"OMP_WAIT_POLICY": "passive"} | (extra or {})
 

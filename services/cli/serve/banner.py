@@ -1,6 +1,7 @@
 """What `serve` prints once it is ready."""
 
 import json
+import logging
 import shlex
 
 from fourstroke.cli.serve.probes import reachable_host
@@ -18,6 +19,9 @@ def show_banner(settings: ServeSettings) -> None:
     url = f"http://{f'[{host}]' if ':' in host else host}:{settings.port}/v1"
     body = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 100}
     key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_key else ""
+    if settings.log_format == "json":
+        logging.getLogger(__name__).info("Ready at %s", url)
+        return
     print(
         f"\nfourstroke is ready at {url}\nIt serves {settings.model or _DEMO}.\n\n"
         f"  curl {url}/chat/completions -H 'Content-Type: application/json'{key} \\\n"

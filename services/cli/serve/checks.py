@@ -6,6 +6,7 @@ from fourstroke.cli.serve.settings import ServeSettings
 from fourstroke.common.checkpoint import Checkpoint, demo_folder
 from fourstroke.common.errors import StartupError
 from fourstroke.worker.blueprint import draw_blueprint
+from fourstroke.worker.demo import fetch_source
 
 
 def check_port(settings: ServeSettings) -> None:
@@ -22,6 +23,7 @@ def check_port(settings: ServeSettings) -> None:
 
 def check_model(settings: ServeSettings) -> None:
     if settings.model is None and not demo_folder().exists():
+        fetch_source()
         return  # the worker builds it, and the other services wait
     checkpoint = Checkpoint.open(settings)
     draw_blueprint(checkpoint, settings)

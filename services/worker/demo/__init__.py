@@ -30,14 +30,19 @@ def ensure_demo() -> Path:
     return folder
 
 
-def _build(folder: Path) -> None:
-    log.info("Building the demo model from %s, once, in %s", DEMO_SOURCE, folder)
+def fetch_source() -> Checkpoint:
     try:
         source = Checkpoint.open(ModelSettings(model=DEMO_SOURCE))
         source.require("tokenizer.json")
         source.weight_files()
     except StartupError as error:
         raise StartupError(f"Cannot build the demo model. {error}") from None
+    return source
+
+
+def _build(folder: Path) -> None:
+    log.info("Building the demo model from %s, once, in %s", DEMO_SOURCE, folder)
+    source = fetch_source()
 
     from fourstroke.worker.demo.files import write_demo
 
