@@ -1,7 +1,6 @@
 """What the HTTP side hands to the engine, and what it gets back."""
 
 import asyncio
-import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -33,6 +32,7 @@ class Generation:
         self._unfinished = len(jobs)
         self._deltas: list[tuple[int, Delta]] = []  # bounded by the jobs' max_tokens
         self._arrived = asyncio.Event()
+        self._alarm: asyncio.TimerHandle | None = None
 
     @property
     def exhausted(self) -> bool:
@@ -40,20 +40,29 @@ class Generation:
         return not self._unfinished and not self._deltas
 
     async def read(self, timeout: float | None = None) -> list[tuple[int, Delta]]:
-        """All unread deltas, each with its job's index. Empty only if `timeout` seconds pass."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                await self._arrived.wait()
+        """All unread deltas, each with its job's index. Empty if this or an earlier `timeout` runs out.
+
+        A timer for each token would cost as much as writing it, so one that is running is left to run.
+        """
+        if timeout is not None and self._alarm is None:
+            self._alarm = asyncio.get_running_loop().call_later(timeout, self._ring)
+        await self._arrived.wait()
         self._arrived.clear()
         deltas, self._deltas = self._deltas, []
         return deltas
 
     def close(self) -> None:
         """Abort whatever still runs. Never waits, so it is safe while being cancelled."""
+        if self._alarm:
+            self._alarm.cancel()
         for job in self._jobs:
             self._release(job.request.id)
 
     def deliver(self, index: int, delta: Delta) -> None:
         self._deltas.append((index, delta))
         self._unfinished -= bool(delta.progress.finish)
+        self._arrived.set()
+
+    def _ring(self) -> None:
+        self._alarm = None
         self._arrived.set()

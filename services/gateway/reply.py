@@ -86,8 +86,9 @@ class Choice:
             self.cached_tokens = progress.cached_tokens
             self.prompt_scores.extend(progress.prompt_scores)
         self.deltas += 1
-        self.tokens.extend(progress.tokens)
-        self.scores.extend(progress.scores)
+        self.tokens += progress.tokens[:]  # a slice is quicker than iterating over a repeated field
+        if scores := progress.scores:
+            self.scores.extend(scores)
         self.reasoning_tokens += delta.reasoning_tokens
 
         events: list[Event] = []
