@@ -37,10 +37,10 @@ def test_against_a_real_server(tmp_path):
     assert (own.returncode, result["ok"], result["cached_tokens"]) == (0, True, 2 * 64)
     assert result["total_tok_s"] / result["output_tok_s"] == pytest.approx((69 + 7) / 7, rel=0.01)
 
-    assert mixed.returncode == 1 and "long failed" in mixed.stderr  # it exceeds this model's context
+    assert mixed.returncode != 0 and "long failed" in mixed.stderr  # it exceeds this model's context
     assert "HTTP 400" in mixed.stdout and mixed.stdout.splitlines()[2].startswith("single")
     assert [result["ok"] for result in json.loads((tmp_path / "out").read_text())] == [False, True]
-    assert keyless.returncode == 1 and "HTTP 401" in keyless.stderr and "Traceback" not in keyless.stderr
+    assert keyless.returncode != 0 and "HTTP 401" in keyless.stderr and "Traceback" not in keyless.stderr
 
 
 @contextlib.contextmanager

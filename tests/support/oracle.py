@@ -16,7 +16,11 @@ class Oracle:
         logging.disable_progress_bar()
         stated = json.loads((folder / "config.json").read_text()) | config_overrides
         self.model, loading = GlmMoeDsaForCausalLM.from_pretrained(
-            folder, config=GlmMoeDsaConfig(**stated), dtype=torch.float32, output_loading_info=True
+            folder,
+            config=GlmMoeDsaConfig(**stated),
+            dtype=torch.float32,
+            experts_implementation="eager",  # the default refuses odd widths
+            output_loading_info=True,
         )
         assert not loading["missing_keys"] and not loading["unexpected_keys"], loading
         self.model.requires_grad_(False)

@@ -30,10 +30,12 @@ ARCHITECTURES = {
 
 def find_architecture(raw_config: Mapping[str, Any]) -> Architecture:
     names = raw_config.get("architectures") or []
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise UnsupportedCheckpoint(f"config.json needs architectures, a list of names; found {names!r}.")
     for name in names:
         if name in ARCHITECTURES:
             return ARCHITECTURES[name]
     raise UnsupportedCheckpoint(
-        f"Unsupported architecture: config.json names {', '.join(map(str, names)) or 'none'}, "
+        f"Unsupported architecture: config.json names {', '.join(names) or 'none'}, "
         f"and fourstroke runs {', '.join(ARCHITECTURES)}."
     )

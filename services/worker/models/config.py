@@ -86,8 +86,8 @@ def read_glm_config(raw: Mapping[str, Any]) -> ModelConfig:
         hidden_size=_count(fields, "hidden_size"),
         mlp_width=_count(fields, "intermediate_size"),
         max_positions=_count(fields, "max_position_embeddings"),
-        norm_eps=float(fields.get("rms_norm_eps", 1e-5)),
-        tied_embeddings=bool(fields.get("tie_word_embeddings", False)),
+        norm_eps=_number(fields, "rms_norm_eps", 1e-5),
+        tied_embeddings=_flag(fields, "tie_word_embeddings", False),
         rope=rope,
         attention=attention,
         indexer=indexer,
@@ -106,23 +106,54 @@ def yarn_gain(factor: float, strength: float) -> float:
 def _count(fields: Mapping[str, Any], name: str, default: int | None = None, least: int = 1) -> int:
     value = fields.get(name, default)
     if type(value) is not int or value < least:
-        found = f"found {value!r}" if name in fields else "it is missing"
-        raise UnsupportedCheckpoint(f"config.json needs {name}, a whole number of at least {least}; {found}.")
+        raise _needs(fields, name, f"a whole number of at least {least}")
     return value
 
 
+def _number(fields: Mapping[str, Any], name: str, default: float) -> float:
+    value = fields.get(name, default)
+    if type(value) not in (int, float) or value <= 0:
+        raise _needs(fields, name, "a number above 0")
+    return float(value)
+
+
+def _flag(fields: Mapping[str, Any], name: str, default: bool) -> bool:
+    value = fields.get(name, default)
+    if value not in (True, False):
+        raise _needs(fields, name, "true or false")
+    return bool(value)
+
+
+def _section(fields: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    section = fields.get(name, {})
+    if not isinstance(section, Mapping):
+        raise _needs(fields, name, "an object")
+    return section
+
+
+def _needs(fields: Mapping[str, Any], name: str, kind: str) -> UnsupportedCheckpoint:
+    found = f"found {fields[name]!r}" if name in fields else "it is missing"
+    return UnsupportedCheckpoint(f"config.json needs {name}, {kind}; {found}.")
+
+
 def _read_rope(fields: Mapping[str, Any]) -> dict[str, Any]:
-    stated = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+    stated = _section(fields, "rope_scaling") or _section(fields, "rope_parameters")
     rope = {"rope_theta": fields.get("rope_theta", 10000), "rope_type": stated.get("type", "default")}
     rope |= {name: value for name, value in stated.items() if value is not None}
     if rope["rope_type"] not in ("default", "yarn", "longrope"):
         raise UnsupportedCheckpoint(f"RoPE type {rope['rope_type']!r} is not default, yarn or longrope.")
-    if rope["rope_type"] == "longrope" and rope.get("short_factor") != rope.get("long_factor"):
-        # Switching frequencies as a request grows would outdate its cached keys.
-        raise UnsupportedCheckpoint("longrope is supported only when short_factor equals long_factor.")
+    if rope["rope_type"] == "longrope":
+        factors, pairs = rope.get("short_factor"), _count(fields, "qk_rope_head_dim") // 2
+        if not isinstance(factors, list) or len(factors) != pairs:
+            raise _needs(rope, "short_factor", f"a list of {pairs} numbers")
+        if factors != rope.get("long_factor"):
+            # Switching frequencies as a request grows would outdate its cached keys.
+            raise UnsupportedCheckpoint("longrope is supported only when short_factor equals long_factor.")
     positions = _count(fields, "max_position_embeddings")
-    original = rope.setdefault("original_max_position_embeddings", positions)
-    rope.setdefault("factor", positions / original)
+    original = _count(rope, "original_max_position_embeddings", positions)
+    rope["original_max_position_embeddings"] = original
+    rope["factor"] = _number(rope, "factor", positions / original)
+    rope["rope_theta"] = _number(rope, "rope_theta", 10000)
     return rope
 
 
@@ -139,8 +170,8 @@ def _read_attention(fields: Mapping[str, Any], rope: Mapping[str, Any]) -> Atten
         rope_dim=rope_dim,
         value_dim=_count(fields, "v_head_dim"),
         softmax_scale=gain**2 / math.sqrt(nope_dim + rope_dim),
-        interleaved=bool(fields.get("rope_interleave", True)),
-        has_bias=bool(fields.get("attention_bias", False)),
+        interleaved=_flag(fields, "rope_interleave", True),
+        has_bias=_flag(fields, "attention_bias", False),
     )
 
 
@@ -150,7 +181,7 @@ def _read_indexer(fields: Mapping[str, Any], attention: AttentionConfig) -> Inde
         dim=_count(fields, "index_head_dim", least=attention.rope_dim),
         rope_dim=attention.rope_dim,
         top_k=_count(fields, "index_topk"),
-        interleaved=bool(fields.get("indexer_rope_interleave", True)),
+        interleaved=_flag(fields, "indexer_rope_interleave", True),
     )
 
 
@@ -163,8 +194,8 @@ def _read_experts(fields: Mapping[str, Any]) -> ExpertsConfig:
         shared_width=width * _count(fields, "n_shared_experts", 1, least=0),
         groups=_count(fields, "n_group", 1),
         chosen_groups=_count(fields, "topk_group", 1),
-        normalise=bool(fields.get("norm_topk_prob", True)),
-        scale=float(fields.get("routed_scaling_factor", 2.5)),
+        normalise=_flag(fields, "norm_topk_prob", True),
+        scale=_number(fields, "routed_scaling_factor", 2.5),
     )
     group_size, left_over = divmod(experts.count, experts.groups)
     if (
@@ -182,11 +213,12 @@ def _read_experts(fields: Mapping[str, Any]) -> ExpertsConfig:
 def _per_layer(
     fields: Mapping[str, Any], name: str, layers: int, meanings: Mapping[str, bool]
 ) -> tuple[bool, ...]:
-    if len(fields[name]) != layers or any(entry not in meanings for entry in fields[name]):
+    entries = fields[name] if isinstance(fields[name], list | str) else ()
+    if len(entries) != layers or any(str(entry) not in meanings for entry in entries):
         raise UnsupportedCheckpoint(
             f"{name} must hold one of {', '.join(meanings)} for each of {layers} layers."
         )
-    return tuple(meanings[entry] for entry in fields[name])
+    return tuple(meanings[entry] for entry in entries)
 
 
 def _expert_layers(fields: Mapping[str, Any], layers: int) -> tuple[bool, ...]:
@@ -209,12 +241,14 @@ def _index_owners(fields: Mapping[str, Any], layers: int) -> tuple[bool, ...]:
 
 
 def _read_quantisation(fields: Mapping[str, Any]) -> tuple[int, int] | None:
-    stated = fields.get("quantization_config")
-    if stated is None:
+    if "quantization_config" not in fields:
         return None
-    if stated.get("quant_method") != "fp8" or len(stated.get("weight_block_size") or ()) != 2:
+    stated = _section(fields, "quantization_config")
+    if (method := stated.get("quant_method")) != "fp8":
         raise UnsupportedCheckpoint(
-            f"Quantisation {stated.get('quant_method')!r} is not supported; use BF16 or block-scaled FP8 weights."
+            f"Quantisation {method!r} is not supported; use BF16 or block-scaled FP8."
         )
-    rows, columns = stated["weight_block_size"]
-    return rows, columns
+    match stated.get("weight_block_size"):
+        case [int(rows), int(columns)] if min(rows, columns) > 0:
+            return rows, columns
+    raise _needs(stated, "weight_block_size", "the rows and columns under one FP8 scale")

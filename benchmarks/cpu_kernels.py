@@ -1,0 +1,128 @@
+"""The cpu kernels against the reference ones through HTTP, and the memory of a whole server.
+
+Both servers stay up, and take turns at the `single` workload. Exits 1 if a target is missed.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import platform
+import socket
+import statistics
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from fourstroke.cli.bench import BenchSettings, measure
+from fourstroke.cli.bench.workloads import STANDARD, WARM_UP
+from fourstroke.common.checkpoint import Checkpoint
+from fourstroke.common.errors import StartupError
+from fourstroke.common.settings import ModelSettings, integer
+from fourstroke.worker.kernels.formats import Formats
+from fourstroke.worker.memory import cache_bytes_per_token
+from fourstroke.worker.models import find_architecture
+
+LEAST_SPEED_UP = 2.0
+WEIGHT_ALLOWANCE, OTHER_BYTES = 1.3, 1.2e9
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    process: subprocess.Popen[bytes]
+
+    def is_ready(self) -> bool:
+        with contextlib.suppress(OSError):
+            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{self.url}/ready", timeout=5)
+            return True
+        return False
+
+    def tokens_per_second(self, seed: int) -> float:
+        [result] = asyncio.run(measure(BenchSettings(url=self.url, workload=("single",), seed=seed)))
+        if not result["ok"]:
+            raise StartupError(f"The workload failed: {result['error']}.")
+        return float(result["output_tok_s"])
+
+    def resident_bytes(self) -> int:
+        """Pages that processes share count once for each of them."""
+        supervisor = psutil.Process(self.process.pid)
+        return sum(each.memory_info().rss for each in (supervisor, *supervisor.children(recursive=True)))
+
+
+@contextlib.contextmanager
+def serving(model: str, backend: str) -> Iterator[Server]:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    command = [sys.executable, "-m", "fourstroke", "serve", model, "--port", str(port)]
+    with subprocess.Popen([*command, "--attention-backend", backend], stdout=sys.stderr) as process:
+        try:
+            server = Server(f"http://127.0.0.1:{port}", process)
+            while not server.is_ready():
+                if process.poll() is not None:
+                    raise StartupError(f"The server with the {backend} kernels did not start.")
+                time.sleep(0.2)
+            yield server
+        finally:
+            process.terminate()
+
+
+def memory_limit(checkpoint: Checkpoint, runs: int) -> float:
+    """Finished requests stay in the prefix cache, so every token that was sent or made is in use."""
+    config = find_architecture(checkpoint.config).read_config(checkpoint.config)
+    tokens = runs * sum(
+        load.requests * (load.prompt_tokens + load.output_tokens) for load in (WARM_UP, STANDARD["single"])
+    )
+    weights = sum(path.stat().st_size for path in checkpoint.weight_files())
+    cache = tokens * cache_bytes_per_token(config, Formats("bfloat16", False, 16))
+    return WEIGHT_ALLOWANCE * weights + cache + OTHER_BYTES
+
+
+def processor() -> str:
+    with contextlib.suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        return next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
+    return platform.processor()
+
+
+def compare(model: str, runs: int) -> bool:
+    limit = memory_limit(Checkpoint.open(ModelSettings(model=model)), runs)
+    with serving(model, "cpu") as cpu, serving(model, "reference") as reference:
+        rounds = [(cpu.tokens_per_second(seed), reference.tokens_per_second(seed)) for seed in range(runs)]
+        resident = cpu.resident_bytes()
+    fast, slow = zip(*rounds, strict=True)
+    speed_up = statistics.median(fast) / statistics.median(slow)
+    met = speed_up >= LEAST_SPEED_UP and resident < limit
+    report = {
+        "processor": f"{processor()}, {psutil.cpu_count(logical=False)} cores",
+        "cpu_tok_s": fast,
+        "reference_tok_s": slow,
+        "speed_up_of_medians": round(speed_up, 2),
+        "least_speed_up": LEAST_SPEED_UP,
+        "resident_gb": round(resident / 1e9, 2),
+        "resident_limit_gb": round(limit / 1e9, 2),
+        "targets_met": met,
+    }
+    print(json.dumps(report, indent=2))
+    return met
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="the folder that mini_glm.py wrote")
+    parser.add_argument("--runs", type=integer(1), default=3, help="of each server (default: %(default)s)")
+    arguments = parser.parse_args()
+    try:
+        sys.exit(0 if compare(arguments.model, arguments.runs) else 1)
+    except StartupError as error:
+        sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""What only the cpu kernels promise: other instruction sets, the same bits in any company, polite threads."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from fourstroke.worker.kernels.formats import Formats
+from fourstroke.worker.weights import Weight
+from tests.support.twins import matrix, noise, put
+
+numba = pytest.importorskip("numba")
+
+from fourstroke.worker.kernels.cpu import CpuKernels, pool, target  # noqa: E402
+
+TESTS = Path(__file__).parents[2]
+# (NUMBA_CPU_NAME, NUMBA_CPU_FEATURES)
+TARGETS = {
+    "AVX-512": ("skylake-avx512", "+avx2,+fma,+avx512f,+avx512bw,+avx512dq,+avx512vl"),
+    "AVX2": ("haswell", "+avx2,+fma"),
+    "portable vectors": ("generic", ""),
+}
+
+
+def cpu_kernels(dtype):
+    return CpuKernels(Formats(dtype, False, 16), 1 << 20)
+
+
+def python(*arguments, **environment):
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)], env=os.environ | environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout + result.stderr
+
+
+DESCRIBE = f"""
+from {CpuKernels.__module__} import CpuKernels, Formats
+print(CpuKernels(Formats("bfloat16", False, 16), 1).describe())
+"""
+
+
+def test_a_row_has_the_same_bits_in_a_product_of_any_height(dtype):
+    kernels = cpu_kernels(dtype)
+    linear, x = kernels.linear(matrix(0, 300, 517)), put(kernels, noise(1, 400, 517) / 3)
+    whole = linear(x)
+    for rows in (*range(1, 27), 399):
+        assert np.array_equal(linear(x[-rows:]), whole[-rows:])
+
+
+def test_float32_widens_only_the_weights_that_need_it():
+    exact, inexact = noise(0, 64, 64), noise(0, 64, 64) / 3
+    sizes = {
+        dtype: [cpu_kernels(dtype).linear(Weight(values)).packed.nbytes for values in (exact, inexact)]
+        for dtype in ("float32", "bfloat16")
+    }
+    assert sizes == {"float32": [2 * 64 * 64, 4 * 64 * 64], "bfloat16": [2 * 64 * 64] * 2}
+    read_back = cpu_kernels("float32").linear(Weight(inexact))(np.eye(64, dtype=np.float32))
+    assert torch.equal(torch.from_numpy(read_back).T, inexact)
+
+
+def test_a_warning_when_openmp_is_missing(caplog):
+    assert "OpenMP is missing" in python("-c", DESCRIBE, NUMBA_THREADING_LAYER="workqueue")
+    cpu_kernels("float32")
+    assert ("OpenMP is missing" in caplog.text) == (numba.threading_layer() != "omp")
+
+
+def test_the_pool_shrinks_while_threads_are_kept_off_their_cores_and_tries_again():
+    sizes, now = [], 0.0
+    threads = pool.Pool(4, sizes.append)
+
+    def work(seconds, busy_share, call=0.001):
+        nonlocal now
+        for _ in range(round(seconds / call)):
+            now += call
+            threads.observe(now, call, call * busy_share)
+
+    work(1, busy_share=0.95)
+    work(0.5, busy_share=0, call=0.5)  # one long interruption
+    work(1, busy_share=0.95)
+    assert sizes == []
+    work(1, busy_share=0.2)
+    assert sizes == [2, 1]
+    work(2 * pool.RETRY_SECONDS, busy_share=0.95)
+    assert sizes == [2, 1, 2, 4]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("instructions", TARGETS)
+def test_capped_to_an_older_processor(instructions):
+    name, features = TARGETS[instructions]
+    if missing := {feature[1:] for feature in features.split(",") if feature} - target.FEATURES:
+        pytest.skip(f"This processor lacks {', '.join(sorted(missing))}.")
+    capped = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
+    assert f"{instructions}, float32 products" in python("-c", DESCRIBE, **capped)
+    suites = (TESTS / "worker/kernels", TESTS / "worker/test_model.py", TESTS / "serving/test_determinism.py")
+    python("-m", "pytest", "-qx", *suites, "-m", "not slow", "-k", "not triton and not reference-", **capped)

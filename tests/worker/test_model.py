@@ -1,0 +1,138 @@
+"""The runner in this process against transformers, where a test needs to see or spoil its insides."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+
+from fourstroke.worker.layers.attention import IndexerLayer
+from tests.support.checkpoints import CONFIG, edit_config, random_tokens, write_checkpoint
+from tests.support.oracle import Oracle
+from tests.support.twins import JUNK, as_tensor, poisoned
+from tests.worker.driver import Driver
+
+K = CONFIG["index_topk"]
+YARN = {"rope_type": "yarn", "rope_theta": 10000, "factor": 8, "original_max_position_embeddings": 512}
+
+
+@pytest.fixture(params=["reference", "cpu"])
+def start(request):
+    return lambda folder, **flags: Driver(folder, attention_backend=request.param, dtype="float32", **flags)
+
+
+def check(oracle, answers):
+    for answer in answers:
+        oracle.assert_matches(answer.tokens, answer.logprobs)
+
+
+@pytest.mark.parametrize("chunk", [1, K - 1, K, 4 * K])
+def test_each_layer_attends_to_the_positions_that_transformers_picks(start, tmp_path, monkeypatch, chunk):
+    """E5 and E7: shared layers too, at every position, wherever K is crossed."""
+    folder, prompt = write_checkpoint(tmp_path, index_topk_pattern="FSFS"), random_tokens(0, 4 * K)
+    oracle, driver = Oracle(folder), start(folder)
+    expected, actual = [], [[] for _ in driver.runner.model.layers]
+
+    for layer in oracle.model.model.layers:
+        layer.self_attn.register_forward_hook(lambda _, __, result: expected.append(result[2][0].tolist()))
+    oracle.logprobs(prompt)
+
+    def spy(attention, seen):
+        def attend(queries, picks, turns, cache, rows, original=attention.attend):
+            whole = [range(position + 1) for position in rows.positions.tolist()]
+            seen.extend(whole if picks is None else picks.tolist())
+            return original(queries, picks, turns, cache, rows)
+
+        monkeypatch.setattr(attention, "attend", attend)
+
+    for layer, seen in zip(driver.runner.model.layers, actual, strict=True):
+        spy(layer.attention.attention, seen)
+    driver.generate([prompt], 0, chunk)
+
+    actual, expected = ([[set(row) - {-1} for row in layer] for layer in each] for each in (actual, expected))
+    assert actual == expected
+    assert actual[0] == actual[1] != actual[2] == actual[3]
+
+
+@pytest.mark.parametrize("mistake", [{"index_topk": 4096}, {"indexer_rope_interleave": False}], ids=str)
+def test_the_oracle_catches_dense_attention_and_the_wrong_rotary_layout(start, tmp_path, mistake):
+    oracle = Oracle(write_checkpoint(tmp_path))
+    edit_config(tmp_path, **mistake)
+    with pytest.raises(AssertionError, match="is off by"):
+        check(oracle, start(tmp_path).generate([random_tokens(0, 2 * K)], 2))
+
+
+def test_unused_slots_and_picks_are_never_read(start, tmp_path, monkeypatch):
+    """E8: the caches start as NaN, block 0 too; padding picks and unused table entries are junk."""
+
+    def with_junk(*arguments, select=IndexerLayer.__call__):
+        if (picks := select(*arguments)) is not None:
+            picks[picks < 0] = JUNK
+        return picks
+
+    driver = start(write_checkpoint(tmp_path))
+    for array in driver.runner.cache.arrays:
+        poisoned(array)
+    driver.runner.slots.block_tables.fill(JUNK)
+    monkeypatch.setattr(IndexerLayer, "__call__", with_junk)
+    prompts = [random_tokens(seed, length) for seed, length in enumerate([1, 5, K, 100])]
+    check(Oracle(tmp_path), driver.generate(prompts, 20, chunk=40))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"rope_parameters": YARN},
+        {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+        {"first_k_dense_replace": 0, "num_attention_heads": 1, "num_experts_per_tok": 8},
+        {"mlp_layer_types": ["sparse", "dense", "dense", "sparse"], "dtype": "float16"},
+    ],
+    ids=["yarn", "yarn with mscale", "one head and every expert", "listed expert layers, float16 weights"],
+)
+def test_other_configs(start, tmp_path, config):
+    folder = write_checkpoint(tmp_path, **config)
+    check(Oracle(folder), start(folder).generate([random_tokens(0, 3 * K), random_tokens(1, 9)], 4))
+
+
+def test_scoring_is_skipped_within_top_k(start, tmp_path, monkeypatch):
+    driver, scored = start(write_checkpoint(tmp_path)), []
+    indexer = driver.runner.model.layers[0].attention.indexer.indexer
+
+    def select(*arguments, original=indexer.select):
+        scored.extend(as_tensor(arguments[-1].positions).tolist())
+        return original(*arguments)
+
+    monkeypatch.setattr(indexer, "select", select)
+    driver.generate([random_tokens(0, K)], 3)
+    assert scored == [K, K + 1]
+
+
+@pytest.mark.parametrize("flags", [{}, {"kv_cache_dtype": "fp8"}], ids=["default", "fp8 cache"])
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_narrow_formats_stay_close(tmp_path, backend, flags):
+    """A median, because rounding flips a few picks and experts."""
+    folder = write_checkpoint(tmp_path)
+    [answer] = Driver(folder, attention_backend=backend, **flags).generate([random_tokens(0, 4 * K)], 0)
+    gaps = (Oracle(folder).token_logprobs(answer.tokens) - torch.tensor(answer.logprobs)).abs()
+    assert gaps[K:].median() < 0.1
+
+
+def test_scores_and_prompt_logits_stay_within_their_budget(tmp_path):
+    """E10 and E19. Held whole, one step's indexer scores would take 8 MiB and its logits 16 MiB."""
+    folder = write_checkpoint(tmp_path, num_hidden_layers=2, vocab_size=16384, index_head_dim=16)
+    prompts = [random_tokens(seed, CONFIG["max_position_embeddings"]) for seed in range(2)]
+
+    def run(budget_mb):
+        driver = Driver(
+            folder, attention_backend="cpu", score_budget_mb=budget_mb, num_gpu_blocks_override=600
+        )
+        tracemalloc.start()  # it sees NumPy's arrays, and so all that the cpu kernels allocate
+        try:
+            return driver.generate(prompts, 0), tracemalloc.get_traced_memory()[1] >> 20
+        finally:
+            tracemalloc.stop()
+
+    (in_chunks, bounded_peak), (whole, whole_peak) = run(1), run(64)
+    assert bounded_peak < 8 and whole_peak >= 24
+    assert in_chunks == whole
+    assert np.isfinite(whole[0].logprobs).all()
