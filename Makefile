@@ -5,7 +5,7 @@ PROTOS := $(wildcard protos/fourstroke/v1/*.proto)
 PROTOC = PATH="$(abspath $(BIN)):$$PATH" python -m grpc_tools.protoc -I protos $(PROTOS) \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
 
-.PHONY: serve test test-all lint format stubs check-stubs
+.PHONY: serve test test-all test-gpu soak lint format stubs check-stubs
 
 serve: $(VENV)/.run  ## Start the server; pass a model and flags as ARGS="..."
 	@exec $(BIN)/fourstroke serve $(ARGS)
@@ -15,6 +15,12 @@ test: $(VENV)/.dev
 
 test-all: $(VENV)/.eval
 	$(BIN)/pytest $(ARGS)
+
+soak: $(VENV)/.dev  ## Kill a random process 100 times under load
+	$(BIN)/python -m tests.recovery.soak $(ARGS)
+
+test-gpu:  ## Test and time the kernels on a GPU; needs only torch, triton, numpy and pytest
+	PYTHONPATH=tests/.typing $(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(ARGS)
 
 lint: $(VENV)/.dev check-stubs
 	$(BIN)/ruff check .

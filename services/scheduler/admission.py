@@ -85,9 +85,11 @@ def _offer(sequence: Sequence, lane: Lane) -> Offer | None:
     if not lane.free_slots or _least_context(sequence) > lane.max_model_len:
         return None
     known = lane.pool.match(sequence.digests(lane.block_size))
-    shared = known[: sequence.reusable // lane.block_size]
+    shared = known[: lane.hit_length(sequence, known) // lane.block_size]
     already_held = sum(1 for block in shared if lane.pool.holders[block])
-    needed = lane.blocks_for(len(sequence.tokens)) - already_held
+    needed = lane.blocks_to_admit(sequence) - already_held
+    if lane.lookahead and known:
+        needed = min(needed + 1, lane.pool.size)  # for the copy, without which such a hit is of no use
     if lane.running:
         needed += _headroom(sequence, lane)
     return Offer(lane, known) if needed <= lane.pool.available else None

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from fourstroke.scheduler.admission import WaitingLine
 from fourstroke.scheduler.journal import BlockNote, Journal
 from fourstroke.scheduler.lane import Lane
+from fourstroke.scheduler.planner import find_suspect, plan_step, plan_trial
 from fourstroke.scheduler.sequence import Sequence
 from fourstroke.v1.request_pb2 import FINISH_ABORTED, Request
 from fourstroke.v1.worker_pb2 import Batch, DescribeResponse
@@ -65,15 +66,15 @@ class Core:
     def plan(self, lanes: list[Lane], trials: bool = True) -> list[Batch] | None:
         """One worker group's next step, or None if it has nothing to do. Suspects wait for `trials`."""
         self.admit()
-        suspects = [(lane, suspect) for lane in lanes if trials and (suspect := lane.find_suspect())]
+        suspects = [(lane, suspect) for lane in lanes if trials and (suspect := find_suspect(lane))]
         if any(flight.trial for lane in lanes for flight in lane.flights):
             return None
         if not suspects:
             for lane in lanes:
-                lane.plan()
+                plan_step(lane)
         elif not lanes[0].flights:
             lane, suspect = suspects[0]
-            lane.plan_trial(suspect)
+            plan_trial(lane, *suspect)
         return [lane.launch() for lane in lanes] if any(lane.has_work for lane in lanes) else None
 
     def _add(self, sequence: Sequence) -> Sequence:

@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-STEPS_IN_FLIGHT = 2  # one runs, and the next waits at the worker
 LOADING_POLL_SECONDS = 0.1
 # Suspects wait until a worker has lived a while. Kills from outside cannot then be timed to fall on them.
 PROBATION_SECONDS = (0.5, 2.0)
@@ -48,6 +47,11 @@ class Group:
     outbox: "asyncio.Queue[RunRequest | None]"
     step: int  # the last one sent
     trials: bool = False
+
+    @property
+    def has_room(self) -> bool:
+        """For a step in each pipeline stage, and one that waits at the worker."""
+        return len(self.lanes[0].flights) <= self.lanes[0].stages
 
 
 class Groups:
@@ -77,9 +81,7 @@ class Groups:
         while sent:
             sent = False
             for group in self.joined:
-                if len(group.lanes[0].flights) < STEPS_IN_FLIGHT and (
-                    batches := self._core.plan(group.lanes, group.trials)
-                ):
+                if group.has_room and (batches := self._core.plan(group.lanes, group.trials)):
                     group.step += 1
                     group.outbox.put_nowait(RunRequest(step=group.step, batches=batches))
                     sent = True

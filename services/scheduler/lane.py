@@ -1,7 +1,7 @@
-"""One block pool and the sequences that run on it: seats them, plans their steps, absorbs the results."""
+"""One block pool and the sequences that run on it: their seats, their blocks, and the steps in flight."""
 
 from bisect import insort
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -20,7 +20,8 @@ BY_RANK = attrgetter("rank")
 class Span(NamedTuple):
     sequence: Sequence
     seat: Seat
-    end: int
+    rows: int
+    drafts: int  # of those rows
 
 
 @dataclass
@@ -40,9 +41,13 @@ class Lane:
         self.block_size = limits.block_size
         self.budget = limits.max_num_batched_tokens
         self.max_model_len = limits.max_model_len
+        self.drafts = limits.draft_tokens
+        self.lookahead = limits.lookahead
+        self.stages = max(limits.pipeline_stages, 1)
         self.pool = BlockPool(limits.num_blocks)
         self.running: list[Sequence] = []  # by rank
         self.flights: deque[Flight] = deque()
+        self.next_flight = Flight()
         self.last_step = 0  # that came back
         self.vacancies = 0  # how often room was made: admission tries again when this changes
         self.unreported_preemptions = 0
@@ -50,10 +55,22 @@ class Lane:
         self.free_slots = list(range(min(limits.max_num_seqs, self.budget) - 1, -1, -1))
         self._journal = journal
         self._requeue = requeue
-        self._batch, self._flight = Batch(), Flight()  # of the next step
+        self._batch = Batch()  # of the next step
+        self._launched = 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._batch.slots or self._batch.vacated_slots or self._batch.copy_sources)
 
     def blocks_for(self, positions: int) -> int:
         return -(-positions // self.block_size)
+
+    def blocks_to_admit(self, sequence: Sequence) -> int:
+        return self.blocks_for(min(len(sequence.tokens) + self.lookahead, self._limit(sequence)))
+
+    def hit_length(self, sequence: Sequence, known: list[int]) -> int:
+        """A draft layer's entry at a position is written with the row before it, so that one runs again."""
+        return max(min(len(known) * self.block_size - bool(self.lookahead), sequence.reusable), 0)
 
     def seats(self) -> Iterator[tuple[Sequence, Seat]]:
         return ((sequence, sequence.seat) for sequence in self.running if sequence.seat)
@@ -68,21 +85,26 @@ class Lane:
 
     def admit(self, sequence: Sequence, known: list[int]) -> None:
         """Seat a sequence with blocks for its whole log. `known` is what the pool matched of it."""
-        shared, rest = divmod(min(len(known) * self.block_size, sequence.reusable), self.block_size)
-        blocks, missing = known[:shared], self.blocks_for(len(sequence.tokens)) - shared
-        self.pool.hold(blocks)
-        copies = rest and self.pool.available > missing  # going on inside a shared block takes a copy of it
-        if copies:
-            self.pool.hold([known[shared]])
-        blocks += [self.pool.take() for _ in range(missing)]
-        if copies:
+        computed = self.hit_length(sequence, known)
+        shared, needed = computed // self.block_size, self.blocks_to_admit(sequence)
+        # Going on inside a shared block takes a copy of it.
+        source = known[shared : shared + bool(computed % self.block_size or (computed and self.lookahead))]
+        idle = sum(not self.pool.holders[block] for block in known[: shared + len(source)])
+        if source and self.pool.available - idle < needed - shared:
+            source, shared = [], 0 if self.lookahead else shared
+            computed = shared * self.block_size
+        self.pool.hold([*known[:shared], *source])
+        blocks = known[:shared] + [self.pool.take() for _ in range(needed - shared)]
+        if source:
             self.pool.hold([blocks[shared]])
-            self._flight.copied += (known[shared], blocks[shared])
-            self._batch.copy_sources.append(known[shared])
+            self.next_flight.copied += (*source, blocks[shared])
+            self._batch.copy_sources.extend(source)
             self._batch.copy_targets.append(blocks[shared])
-        computed = shared * self.block_size + (rest if copies else 0)
-        limit = min(sequence.max_length, self.max_model_len)
-        sequence.take_seat(Seat(self.name, self.free_slots.pop(), blocks, computed, limit, indexed=shared))
+        limit = self._limit(sequence)
+        end = max(limit - 1, sequence.prompt_length)
+        sequence.take_seat(
+            Seat(self.name, self.free_slots.pop(), blocks, computed, limit, end, indexed=shared)
+        )
         insort(self.running, sequence, key=BY_RANK)
         self._journal.changed.add(sequence.id)
 
@@ -92,7 +114,7 @@ class Lane:
         assert seat is not None
         seat.leaving = True
         self._release_followers(seat, everyone=True)
-        if seat.steps_in_flight:
+        if seat.rows_in_flight:
             return
         self.running.remove(sequence)
         if seat.announced:
@@ -105,53 +127,65 @@ class Lane:
         sequence.seat = None
         self._requeue(sequence)
 
-    def plan(self) -> None:
-        self._plan_prefills(*self._plan_decodes())
+    def grow(self, seat: Seat, positions: int) -> bool:
+        """Whether the seat has blocks for this many. May preempt another sequence, or this one."""
+        while len(seat.blocks) * self.block_size < min(positions + self.lookahead, seat.limit):
+            if self.pool.available:
+                seat.blocks.append(self.pool.take())
+            elif not self._preempt() or seat.leaving:
+                return False
+        return True
 
-    def find_suspect(self) -> Sequence | None:
-        """A sequence that has come to the place where workers crashed."""
-        return next((each for each in self.running if each.crashes and self._on_trial(each)), None)
-
-    def plan_trial(self, suspect: Sequence) -> None:
-        """Plan a step for a suspect alone, so that a crash is its doing and nobody else's."""
-        seat = suspect.seat
-        assert seat is not None
-        rows = min(len(suspect.tokens) - seat.computed, self.budget)
-        if rows > 1 or self._can_decode(suspect, seat):
-            self._add(suspect, seat, rows)
-            self._flight.trial = True
-
-    @property
-    def has_work(self) -> bool:
-        return bool(self._batch.slots or self._batch.vacated_slots or self._batch.copy_sources)
+    def add_rows(self, sequence: Sequence, seat: Seat, rows: int, drafts: int = 0) -> None:
+        if not seat.announced:
+            self._batch.arrivals.add(
+                slot=seat.slot,
+                request=sequence.request,
+                output=pack_ids(sequence.tokens[sequence.prompt_length :]),
+                computed_tokens=seat.computed,
+                scored_tokens=sequence.prompt_length if sequence.generated else len(sequence.prompt_scores),
+                blocks=seat.blocks,
+            )
+        else:
+            for block in seat.blocks[seat.announced :]:
+                self._batch.growing_slots.append(seat.slot)
+                self._batch.new_blocks.append(block)
+        seat.announced = len(seat.blocks)
+        self._batch.slots.append(seat.slot)
+        self._batch.counts.append(rows)
+        seat.computed += rows
+        seat.rows_in_flight += rows
+        seat.drafts_in_flight += drafts
+        seat.planned = self._launched
+        self.next_flight.spans[seat.slot] = Span(sequence, seat, rows, drafts)
+        self._index(sequence, seat)  # steps run in order, so later ones can count on these blocks
+        if seat.followers:
+            self._release_followers(seat)
 
     def launch(self) -> Batch:
         """What has been planned, which is in flight from now on."""
         batch = self._batch
-        self.flights.append(self._flight)
-        self._batch, self._flight = Batch(), Flight()
+        self.flights.append(self.next_flight)
+        self._batch, self.next_flight = Batch(), Flight()
+        self._launched += 1
         return batch
 
     def absorb(self, step: int, result: BatchResult) -> None:
         flight = self.flights.popleft()
         self.last_step = step
-        spans = flight.spans
-        for scores in result.scores:
-            if not (sequence := spans[scores.slot].sequence).finish:
-                sequence.prompt_scores += scores.prompt
-                sequence.scores += scores.output
-        for slot, token in zip(result.slots, result.tokens, strict=True):
-            if not (sequence := spans[slot].sequence).finish:
-                sequence.append(token, spans[slot].seat.limit)
-        for failure in result.failures:
-            spans[failure.slot].sequence.fail(failure.error)
-        for sequence, seat, end in spans.values():
-            seat.steps_in_flight -= 1
-            seat.filled, seat.step = min(end, len(sequence.tokens)), step
+        self._extend_logs(flight.spans, result)
+        sampled = Counter(result.slots) if self.drafts else Counter()
+        for sequence, seat, rows, drafts in flight.spans.values():
+            seat.rows_in_flight -= rows
+            if drafts:
+                seat.drafts_in_flight -= drafts
+                seat.computed -= rows - max(sampled[seat.slot], 1)
+            done = seat.computed - seat.rows_in_flight
+            seat.filled, seat.step = min(done, len(sequence.tokens), seat.end), step
             self._index(sequence, seat)
-            if sequence.crashes and end >= sequence.crash_site.stop:
+            if sequence.crashes and done >= sequence.crash_site.stop:
                 sequence.crashes = 0
-            if end >= seat.limit and not sequence.finish:  # it only wanted its prompt read
+            if done >= seat.limit and not sequence.finish:  # it only wanted its prompt read
                 sequence.finish = FINISH_LENGTH
             self._journal.changed.add(sequence.id)
             if sequence.finish or seat.leaving:
@@ -163,94 +197,40 @@ class Lane:
     def abandon(self) -> None:
         """The worker is lost, and its steps in flight with it."""
         for sequence, seat in list(self.seats()):
-            if seat.steps_in_flight:
+            if seat.rows_in_flight:
                 sequence.blame(range(seat.filled, seat.computed))
-            seat.steps_in_flight = 0
+            seat.rows_in_flight = 0
             self.dismiss(sequence)
 
-    def _plan_decodes(self) -> tuple[int, list[tuple[Sequence, Seat]]]:
-        """Returns the rows left, and the sequences that have more than one position to compute."""
-        rows, prefills = self.budget, []
-        for sequence in self.running[:]:
-            seat = sequence.seat
-            if seat is None or seat.leaving or (sequence.crashes and self._on_trial(sequence)):
-                continue
-            if len(sequence.tokens) - seat.computed > 1:
-                prefills.append((sequence, seat))
-            elif self._can_decode(sequence, seat):
-                self._add(sequence, seat, 1)
-                rows -= 1
-        return rows, [(sequence, seat) for sequence, seat in prefills if not seat.leaving]
+    def _limit(self, sequence: Sequence) -> int:
+        return min(sequence.max_length, self.max_model_len)
 
-    def _plan_prefills(self, rows: int, prefills: list[tuple[Sequence, Seat]]) -> None:
-        """The first in rank is sure of half the rows; the rest go to whichever finish soonest."""
-        wanted = {sequence: self._prefill_end(sequence) - seat.computed for sequence, seat in prefills}
-        granted = {sequence: min(wanted[sequence], (rows + 1) // 2) for sequence, _ in prefills[:1]}
-        rows -= sum(granted.values())
-        for sequence in sorted(wanted, key=lambda each: (each.rank[0], wanted[each])):
-            if not rows:
-                break
-            more = min(wanted[sequence] - granted.get(sequence, 0), rows)
-            granted[sequence] = granted.get(sequence, 0) + more
-            rows -= more
-        for sequence, seat in prefills:
-            if granted.get(sequence):
-                self._add(sequence, seat, granted[sequence])
+    @staticmethod
+    def _extend_logs(spans: dict[int, Span], result: BatchResult) -> None:
+        for scores in result.scores:
+            if not (sequence := spans[scores.slot].sequence).finish:
+                sequence.prompt_scores += scores.prompt
+                sequence.scores += scores.output
+        for slot, token in zip(result.slots, result.tokens, strict=True):
+            if not (sequence := spans[slot].sequence).finish:
+                sequence.append(token, spans[slot].seat.limit)
+        for failure in result.failures:
+            spans[failure.slot].sequence.fail(failure.error)
 
-    def _on_trial(self, sequence: Sequence) -> bool:
-        seat = sequence.seat
-        assert seat is not None
-        return sequence.suspect and not seat.leaving and seat.computed >= sequence.crash_site.start
-
-    def _prefill_end(self, sequence: Sequence) -> int:
-        length = len(sequence.tokens)
-        return min(length, sequence.crash_site.start) if sequence.suspect else length
-
-    def _can_decode(self, sequence: Sequence, seat: Seat) -> bool:
-        """Whether one more row is wanted and has a block. May preempt another sequence, or this one."""
-        if seat.computed >= max(seat.limit - 1, len(sequence.tokens)):
+    def _preempt(self) -> bool:
+        """Take the last in rank's blocks, unless some are about to come free anyway."""
+        copying = any(flight.copied for flight in (*self.flights, self.next_flight))
+        if copying or any(seat.leaving for _, seat in self.seats()):
             return False
-        if seat.computed < len(seat.blocks) * self.block_size:
-            return True
-        while not self.pool.available:
-            copying = any(flight.copied for flight in (*self.flights, self._flight))
-            if copying or any(other.leaving for _, other in self.seats()):
-                return False  # blocks are about to come free
-            victim = self.running[-1]
-            assert victim.seat is not None
-            victim.preemptions += victim.seat.announced
-            self.unreported_preemptions += victim.seat.announced
-            self.dismiss(victim)
-            if seat.leaving:
-                return False
-        seat.blocks.append(self.pool.take())
-        if seat.announced:
-            self._batch.growing_slots.append(seat.slot)
-            self._batch.new_blocks.append(seat.blocks[-1])
+        victim = self.running[-1]
+        if victim.seat and victim.seat.announced:
+            victim.preemptions += 1
+            self.unreported_preemptions += 1
+        self.dismiss(victim)
         return True
 
-    def _add(self, sequence: Sequence, seat: Seat, rows: int) -> None:
-        if not seat.announced:
-            seat.announced = True
-            self._batch.arrivals.add(
-                slot=seat.slot,
-                request=sequence.request,
-                output=pack_ids(sequence.tokens[sequence.prompt_length :]),
-                computed_tokens=seat.computed,
-                scored_tokens=sequence.prompt_length if sequence.generated else len(sequence.prompt_scores),
-                blocks=seat.blocks,
-            )
-        self._batch.slots.append(seat.slot)
-        self._batch.counts.append(rows)
-        seat.computed += rows
-        seat.steps_in_flight += 1
-        self._flight.spans[seat.slot] = Span(sequence, seat, seat.computed)
-        self._index(sequence, seat)  # steps run in order, so later ones can count on these blocks
-        if seat.followers:
-            self._release_followers(seat)
-
     def _index(self, sequence: Sequence, seat: Seat) -> None:
-        full = min(seat.computed, len(sequence.tokens)) // self.block_size
+        full = min(seat.computed, len(sequence.tokens), seat.end) // self.block_size
         if seat.indexed < full:
             digests = sequence.digests(self.block_size)
             for depth in range(seat.indexed, full):

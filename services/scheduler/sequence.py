@@ -28,13 +28,16 @@ class Seat:
     lane: str
     slot: int
     blocks: list[int]
-    computed: int  # positions that are in the cache once the steps in flight have run
+    computed: int  # positions that are in the cache once the steps in flight have run, if all drafts hold
     limit: int  # the log ends at this length
+    end: int  # positions that are ever computed
     indexed: int  # leading blocks that the prefix cache knows
     filled: int = 0  # positions that were in the cache after `step`
     step: int = 0  # the last one that came back
-    steps_in_flight: int = 0
-    announced: bool = False  # the worker has been told of it
+    rows_in_flight: int = 0
+    drafts_in_flight: int = 0  # of those rows
+    planned: int = 0  # when it last got rows, in the lane's steps
+    announced: int = 0  # blocks that the worker has been told of; 0 until the first step
     leaving: bool = False  # it gives the seat up when its last step comes back
     followers: list[tuple[int, "Sequence"]] = field(default_factory=list)  # each waits for a position
 
@@ -104,6 +107,7 @@ class Sequence:
         self.tokens.append(token)
         if token in self._end_tokens:
             self.finish = FINISH_END_TOKEN
+            del self.scores[self.generated :]  # of accepted drafts that went past the end
         elif len(self.tokens) >= limit:
             self.finish = FINISH_LENGTH
 
@@ -130,7 +134,7 @@ class Sequence:
         """Fill `progress` with the output from token `start` on."""
         progress.tokens.extend(self.tokens[self.prompt_length + start :])
         if self.scores:
-            progress.scores.extend(self.scores[start : self.generated])
+            progress.scores.extend(self.scores[start:])
         if start == 0:
             progress.prompt_scores.extend(self.prompt_scores)
             progress.cached_tokens, progress.queued_seconds = self.cached_tokens or 0, self.queued_seconds

@@ -50,6 +50,9 @@ class DescribeResponse(_message.Message):
     IDENTITY_FIELD_NUMBER: _builtins.int
     INCARNATION_FIELD_NUMBER: _builtins.int
     FENCE_FIELD_NUMBER: _builtins.int
+    DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    LOOKAHEAD_FIELD_NUMBER: _builtins.int
+    PIPELINE_STAGES_FIELD_NUMBER: _builtins.int
     pools: _builtins.int
     """One per data-parallel rank. The limits below hold for each."""
     num_blocks: _builtins.int
@@ -67,6 +70,15 @@ class DescribeResponse(_message.Message):
     """New at every start, so it names the contents of the caches."""
     fence: _builtins.int
     """The highest that a scheduler has shown."""
+    draft_tokens: _builtins.int
+    """Most drafts that one slot verifies in a step; 0 without speculation."""
+    lookahead: _builtins.int
+    """Positions past a step's rows that a draft layer writes to; they have blocks, up to the log's last token.
+    If not 0, the draft layer's entry at position p must be written along with row p - 1, and depend on no
+    token after p. An arrival's blocks then hold that entry also for position `computed_tokens`, unless it is 0.
+    """
+    pipeline_stages: _builtins.int
+    """The scheduler keeps one step more than this in flight. 0 means 1."""
     @_builtins.property
     def identity(self) -> _identity_pb2.Identity: ...
     def __init__(
@@ -83,10 +95,13 @@ class DescribeResponse(_message.Message):
         identity: _identity_pb2.Identity | None = ...,
         incarnation: _builtins.str = ...,
         fence: _builtins.int = ...,
+        draft_tokens: _builtins.int = ...,
+        lookahead: _builtins.int = ...,
+        pipeline_stages: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "fence", b"fence", "identity", b"identity", "incarnation", b"incarnation", "loading", b"loading", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "num_blocks", b"num_blocks", "pools", b"pools", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "draft_tokens", b"draft_tokens", "fence", b"fence", "identity", b"identity", "incarnation", b"incarnation", "loading", b"loading", "lookahead", b"lookahead", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "num_blocks", b"num_blocks", "pipeline_stages", b"pipeline_stages", "pools", b"pools", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -156,7 +171,10 @@ class Batch(_message.Message):
     def copy_targets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Slot slots[i] computes its next counts[i] positions. It samples if it reaches its last token."""
+        """Slot slots[i] computes its next counts[i] positions. It samples if it reaches its last token.
+        If only that token is left, the other counts[i] - 1 rows are room for drafts, which the worker need not
+        use. The slot may by then have reached max_tokens or max_model_len: it never samples past them.
+        """
 
     @_builtins.property
     def counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...

@@ -96,6 +96,7 @@ def run(settings: WorkerSettings) -> None:
         checkpoint = Checkpoint.open(settings)
         runner, description = start_runner(checkpoint, settings)
         description.identity.CopyFrom(_identify(checkpoint, settings))
+        description.identity.block_size = description.block_size
         inbox = Inbox(description)
         for stop in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop, lambda *_: inbox.steps.put(None))
@@ -111,5 +112,4 @@ def _identify(checkpoint: Checkpoint, settings: WorkerSettings) -> Identity:
     identity.weights = fingerprint_weights(checkpoint.weight_files())
     dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
     identity.cache_layout = dtype if settings.kv_cache_dtype == "auto" else f"{dtype} with FP8 latents"
-    identity.block_size = settings.block_size
     return identity

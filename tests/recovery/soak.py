@@ -80,9 +80,10 @@ def rest(cluster):
 
 def check_for_leaks(cluster, tasks, memory):
     rest(cluster)
-    kinds = {key.split(b":")[1] for key in cluster.redis.keys()}
-    assert kinds <= {b"meta", b"lease", b"cached"}, f"Keys are left: {cluster.redis.keys()}"
-    assert all(cluster.redis.ttl(key) != -1 for key in cluster.redis.keys())
+    keys = list(cluster.redis.scan_iter())
+    kinds = {key.split(b":")[1] for key in keys}
+    assert kinds <= {b"meta", b"lease", b"cached"}, f"Keys are left: {keys}"
+    assert all(cluster.redis.ttl(key) != -1 for key in keys)
     whole_cache = {"prompt": [1] * (16 * BLOCKS - 1), "max_tokens": 1}
     assert CLIENT.post(f"{cluster.url}/v1/completions", json=whole_cache).is_success
 

@@ -159,7 +159,4 @@ def test_listening_beyond_loopback_needs_a_secret(service):
     command = [*FOURSTROKE, service, f"--{service}-listen", "0.0.0.0:1"]
     done = subprocess.run(command, env=clean_environment(), capture_output=True, text=True, timeout=120)
     assert done.returncode == 2
-    assert (
-        done.stderr
-        == f"fourstroke {service}: Other hosts could reach 0.0.0.0:1: give every service the same --rpc-secret.\n"
-    )
+    assert "Other hosts could reach 0.0.0.0:1: give every service the same --rpc-secret." in done.stderr

@@ -69,6 +69,7 @@ class PaperWorker:
     def __init__(self, limits):
         self.limits = limits
         self.cache = [[None] * limits.block_size for _ in range(limits.num_blocks)]
+        self.draft_cache = [block[:] for block in self.cache]
         self.residents = {}
         self.rows = 0
         self.fatal = {}  # request id: the position that crashes this worker
@@ -101,16 +102,39 @@ class PaperWorker:
         assert len({*batch.copy_targets}) == len(batch.copy_targets)
         assert not {*batch.copy_sources} & {*batch.copy_targets}
         for source, target in zip(batch.copy_sources, batch.copy_targets, strict=True):
-            self.cache[target] = self.cache[source][:]
+            self.cache[target], self.draft_cache[target] = self.cache[source][:], self.draft_cache[source][:]
 
     def _compute(self, slot, count, result):
-        resident, size = self.residents[slot], self.limits.block_size
-        request, span = resident.request, range(resident.computed, resident.computed + count)
-        assert count and span.stop <= len(resident.tokens)
-        if self.fatal.get(request.id, -1) in span:
+        resident = self.residents[slot]
+        request, first = resident.request, resident.computed
+        prompt_length = len(request.prompt) // 4
+        limit = min(prompt_length + request.max_tokens, self.limits.max_model_len)
+        drafts = count - 1 if len(resident.tokens) - first == 1 else 0
+        assert count and drafts <= self.limits.draft_tokens and first + count - drafts <= len(resident.tokens)
+        if self.fatal.get(request.id, -1) in range(first, first + count):
             raise Crash
+        if request.max_tokens and len(resident.tokens) >= limit:
+            assert self.limits.draft_tokens, "Without drafts the scheduler knows when to stop."
+            return
+        if self.limits.lookahead and first:
+            assert self._cell(resident, first, self.draft_cache) == resident.states[first]
+        drafts = min(drafts, max(limit - len(resident.tokens) - 1, 0))
+        accepted = resident.states[-1] % (drafts + 1)
+        self._run_rows(slot, count if len(resident.tokens) - first > 1 else 1, result)
+        for _ in range(accepted):
+            self._run_rows(slot, 1, result)
+        for position in range(resident.computed, resident.computed + drafts - accepted):
+            self._write(resident, position, "rejected", self.cache)
+        for position in range(first + 1, min(resident.computed + self.limits.lookahead, limit)):
+            if self.limits.lookahead:
+                entry = resident.states[position] if position <= resident.computed else "guessed"
+                self._write(resident, position, entry, self.draft_cache)
+
+    def _run_rows(self, slot, count, result):
+        resident = self.residents[slot]
+        request, span = resident.request, range(resident.computed, resident.computed + count)
         for position in span:
-            self.cache[resident.blocks[position // size]][position % size] = resident.states[position]
+            self._write(resident, position, resident.states[position], self.cache)
         history = [entry for block in resident.blocks for entry in self.cache[block]][: span.stop]
         assert history == resident.states[: span.stop], "The cache holds another request's entries."
         resident.computed, self.rows = span.stop, self.rows + count
@@ -126,9 +150,17 @@ class PaperWorker:
             if request.HasField("logprobs"):
                 result.scores.add(slot=slot, output=[Score(rank=span.stop)])
 
+    def _cell(self, resident, position, cache):
+        block, place = divmod(position, self.limits.block_size)
+        return cache[resident.blocks[block]][place]
+
+    def _write(self, resident, position, entry, cache):
+        block, place = divmod(position, self.limits.block_size)
+        cache[resident.blocks[block]][place] = entry
+
 
 class Rig:
-    """A core and paper workers, with two steps in flight as in a server."""
+    """A core and paper workers, with as many steps in flight as in a server."""
 
     def __init__(self, limits, workers=1):
         self.limits = limits
@@ -155,7 +187,7 @@ class Rig:
 
     def send(self):
         for lane, queue in self.queues.items():
-            while len(queue) < 2 and (batches := self.core.plan([lane])):
+            while len(queue) <= lane.stages and (batches := self.core.plan([lane])):
                 queue += batches
 
     def finish_step(self, lane):
@@ -191,7 +223,7 @@ class Rig:
     def audit(self):
         for lane in self.core.lanes.values():
             pool, holders = lane.pool, [0] * lane.pool.size
-            pinned = [block for flight in (*lane.flights, lane._flight) for block in flight.copied]
+            pinned = [block for flight in (*lane.flights, lane.next_flight) for block in flight.copied]
             for block in [*pinned, *(block for _, seat in lane.seats() for block in seat.blocks)]:
                 holders[block] += 1
             assert holders == pool.holders

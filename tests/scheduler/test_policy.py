@@ -222,3 +222,26 @@ def test_kills_right_after_each_start_do_not_reach_a_suspect():
         rig.crash(lane)
     rig.run()
     assert output_of(sequence) == expected_output(sequence.request)
+
+
+def test_drafts_count_against_the_budget_and_leave_room_for_prefills():
+    rig = Rig(limits(blocks=400, budget=20, draft_tokens=5))
+    for number in range(4):
+        rig.submit(f"r{number}", prompt(3, number), 100)
+    rig.step()
+    rig.step()
+    rig.submit("long", prompt(500, 9), 1)
+    rig.step()
+    rig.step()
+    assert [list(batch.counts) for batch in rig.batches[1:]] == [[5] * 4, [5] * 4, [3, 3, 3, 3, 8]]
+
+
+def test_a_pipeline_is_kept_full_with_groups_that_take_turns():
+    rig = Rig(limits(blocks=400, seqs=6, budget=32, pipeline_stages=3))
+    for number in range(6):
+        rig.submit(f"r{number}", prompt(3, number), 20)
+    for _ in range(10):
+        rig.step()
+    assert [list(batch.slots) for batch in rig.batches[1:]] == [[0, 1], [2, 3], [4, 5]] * 3
+    rig.send()
+    assert [len(queue) for queue in rig.queues.values()] == [4]

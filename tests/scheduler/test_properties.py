@@ -26,6 +26,8 @@ def submit_random(rig, rng, name):
 
 def random_rig(rng):
     shape = limits(rng.randint(8, 30), rng.choice([2, 4, 8]), rng.randint(1, 10), rng.choice([1, 3, 16, 64]))
+    shape.draft_tokens, shape.lookahead = rng.choice([(0, 0), (0, 0), (3, 0), (1, 1), (5, 5)])
+    shape.pipeline_stages = rng.choice([0, 0, 2, 3])
     return Rig(shape, workers=rng.randint(1, 2))
 
 
@@ -40,7 +42,7 @@ def check_result(sequence):
         assert [score.rank for score in sequence.prompt_scores] == [*range(1, sequence.prompt_length)]
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(250))
 def test_any_mix_of_arrivals_aborts_and_crashes_gives_right_logs_and_frees_everything(seed):
     rng = random.Random(seed)
     rig = random_rig(rng)

@@ -92,7 +92,8 @@ class Server:
             self.process.wait(30)
         finally:
             self.process.kill()
-            print(self.log[-20_000:])  # pytest shows it if the test has failed
+            if "PYTEST_CURRENT_TEST" in os.environ:
+                print(self.log[-20_000:])  # shown if the test has failed
             self._log.close()
 
 
