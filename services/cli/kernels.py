@@ -39,9 +39,7 @@ def run(settings: KernelsSettings) -> None:
         if unknown := [name for name in settings.only if name not in names]:
             raise StartupError(f"This model launches no kernel {unknown[0]}; it has {', '.join(names)}.")
         launches = [launch for launch in launches if launch.name in (settings.only or names)]
-        print(
-            f"\n{family.name}: {len(launches)} kernels, each with up to {family.shared_bytes // KIB} KiB shared"
-        )
+        print(f"\n{family.name}: {len(launches)} kernels, {family.shared_bytes // KIB} KiB of shared memory")
         print(_ROW.format("kernel", "variant", "shared KiB", "registers", "spill B", "matrix instruction"))
         for build in build_all(launches, family):
             print(_format(build), flush=True)

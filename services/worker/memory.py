@@ -115,6 +115,7 @@ def size_cache(
     tokens = blocks * formats.block_size
     if tokens < context and settings.max_model_len:
         raise StartupError(
-            f"--max-model-len {context} does not fit a cache of {tokens} tokens: lower it, or enlarge the cache."
+            f"--max-model-len {context} does not fit a cache of {tokens} tokens: "
+            "lower it, or enlarge the cache."
         )
     return CacheSize(blocks, min(context, tokens))

@@ -1,4 +1,4 @@
-"""Runs steps in three stages: the model, sampling, and collecting the result. Only the last waits for a GPU."""
+"""Runs a step in three stages: forward, sample, collect. Only the last waits for a GPU."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field

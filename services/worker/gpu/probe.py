@@ -1,4 +1,4 @@
-"""Finds the GPU. Torch is imported only if the NVIDIA driver is installed, so other machines are not slowed."""
+"""Finds the GPU. Torch is imported only if the NVIDIA driver is installed, since that takes seconds."""
 
 import ctypes
 import importlib.util
@@ -52,7 +52,7 @@ def find_gpu() -> Gpu:
     return Gpu(
         card.name,
         10 * card.major + card.minor,
-        card.shared_memory_per_block_optin,
+        card.shared_memory_per_block_optin,  # type: ignore[attr-defined]
         card.multi_processor_count,
         card.total_memory,
     )

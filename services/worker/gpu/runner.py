@@ -12,12 +12,13 @@ from torch import Tensor
 from fourstroke.v1.worker_pb2 import BatchResult
 from fourstroke.worker.cache import PagedCache
 from fourstroke.worker.gpu.feed import Feed
+from fourstroke.worker.inbox import Step
 from fourstroke.worker.kernels.interface import Rows
 from fourstroke.worker.kernels.triton.device import Fence
 from fourstroke.worker.kernels.triton.operators import TritonKernels
 from fourstroke.worker.models.glm import GlmModel
 from fourstroke.worker.rules import LogitRules
-from fourstroke.worker.runner import Outcome, Runner, Step
+from fourstroke.worker.runner import Outcome, Runner
 from fourstroke.worker.slots import Slots
 
 POLL_SECONDS = 1e-4

@@ -49,8 +49,8 @@ def start_gpu_runner(
             log.info("Captured %d CUDA graphs in %.1f s", graphs, time.monotonic() - started)
     except torch.OutOfMemoryError:
         raise StartupError(
-            f"The GPU ran out of memory while starting, with steps of {limits.rows} rows: stop other programs "
-            "that use it, or lower --max-num-batched-tokens or --gpu-memory-utilization."
+            f"The GPU ran out of memory while starting, with steps of {limits.rows} rows: stop other "
+            "programs that use it, or lower --max-num-batched-tokens or --gpu-memory-utilization."
         ) from None
     return runner, size
 

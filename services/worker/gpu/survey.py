@@ -1,11 +1,13 @@
-"""Finds every launch that a worker would make, from the config alone: its start-up runs on the meta device."""
+"""Finds every launch that a worker would make, by running its start-up on the meta device."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from fourstroke.common.checkpoint import Checkpoint
+from fourstroke.v1.request_pb2 import Request
 from fourstroke.worker.blueprint import StepLimits, choose_formats
 from fourstroke.worker.gpu.rehearsal import rehearse
 from fourstroke.worker.gpu.runner import GpuRunner
@@ -41,6 +43,25 @@ class ShapeOnlyWeights:
         return Weight(codes, torch.empty(-(-rows // block[0]), -(-columns // block[1]), device="meta"), block)
 
 
+class NoRules(LogitRules):
+    """Real rules need the tokenizer, and launch none of Triton's kernels."""
+
+    def __init__(self) -> None:
+        pass
+
+    def add(self, slot: int, request: Request, output: Sequence[int]) -> None:
+        pass
+
+    def remove(self, slot: int) -> None:
+        pass
+
+    def apply(self, logits: Tensor, slots: Sequence[int]) -> dict[int, str]:
+        return {}
+
+    def advance(self, slots: Sequence[int], tokens: Sequence[int]) -> dict[int, str]:
+        return {}
+
+
 def survey(checkpoint: Checkpoint, settings: StepSettings, family: Family) -> list[Launch]:
     recorder = Recorder(family, getattr(torch, choose_formats(settings).dtype))
     runner, limits = shape_only_runner(checkpoint, settings, recorder), StepLimits.of(settings, on_gpu=True)
@@ -58,9 +79,8 @@ def shape_only_runner(checkpoint: Checkpoint, settings: StepSettings, recorder: 
     model = architecture.model_class()(
         config, ShapeOnlyWeights(config, architecture.tensors(config)), kernels
     )
-    rules = LogitRules(checkpoint, config.vocab_size, kernels.device)
     size = CacheSize(1, wanted_context(config, settings))
-    return assemble_runner(model, size, limits, rules, config.vocab_size)
+    return assemble_runner(model, size, limits, NoRules(), config.vocab_size)
 
 
 def _one_layer_of_each_kind(config: ModelConfig) -> ModelConfig:

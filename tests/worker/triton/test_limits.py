@@ -28,7 +28,7 @@ def untouched(kernels, elements, dtype):
 
 
 class HighPages:
-    """Kernels whose operators see each cache with 2^31 more elements before it, and block numbers to match."""
+    """Kernels whose operators find each cache 2^31 elements into a larger one."""
 
     def __init__(self, kernels):
         self._kernels = kernels

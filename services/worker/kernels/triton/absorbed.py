@@ -7,9 +7,15 @@ import triton.language as tl
 from torch import Tensor
 
 from fourstroke.worker.kernels.interface import Rows
-from fourstroke.worker.kernels.triton.device import Device, ceil_div, kernel, padded
+from fourstroke.worker.kernels.triton.device import Device, ceil_div, helper, kernel, padded
 from fourstroke.worker.kernels.triton.families import Tile
-from fourstroke.worker.kernels.triton.latents import LatentEntry, load_group, load_rope_keys, locate_entries
+from fourstroke.worker.kernels.triton.latents import (
+    LatentEntry,
+    load_groups,
+    load_rope_keys,
+    locate_entries,
+    unpack,
+)
 from fourstroke.worker.kernels.triton.numerics import (
     LOG2_E,
     NO_SCORE,
@@ -23,6 +29,18 @@ from fourstroke.worker.models.config import AttentionConfig
 
 MOST_PARTS = tl.constexpr(64)
 MERGE_TILE = Tile(rows=8, columns=512)  # parts x latent values
+
+
+@helper
+def _find_entries(
+    picks: tl.tensor, table: tl.tensor, ranks: tl.tensor, end: tl.tensor, real: tl.tensor, E: tl.constexpr
+) -> tl.tensor:
+    """Ranks from `end` on get position 0, which exists: that takes fewer registers than masking each load."""
+    if picks is None:
+        history = tl.where(ranks < end, ranks, 0)
+    else:
+        history = tl.load(picks + ranks, mask=ranks < end, other=0)
+    return locate_entries(table, history, real, E)
 
 
 @kernel
@@ -49,7 +67,6 @@ def absorbed_attention(
     """Some heads of one row over one part of its keys, to out [rows, parts, heads, latent_rank].
 
     Keys are the left operand and heads the right, so a rank with few heads still fills the tensor cores.
-    Latents go in groups of columns: a thread then follows few keys, whose addresses fit its registers.
     """
     HEAD_TILES: tl.constexpr = (C.heads + TILE.columns - 1) // TILE.columns
     GROUPS: tl.constexpr = E.groups
@@ -63,48 +80,55 @@ def absorbed_attention(
     length = tl.load(positions + row) + 1
     if picks is not None:
         length = tl.minimum(length, TOP_K)
+        picks += row * TOP_K
     share = tl.cdiv(length, tl.num_programs(1) * TILE.rows) * TILE.rows
     first = tl.program_id(1) * share
+    end = tl.minimum(first + share, length)
     table = tables + tl.load(slots + row).to(tl.int64) * table_width
 
     absorbed += (row * C.heads + heads) * C.latent_rank
-    query, mixed = (), ()
+    query: tl.tuple = ()
+    mixed: tl.tuple = ()
     for group in tl.static_range(GROUPS):
         values = load_rows(absorbed + group * E.group, real, C.latent_rank - group * E.group, E.group)
         query += (tl.trans(values.to(tl.float32).to(LATENT)),)
-        mixed += (tl.zeros((E.group, TILE.columns), tl.float32),)
+        mixed += (tl.full((E.group, TILE.columns), 0, tl.float32),)
     queries += row * QUERY_STRIDE + heads * (C.nope_dim + C.rope_dim) + C.nope_dim
     turns += row * C.rope_dim
     rope_query = load_rotated(queries, real, turns, C.rope_dim, C.interleaved, C.rope_dim, E.padded_rope).to(
         DTYPE
     )
 
-    every = tl.full((TILE.rows,), 1, tl.int1)
+    lanes, every = tl.arange(0, TILE.rows), tl.full((TILE.rows,), 1, tl.int1)
+    # Triton prefetches only what it multiplies as loaded. Otherwise this runs a tile ahead in registers.
+    AHEAD: tl.constexpr = E.packed or TILE.stages == 1
+    if AHEAD:
+        entries = _find_entries(picks, table, first + lanes, end, first + lanes < end, E)
+        stored, scales = load_groups(cache, entries, first + lanes < end, C, E)
+        latent = unpack(stored, scales, LATENT, E)
     top = tl.full((TILE.columns,), NO_SCORE, tl.float32)
-    mass = tl.zeros((TILE.columns,), tl.float32)
-    for start in range(first, tl.minimum(first + share, length), TILE.rows):
-        history = start + tl.arange(0, TILE.rows)
-        seen = history < length
-        # Spare lanes read position 0, which exists: that takes fewer registers than masked loads.
-        if picks is None:
-            history = tl.where(seen, history, 0)
+    mass = tl.full((TILE.columns,), 0, tl.float32)
+    # Hoisted out of the loop, the addresses of all the products' operands would spill.
+    for start in tl.range(first, end, TILE.rows, disable_licm=True):
+        entries = _find_entries(picks, table, start + lanes, end, every, E)
+        if AHEAD:
+            following = _find_entries(picks, table, start + TILE.rows + lanes, end, every, E)
+            stored, scales = load_groups(cache, following, every, C, E)
         else:
-            history = tl.load(picks + row * TOP_K + history, mask=seen, other=0)
-        entries = locate_entries(table, history, every, E)
-        latent = ()
-        for group in tl.static_range(GROUPS):  # all loads first, so that their waits overlap
-            latent += (load_group(cache, entries, every, group, LATENT, C, E),)
+            latent, _ = load_groups(cache, entries, every, C, E)
         scores = product(load_rope_keys(cache, entries, every, DTYPE, C, E), tl.trans(rope_query), None)
         for group in tl.static_range(GROUPS):
             scores = product(latent[group], query[group], scores)
-        scores = tl.where(seen[:, None], scores * (C.softmax_scale * LOG2_E), -float("inf"))
+        scores = tl.where((start + lanes < end)[:, None], scores * (C.softmax_scale * LOG2_E), -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 0))
         shares, fade = tl.exp2(scores - new_top[None, :]), tl.exp2(top - new_top)
         mass = mass * fade + tl.sum(shares, 0)
-        updated = ()
+        updated: tl.tuple = ()
         for group in tl.static_range(GROUPS):
             updated += (product(tl.trans(latent[group]), shares.to(LATENT), mixed[group] * fade[None, :]),)
         top, mixed = new_top, updated
+        if AHEAD:
+            latent = unpack(stored, scales, LATENT, E)
 
     lines = ((first_out_row + index) * tl.num_programs(1) + tl.program_id(1)) * C.heads + heads
     gain = (1.0 / tl.maximum(mass, 1e-30))[None, :]
@@ -137,7 +161,7 @@ def merge_attention(
     mass = tl.sum(tl.exp(logs - top))
 
     columns = tl.program_id(1) * TILE.columns + tl.arange(0, TILE.columns)
-    weighed = tl.zeros((TILE.rows, TILE.columns), tl.float32)
+    weighed = tl.full((TILE.rows, TILE.columns), 0, tl.float32)
     for start in range(0, count, TILE.rows):
         numbers = start + tl.arange(0, TILE.rows)[:, None]
         lines = first_line + numbers * HEADS

@@ -64,7 +64,7 @@ def build(launch: Launch, family: Family) -> Build:
     instructions = tuple(name for mark, name in MATRIX_INSTRUCTIONS.items() if mark in ptx)
     problem = ""
     if metadata.shared > family.shared_bytes:
-        problem = f"it needs {metadata.shared / KIB:.0f} KiB of shared memory, and may use {family.shared_bytes // KIB}"
+        problem = f"it needs {metadata.shared / KIB:.0f} of {family.shared_bytes // KIB} KiB of shared memory"
     elif registers * WARP * metadata.num_warps > REGISTERS_PER_PROGRAM:
         problem = f"its {metadata.num_warps} warps need more than {REGISTERS_PER_PROGRAM} registers"
     elif (metadata.tmem_size or 0) > TENSOR_MEMORY_COLUMNS:

@@ -91,9 +91,9 @@ def expanded_attention(
     )
 
     top = tl.full((TILE.rows,), NO_SCORE, tl.float32)
-    mass = tl.zeros((TILE.rows,), tl.float32)
-    mixed = tl.zeros((TILE.rows, W.values), tl.float32)
-    for start in range(0, first_position + count, TILE.columns):
+    mass = tl.full((TILE.rows,), 0, tl.float32)
+    mixed = tl.full((TILE.rows, W.values), 0, tl.float32)
+    for start in tl.range(0, first_position + count, TILE.columns, disable_licm=True):
         history = start + tl.arange(0, TILE.columns)
         exists = history < first_position + count
         lines = (first_line + history).to(tl.int64)

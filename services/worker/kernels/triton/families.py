@@ -49,7 +49,7 @@ _AMPERE = Tiles(
     matmul=Tile(128, 128, warps=8, stages=4, depth_bytes=128),
     decode_scores=Tile(128, warps=4, stages=5),
     prefill_scores=Tile(64, 128, warps=4, stages=5),
-    absorbed=Tile(64, 16, warps=4, stages=4),
+    absorbed=Tile(64, 16, warps=8, stages=4),
     absorbed_fp8=Tile(64, 16, warps=8, stages=4),
     expanded=Tile(128, 32, warps=8, stages=2),
 )
@@ -57,14 +57,20 @@ _SMALL_SHARED_MEMORY = replace(
     _AMPERE,
     matmul=Tile(128, 128, warps=8, stages=3, depth_bytes=128),
     absorbed=Tile(32, 16, warps=4, stages=4),
+    absorbed_fp8=Tile(32, 16, warps=4, stages=4),
     expanded=Tile(64, 32, warps=4, stages=2),
 )
 _HOPPER = replace(
     _AMPERE,
-    absorbed=Tile(64, 32, warps=4, stages=4),
+    absorbed=Tile(64, 32, warps=8, stages=4),
+    absorbed_fp8=Tile(64, 32, warps=8, stages=4),
     expanded=Tile(128, 64, warps=8, stages=2),
 )
-_BLACKWELL = replace(_HOPPER, expanded=Tile(128, 32, warps=8, stages=2))
+_BLACKWELL = replace(
+    _HOPPER,
+    absorbed=Tile(64, 32, warps=8),  # with a pipeline, Triton 3.6 asks for 346 KiB
+    expanded=Tile(128, 32, warps=8, stages=2),
+)
 
 # Exact products use no tensor cores, so one modest setting serves every family.
 FLOAT32_TILES = Tiles(
@@ -89,7 +95,7 @@ FAMILIES = {
     )
 }
 
-# Hopper's tiles on a small imaginary card: the interpreter runs programs one by one, so splits only cost time.
+# Hopper's tiles on a small imaginary card: the interpreter gains nothing from splitting work.
 INTERPRETER = replace(FAMILIES["sm90"], processors=8)
 
 # By major version of the compute capability. The compact tiles serve cards with less shared memory.

@@ -23,6 +23,7 @@ _TORCH_TYPES = {
 
 def repair() -> None:
     multiply, call = interpreter.InterpreterBuilder.create_dot, interpreter.InterpretedFunction.__call__
+    patch_tensor = interpreter._patch_lang_tensor
     prepared: set[object] = set()
 
     def widened_dot(builder: Any, left: Any, right: Any, *rest: Any) -> Any:
@@ -35,6 +36,12 @@ def repair() -> None:
         prepared.add(helper)
         return call(helper, *args, **kwargs)
 
+    def patch_tensor_and_index(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        # Triton 3.6 calls int() on a one-element array, which NumPy 2.4 refuses.
+        scope.set_attr(tensor, "__index__", lambda bound: int(bound.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_tensor_and_index
     interpreter._convert_float = _convert
     # Outside debug mode the check on every integer operation is computed and then ignored.
     builder = interpreter.interpreter_builder

@@ -109,21 +109,31 @@ def locate_entries(table: tl.tensor, history: tl.tensor, real: tl.tensor, E: tl.
 
 
 @helper
-def load_group(
-    cache: tl.tensor,
-    entries: tl.tensor,
-    real: tl.tensor,
-    GROUP: tl.constexpr,
-    DTYPE: tl.constexpr,
-    C: tl.constexpr,
-    E: tl.constexpr,
-) -> tl.tensor:
-    """One group of the entries' latent values. What is not `real` is not read, and is zero."""
-    FIRST: tl.constexpr = GROUP * E.group
-    values = load_rows(cache + entries * E.size + FIRST, real, C.latent_rank - FIRST, E.group)
+def load_groups(
+    cache: tl.tensor, entries: tl.tensor, real: tl.tensor, C: tl.constexpr, E: tl.constexpr
+) -> tuple[tl.tuple, tl.tuple]:
+    """The entries' latents as they are stored, and their scales if packed. What is not `real` is zero.
+
+    They come in groups of columns: a thread then follows few entries, whose addresses fit its registers.
+    """
+    GROUPS: tl.constexpr = E.groups
+    values: tl.tuple = ()
+    scales: tl.tuple = ()
+    for group in tl.static_range(GROUPS):
+        first = cache + entries * E.size + group * E.group
+        values += (load_rows(first, real, C.latent_rank - group * E.group, E.group),)
+        if E.packed:
+            scales += (tl.load(_scale_pointers(cache, entries, E) + group, mask=real, other=0.0),)
+    return values, scales
+
+
+@helper
+def unpack(values: tl.tuple, scales: tl.tuple, DTYPE: tl.constexpr, E: tl.constexpr) -> tl.tuple:
     if E.packed:
-        scales = tl.load(_scale_pointers(cache, entries, E) + GROUP, mask=real, other=0.0)
-        values = widen(values, DTYPE) * scales.to(DTYPE)[:, None]
+        latents: tl.tuple = ()
+        for group in tl.static_range(len(values)):
+            latents += (widen(values[group], DTYPE) * scales[group].to(DTYPE)[:, None],)
+        values = latents
     return values
 
 
@@ -163,8 +173,9 @@ def gather_latents(
     history = tl.load(positions + lines, mask=real, other=0)
     entries = locate_entries(tables, history, real, E)
     out += lines.to(tl.int64) * (C.latent_rank + C.rope_dim)
+    values, scales = load_groups(cache, entries, real, C, E)
+    values = unpack(values, scales, tl.float32, E)
     for group in tl.static_range(GROUPS):
-        values = load_group(cache, entries, real, group, tl.float32, C, E)
-        store_rows(out + group * E.group, real, values, C.latent_rank - group * E.group)
+        store_rows(out + group * E.group, real, values[group], C.latent_rank - group * E.group)
     keys = load_rope_keys(cache, entries, real, out.dtype.element_ty, C, E)
     store_rows(out + C.latent_rank, real, keys, C.rope_dim)

@@ -55,7 +55,7 @@ def combine(
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE.columns + tl.arange(0, TILE.columns)
     inside = columns < WIDTH
-    total = tl.zeros((TILE.columns,), tl.float32)
+    total = tl.full((TILE.columns,), 0, tl.float32)
     if extra is not None:
         total += tl.load(extra + row * EXTRA_STRIDE + columns, mask=inside, other=0.0).to(tl.float32)
     for part in tl.static_range(PARTS):
@@ -130,7 +130,7 @@ class Linear:
     def _count_slices(self) -> int:
         _, outputs, inputs = self.matrix.values.shape
         programs = ceil_div(outputs, choose_tile(self.tiles, 1).columns)
-        most = min(self.device.family.processors // programs, inputs // LEAST_SLICE)
+        most = min(2 * self.device.family.processors // programs, inputs // LEAST_SLICE)
         grain = max(self.matrix.block[1], 128)
         return next((count for count in range(most, 1, -1) if inputs % (count * grain) == 0), 1)
 

@@ -1,4 +1,4 @@
-"""The one matmul kernel: plain or block-FP8 weights; one matrix, one for each head, or one for each expert."""
+"""The one matmul kernel: plain or block-FP8 weights; one matrix, or one for each head or expert."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -118,7 +118,7 @@ def matmul(
     if w_scales is not None:
         w_scales += matrix * S.w_scale_group
 
-    total = tl.zeros((TILE.columns, TILE.rows), tl.float32)
+    total = tl.full((TILE.columns, TILE.rows), 0, tl.float32)
     for start in tl.range(0, S.inputs, S.depth, num_stages=TILE.stages):
         x_mask, w_mask = real[None, :], wanted[:, None]
         if S.inputs % S.depth != 0:

@@ -58,7 +58,7 @@ def rotate(
     pair = columns // 2 if INTERLEAVED else columns % (ROPE // 2)
     leads = columns % 2 == 0 if INTERLEAVED else columns < ROPE // 2
     rotates = real[:, None] & (columns < ROPE)
-    turns += pair + tl.zeros(own.shape, tl.int32)
+    turns += pair + tl.full(own.shape, 0, tl.int32)
     cos, sin = tl.load(turns, mask=rotates, other=1.0), tl.load(turns + ROPE // 2, mask=rotates, other=0.0)
     return own * cos + tl.where(leads, -partner, partner) * sin
 

@@ -1,4 +1,4 @@
-"""A device that runs nothing and notes each launch. Its tensors are torch's meta tensors: shapes without data."""
+"""A device that runs nothing and notes each launch. Its tensors have shapes and no data."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple

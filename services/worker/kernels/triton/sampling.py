@@ -58,7 +58,7 @@ def sample_tokens(
     logits += row * VOCABULARY
     draws += row * FIELDS
     lanes = tl.arange(0, STEP)
-    best, holders = tl.full((STEP,), -float("inf"), tl.float32), tl.zeros((STEP,), tl.int32)
+    best, holders = tl.full((STEP,), -float("inf"), tl.float32), tl.full((STEP,), 0, tl.int32)
     for start in range(0, VOCABULARY, STEP):
         values = _load(logits, start + lanes, VOCABULARY)
         holders = tl.where(values > best, start + lanes, holders)
@@ -82,7 +82,7 @@ def sample_tokens(
         barred = 0.0  # this weight and all below it are outside the nucleus
         racing = True
         while racing:
-            best, holders = tl.zeros((STEP,), tl.float32), tl.full((STEP,), winner, tl.int32)
+            best, holders = tl.full((STEP,), 0, tl.float32), tl.full((STEP,), winner, tl.int32)
             for start in range(0, VOCABULARY, STEP):
                 weights = _weigh(_load(logits, start + lanes, VOCABULARY), top, temperature)
                 speeds = weights / _waits(start + lanes, first_salt, second_salt)
@@ -92,7 +92,7 @@ def sample_tokens(
             racing = (top_p > 0) & (top_p < 1) & (tl.max(best) > 0)
             if racing:
                 barred = _weigh(tl.load(logits + winner), top, temperature)
-                mass, likelier = tl.zeros((STEP,), tl.float32), tl.zeros((STEP,), tl.float32)
+                mass, likelier = tl.full((STEP,), 0, tl.float32), tl.full((STEP,), 0, tl.float32)
                 for start in range(0, VOCABULARY, STEP):
                     weights = _weigh(_load(logits, start + lanes, VOCABULARY), top, temperature)
                     mass += tl.where(weights >= least, weights, 0.0)

@@ -27,10 +27,10 @@ def kth_key(
 ) -> tuple[tl.tensor, tl.tensor]:
     """The k-th highest key of `count` scores, and how many with that very key are not among the best k."""
     bins = tl.arange(0, 256)
-    floor, ties = tl.zeros((), tl.uint32), tl.zeros((), tl.int32)
+    floor, ties = tl.full((), 0, tl.uint32), tl.full((), 0, tl.int32)
     for byte in range(4):
         shift = tl.cast(24 - 8 * byte, tl.uint32)
-        tally = tl.zeros((256,), tl.int32)
+        tally = tl.full((256,), 0, tl.int32)
         for start in range(0, count, STEP):
             places = start + tl.arange(0, STEP)
             keys = rank_keys(tl.load(scores + places, mask=places < count, other=0.0))
@@ -61,7 +61,7 @@ def select_best(
 ) -> None:
     """List the best in their own order; among equals the last wins.
 
-    With `picked_scores`, each part of a row nominates its best. With `labels`, the scores are those nominees'.
+    With `picked_scores`, each part of a row nominates its best. With `labels`, the scores are the nominees'.
     """
     row = tl.program_id(0).to(tl.int64)
     count = tl.load(positions + first_row + row) + 1
@@ -76,7 +76,7 @@ def select_best(
     if labels is not None:
         count = count // part_length * TOP_K + tl.minimum(count % part_length, TOP_K)
 
-    floor, losers = tl.zeros((), tl.uint32), tl.zeros((), tl.int32)
+    floor, losers = tl.full((), 0, tl.uint32), tl.full((), 0, tl.int32)
     if count > TOP_K:
         floor, losers = kth_key(scores, count, tl.full((), TOP_K, tl.int32), STEP)
 
@@ -116,7 +116,7 @@ def count_parts(device: Device, rows: int, longest: int, top_k: int) -> int:
 
 
 def top_positions(device: Device, scores: Tensor, positions: Tensor, picks: Tensor, first_row: int) -> None:
-    """Fill `picks` from `first_row` on, given those rows' scores [rows, longest] up to their own positions."""
+    """Fill `picks` from `first_row` on, given scores [rows, longest] up to each row's own position."""
     (rows, longest), top_k, tile = scores.shape, picks.shape[1], device.tiles.scan
     parts = count_parts(device, rows, longest, top_k)
     constants = top_k, LEAST_PART * top_k, tile.columns
