@@ -5,7 +5,7 @@ import dataclasses
 import os
 import pkgutil
 import sys
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ COMMANDS = {
     "scheduler": Command("run a scheduler", "scheduler.settings:SchedulerSettings", "scheduler.service:run"),
     "worker": Command("run a worker group", "worker.settings:WorkerSettings", "worker.service:run"),
     "detok": Command("run a detokenizer", "detok.settings:DetokSettings", "detok.service:run"),
+    "health": Command("ask a service whether it is serving", "cli.health:HealthSettings", "cli.health:run"),
     "chat": Command("talk to a running server", "cli.chat:ChatSettings", "cli.chat:run"),
     "bench": Command("measure any OpenAI-compatible server", "cli.bench:BenchSettings", "cli.bench:run"),
     "kernels": Command(
@@ -35,21 +36,31 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    name, flags = _parse(sys.argv[1:] if arguments is None else arguments)
-    command = COMMANDS[name]
-    os.environ.update(as_environment(flags))  # the children of `serve` inherit them
+    arguments = sys.argv[1:] if arguments is None else arguments
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its failures are reported in our own words
     try:
-        settings = load(_resolve(command.settings), os.environ)
+        name, settings = read_settings(arguments, os.environ)
         configure_logging(name, load(LogSettings, os.environ))
-        _resolve(command.run)(settings)
+        _resolve(COMMANDS[name].run)(settings)
     except* StartupError as errors:
         error: BaseException = errors
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        print(f"fourstroke {name}: {error}", file=sys.stderr)
+        print(f"fourstroke {arguments[0]}: {error}", file=sys.stderr)
         sys.exit(StartupError.EXIT_STATUS)
     except* KeyboardInterrupt:
         sys.exit(130)
+
+
+def read_settings(arguments: Sequence[str], environment: MutableMapping[str, str]) -> tuple[str, Any]:
+    """The command's name and settings. Flags go into `environment`, for `serve`'s children to inherit."""
+    name, flags = _parse(arguments)
+    environment.update(as_environment(flags))
+    return name, load(settings_class(name), environment)
+
+
+def settings_class(command: str) -> Any:
+    return _resolve(COMMANDS[command].settings)
 
 
 def _parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
@@ -67,7 +78,7 @@ def _parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
             allow_abbrev=False,
         )
         if name in arguments[:1]:
-            fields = dataclasses.fields(_resolve(command.settings))
+            fields = dataclasses.fields(settings_class(name))
             add_flags(subparser, fields)
             if any(field.name == "model" for field in fields):
                 subparser.add_argument(

@@ -23,6 +23,7 @@ from fourstroke.v1.identity_pb2 import Identity
 # A caller gives up on a silent server sooner than the reverse, because it may have another to turn to.
 SERVER_OPTIONS = [*link_options(silence_ms=4000), ("grpc.so_reuseport", 0)]
 
+LIVE = "live"  # the health check of this name says only that the process answers
 Refusal = tuple[grpc.StatusCode, str]
 AsyncContext = grpc.aio.ServicerContext[Any, Any]
 
@@ -33,6 +34,7 @@ class Door:
         self._settings = settings
         self._health = health.HealthServicer()
         self.identity = Identity(protocol=PROTOCOL)
+        self._health.set(LIVE, health_pb2.HealthCheckResponse.SERVING)
         self.report(serving=False)
 
     def open(self, server: grpc.Server | grpc.aio.Server, address: str) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -14,19 +15,24 @@ import httpx
 import psutil
 
 FOURSTROKE = [sys.executable, "-m", "fourstroke"]
+_PORTS = iter(random.SystemRandom().sample(range(10_000, 30_000), 20_000))
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Below the range that the system picks from, or an outgoing connection could take it meanwhile."""
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("No port is free.")
 
 
 def eventually(condition, seconds=120, what="the condition"):
     """The condition's first true value. The limit only keeps a broken test from hanging."""
-    deadline = time.monotonic() + seconds
+    started = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"Gave up waiting for {what}."
-        time.sleep(0.02)
+        waited = time.monotonic() - started
+        assert waited < seconds, f"Gave up waiting for {what}."
+        time.sleep(min(0.01 + waited / 20, 0.2))
     return value
 
 

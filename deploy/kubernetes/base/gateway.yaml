@@ -1,0 +1,58 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: fourstroke-gateway
+spec:
+  replicas: 2
+  selector:
+    matchLabels: { app.kubernetes.io/component: gateway }
+  template:
+    metadata:
+      labels: { app.kubernetes.io/component: gateway }
+      annotations: { prometheus.io/scrape: "true", prometheus.io/port: "8000" }
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false # they would set variables that begin with FOURSTROKE_
+      terminationGracePeriodSeconds: 140 # the pause below, plus FOURSTROKE_SHUTDOWN_TIMEOUT, plus some
+      securityContext: { runAsNonRoot: true }
+      containers:
+        - name: gateway
+          image: fourstroke-front
+          command: [fourstroke, gateway, --host, 0.0.0.0]
+          envFrom:
+            - configMapRef: { name: fourstroke-front }
+            - secretRef: { name: fourstroke }
+          ports: [{ name: http, containerPort: 8000 }]
+          resources:
+            requests: { cpu: "2", memory: 2Gi }
+          lifecycle:
+            preStop: # until the Service has stopped sending new requests here
+              exec: { command: [sleep, "10"] }
+          startupProbe:
+            httpGet: { path: /live, port: http }
+            periodSeconds: 2
+            failureThreshold: 150
+          livenessProbe:
+            httpGet: { path: /live, port: http }
+            timeoutSeconds: 10
+          readinessProbe: # patient, because a gateway holds new requests through a short recovery
+            httpGet: { path: /ready, port: http }
+            periodSeconds: 5
+            failureThreshold: 6
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: fourstroke
+spec:
+  selector: { app.kubernetes.io/component: gateway }
+  ports: [{ name: http, port: 8000 }]
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: fourstroke-gateway
+spec:
+  maxUnavailable: 1
+  selector:
+    matchLabels: { app.kubernetes.io/component: gateway }

@@ -1,0 +1,116 @@
+"""The deployment files, as their own tools read them and as fourstroke would."""
+
+import dataclasses
+import re
+import tomllib
+
+import pytest
+import yaml
+
+from fourstroke.cli.main import COMMANDS, read_settings, settings_class
+from fourstroke.common.settings import variable_name
+from tests.deploy.tools import ROOT, conda_program, promtool, run
+
+SERVICES = ("gateway", "scheduler", "worker", "detok")
+VARIABLES = {variable_name(field.name) for field in dataclasses.fields(settings_class("serve"))}
+
+
+def settings_of(command, environment):
+    assert {name for name in environment if name.startswith("FOURSTROKE_")} <= VARIABLES | {
+        "FOURSTROKE_CACHE_DIR"
+    }
+    arguments = command[command.index("fourstroke") + 1 :]
+    assert arguments[0] in COMMANDS
+    return read_settings(arguments, dict(environment))[1]
+
+
+@pytest.mark.parametrize("overrides", [(), ("compose.gpu.yaml",)])
+def test_compose_is_closed_pinned_and_restarts(compose, overrides):
+    services = compose(*overrides)
+    assert set(services) == {*SERVICES, "redis", "prometheus", "grafana"}
+    published = {
+        name: [port["host_ip"] for port in each["ports"]]
+        for name, each in services.items()
+        if "ports" in each
+    }
+    assert published == {name: ["127.0.0.1"] for name in ("gateway", "prometheus", "grafana")}
+    stages = re.findall(r"^FROM .* AS (\S+)$", (ROOT / "Dockerfile").read_text(), re.MULTILINE)
+    for name, service in services.items():
+        assert service["restart"] == "unless-stopped" and service["healthcheck"]["test"]
+        assert "container_name" not in service, "It could not be scaled."
+        if name in SERVICES:
+            assert service["build"]["target"] in stages
+            settings_of(service["command"], service["environment"])
+        else:
+            assert re.search(r":v?\d+\.\d+\.\d+", service["image"])
+    gateway = services["gateway"]
+    grace = int(gateway["stop_grace_period"].removesuffix("s"))
+    assert grace > settings_of(gateway["command"], gateway["environment"]).shutdown_timeout
+
+
+def test_one_variable_changes_the_model_of_every_service(compose):
+    for overrides, variables, model in [
+        ((), {}, None),
+        ((), {"FOURSTROKE_MODEL": "some/model"}, "some/model"),
+        (("compose.gpu.yaml",), {}, "zai-org/GLM-5.2-FP8"),
+    ]:
+        services = compose(*overrides, **variables)
+        for name in ("gateway", "worker", "detok"):
+            assert settings_of(services[name]["command"], services[name]["environment"]).model == model
+
+
+def test_the_front_image_s_dependencies_are_the_package_s_own():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    assert set(project["dependency-groups"]["front"]) < set(project["project"]["dependencies"])
+
+
+@pytest.mark.parametrize("overlay", ["base", "multi-node"])
+def test_the_manifests_build_and_their_commands_parse(overlay):
+    kubectl = conda_program("kubectl", "kubernetes-client")
+    objects = list(yaml.safe_load_all(run(kubectl, "kustomize", ROOT / "deploy/kubernetes" / overlay)))
+    maps = {each["metadata"]["name"]: each["data"] for each in objects if each["kind"] == "ConfigMap"}
+    services = {each["metadata"]["name"]: each["spec"] for each in objects if each["kind"] == "Service"}
+    pods = [each["spec"]["template"] for each in objects if each["kind"] == "Deployment"]
+    for group in (
+        each["spec"]["leaderWorkerTemplate"] for each in objects if each["kind"] == "LeaderWorkerSet"
+    ):
+        group["leaderTemplate"]["metadata"]["labels"]["leaderworkerset.sigs.k8s.io/worker-index"] = "0"
+        pods.append(group["leaderTemplate"])
+
+    settings = {}
+    for service in services.values():
+        [pod] = [pod for pod in pods if service["selector"].items() <= pod["metadata"]["labels"].items()]
+        [container] = pod["spec"]["containers"]
+        assert container["readinessProbe"] and pod["spec"]["securityContext"]["runAsNonRoot"]
+        if (name := container["name"]) in SERVICES:
+            settings[name] = own = settings_of(
+                container["command"], maps[container["envFrom"][0]["configMapRef"]["name"]]
+            )
+            port = service["ports"][0]["port"]
+            if name == "gateway":
+                assert (
+                    own.port == port
+                    and pod["spec"]["terminationGracePeriodSeconds"] > own.shutdown_timeout + 10
+                )
+            else:
+                assert getattr(own, f"{name}_listen") == f"0.0.0.0:{port}"
+    gateway, scheduler = settings["gateway"], settings["scheduler"]
+    for address in (*gateway.scheduler_address, *gateway.detok_address, *scheduler.worker_address):
+        host, port = address.split(":")
+        assert (services[host]["clusterIP"], services[host]["ports"][0]["port"]) == ("None", int(port))
+    assert settings["worker"].model == gateway.model == settings["detok"].model
+
+
+def test_every_alert_fires_when_it_should():
+    folder = ROOT / "deploy/prometheus"
+    run(promtool(), "check", "config", folder / "prometheus.yml")
+    run(promtool(), "test", "rules", folder / "alerts.test.yml")
+    [group] = yaml.safe_load((folder / "alerts.yml").read_text())["groups"]
+    cases = [
+        case
+        for test in yaml.safe_load((folder / "alerts.test.yml").read_text())["tests"]
+        for case in test["alert_rule_test"]
+    ]
+    assert {rule["alert"] for rule in group["rules"]} == {
+        case["alertname"] for case in cases if "exp_alerts" in case
+    }
