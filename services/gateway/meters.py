@@ -51,6 +51,9 @@ class Meters:
         )
         self.former_cache_usage = gauge("gpu_cache_usage_perc", "The former name of kv_cache_usage_perc.")
         self.preemptions = counter("num_preemptions", "Times that a request had to give up its blocks.")
+        self.drafts = counter("spec_decode_num_drafts", "Times that a request's drafts were verified.")
+        self.draft_tokens = counter("spec_decode_num_draft_tokens", "Drafts that were verified.")
+        self.accepted_tokens = counter("spec_decode_num_accepted_tokens", "Drafts that were accepted.")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones too.")
         self.generation_tokens = counter("generation_tokens", "Generated tokens.")
         self.cache_queries = counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
@@ -96,7 +99,10 @@ class Meters:
         )
 
     def show(self, load: Load) -> None:
-        self.preemptions.inc(load.preemptions)
+        self.preemptions.inc(load.events.preemptions)
+        self.drafts.inc(load.events.speculation.drafts)
+        self.draft_tokens.inc(load.events.speculation.draft_tokens)
+        self.accepted_tokens.inc(load.events.speculation.accepted_tokens)
         for gauge in (self.cache_usage, self.former_cache_usage):
             gauge.set(load.held_blocks / max(load.blocks, 1))
         self._cache_shape.clear()

@@ -11,7 +11,8 @@ from fourstroke.common.tokens import pack_ids
 from fourstroke.scheduler.journal import BlockNote, Journal
 from fourstroke.scheduler.pool import BlockPool
 from fourstroke.scheduler.sequence import Seat, Sequence
-from fourstroke.v1.request_pb2 import FINISH_LENGTH
+from fourstroke.v1.request_pb2 import FINISH_LENGTH, Speculation
+from fourstroke.v1.scheduler_pb2 import Events
 from fourstroke.v1.worker_pb2 import Batch, BatchResult, DescribeResponse
 
 BY_RANK = attrgetter("rank")
@@ -50,7 +51,7 @@ class Lane:
         self.next_flight = Flight()
         self.last_step = 0  # that came back
         self.vacancies = 0  # how often room was made: admission tries again when this changes
-        self.unreported_preemptions = 0
+        self.events = Events()  # not reported yet
         # With no more slots than rows, every sequence that decodes gets a row in every step.
         self.free_slots = list(range(min(limits.max_num_seqs, self.budget) - 1, -1, -1))
         self._journal = journal
@@ -174,6 +175,8 @@ class Lane:
         flight = self.flights.popleft()
         self.last_step = step
         self._extend_logs(flight.spans, result)
+        if result.speculation.drafts:
+            add_speculation(self.events.speculation, result.speculation)
         sampled = Counter(result.slots) if self.drafts else Counter()
         for sequence, seat, rows, drafts in flight.spans.values():
             seat.rows_in_flight -= rows
@@ -225,7 +228,7 @@ class Lane:
         victim = self.running[-1]
         if victim.seat and victim.seat.announced:
             victim.preemptions += 1
-            self.unreported_preemptions += 1
+            self.events.preemptions += 1
         self.dismiss(victim)
         return True
 
@@ -244,3 +247,9 @@ class Lane:
                 self._requeue(follower)
             else:
                 seat.followers.append((position, follower))
+
+
+def add_speculation(total: Speculation, more: Speculation) -> None:
+    total.drafts += more.drafts
+    total.draft_tokens += more.draft_tokens
+    total.accepted_tokens += more.accepted_tokens

@@ -4,7 +4,8 @@ from collections import Counter
 
 from fourstroke.scheduler.core import Core
 from fourstroke.scheduler.intake import GatewayLink, Intake
-from fourstroke.v1.scheduler_pb2 import Load
+from fourstroke.scheduler.lane import add_speculation
+from fourstroke.v1.scheduler_pb2 import Events, Load
 
 
 def report_loads(core: Core, intake: Intake, gateways: set[GatewayLink]) -> None:
@@ -18,11 +19,14 @@ def report_loads(core: Core, intake: Intake, gateways: set[GatewayLink]) -> None
             blocks=sum(lane.pool.size for lane in lanes),
             held_blocks=sum(lane.pool.size - lane.pool.available for lane in lanes),
             block_size=max((lane.block_size for lane in lanes), default=0),
-            preemptions=sum(lane.unreported_preemptions for lane in lanes),
         )
-        for lane in lanes:
-            lane.unreported_preemptions = 0
-        if load != link.load or load.preemptions:
-            link.load = load
-            load.preemptions += link.outbox.next.load.preemptions  # of a report that has not left yet
-            link.outbox.next.load.CopyFrom(load)
+        eventful = [lane for lane in lanes if lane.events.ByteSize()]
+        if load == link.load and not eventful:
+            continue
+        link.load, report = load, link.outbox.next.load
+        unsent = Events.FromString(report.events.SerializeToString())  # of a report that has not left yet
+        report.CopyFrom(load)
+        for events in (unsent, *(lane.events for lane in eventful)):
+            report.events.preemptions += events.preemptions
+            add_speculation(report.events.speculation, events.speculation)
+            events.Clear()

@@ -162,34 +162,59 @@ class Load(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RUNNING_FIELD_NUMBER: _builtins.int
-    PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    EVENTS_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     HELD_BLOCKS_FIELD_NUMBER: _builtins.int
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     """Of this gateway's requests."""
-    preemptions: _builtins.int
-    """Since the last report. Each is reported to one gateway."""
     blocks: _builtins.int
     """Of all workers."""
     held_blocks: _builtins.int
     block_size: _builtins.int
+    @_builtins.property
+    def events(self) -> Global___Events: ...
     def __init__(
         self,
         *,
         running: _builtins.int = ...,
-        preemptions: _builtins.int = ...,
+        events: Global___Events | None = ...,
         blocks: _builtins.int = ...,
         held_blocks: _builtins.int = ...,
         block_size: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["events", b"events"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "blocks", b"blocks", "held_blocks", b"held_blocks", "preemptions", b"preemptions", "running", b"running"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "blocks", b"blocks", "events", b"events", "held_blocks", b"held_blocks", "running", b"running"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Load: _TypeAlias = Load  # noqa: Y015
+
+@_typing.final
+class Events(_message.Message):
+    """Since the last report. Each event is reported to one gateway."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    SPECULATION_FIELD_NUMBER: _builtins.int
+    preemptions: _builtins.int
+    @_builtins.property
+    def speculation(self) -> _request_pb2.Speculation: ...
+    def __init__(
+        self,
+        *,
+        preemptions: _builtins.int = ...,
+        speculation: _request_pb2.Speculation | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["speculation", b"speculation"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["preemptions", b"preemptions", "speculation", b"speculation"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Events: _TypeAlias = Events  # noqa: Y015
 
 @_typing.final
 class Verdict(_message.Message):

@@ -281,6 +281,7 @@ class BatchResult(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     SCORES_FIELD_NUMBER: _builtins.int
     FAILURES_FIELD_NUMBER: _builtins.int
+    SPECULATION_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Slot slots[i] sampled tokens[i]. A slot that advanced by several tokens is listed for each."""
@@ -291,6 +292,10 @@ class BatchResult(_message.Message):
     def scores(self) -> _containers.RepeatedCompositeFieldContainer[Global___SlotScores]: ...
     @_builtins.property
     def failures(self) -> _containers.RepeatedCompositeFieldContainer[Global___SlotFailure]: ...
+    @_builtins.property
+    def speculation(self) -> _request_pb2.Speculation:
+        """Of this step."""
+
     def __init__(
         self,
         *,
@@ -298,10 +303,11 @@ class BatchResult(_message.Message):
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         scores: _abc.Iterable[Global___SlotScores] | None = ...,
         failures: _abc.Iterable[Global___SlotFailure] | None = ...,
+        speculation: _request_pb2.Speculation | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["speculation", b"speculation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failures", b"failures", "scores", b"scores", "slots", b"slots", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failures", b"failures", "scores", b"scores", "slots", b"slots", "speculation", b"speculation", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
