@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,10 +33,10 @@ TEST_GROUPS = [
         for other in (False, True)
     ),
     ["tests/worker/kernels/test_sampling.py", "-k", "triton"],
-    *([f"tests/worker/triton/test_{name}.py"] for name in ("fp8", "limits", "topk", "device", "runner")),
+    *([f"tests/worker/triton/test_{name}.py"] for name in ("fp8", "limits", "topk", "device")),
     *(["tests/worker/triton/test_routes.py", "-k", chosen] for chosen in ("size_of_glm", "not size_of_glm")),
 ]
-NO_TESTS = 5  # pytest's status if a file skips itself, as the runner's does without the server's packages
+RUNNER_TESTS = ["tests/worker/triton/test_runner.py"]  # these need all that a server does
 
 Clock = Callable[[Run], float]
 
@@ -52,7 +53,7 @@ def run_tests(group: list[str]) -> bool:
     except subprocess.TimeoutExpired:
         print(f"{' '.join(group)}: not finished in {TEST_SECONDS} s; a second run reuses what was compiled")
         return False
-    passed, output = done.returncode in (0, NO_TESTS), (done.stdout + done.stderr).strip()
+    passed, output = done.returncode == 0, (done.stdout + done.stderr).strip()
     print(f"{' '.join(group)}: {done.stdout.strip().splitlines()[-1] if passed else output}", flush=True)
     return passed
 
@@ -102,8 +103,10 @@ def main() -> int:
     if not (cases := [case for case in all_cases(GLM, Sizes()) if arguments.only in case.name]):
         sys.exit(f"No case has {arguments.only!r} in its name.")
     print(f"{backend.gpu.name}, {backend}, torch {torch.__version__}")
-    with ThreadPoolExecutor(len(TEST_GROUPS)) as pool:
-        passed = all(list(pool.map(run_tests, [] if arguments.no_tests else TEST_GROUPS)))
+    installed = any(metadata.distributions(name="fourstroke"))
+    groups = [*TEST_GROUPS, RUNNER_TESTS] if installed else TEST_GROUPS
+    with ThreadPoolExecutor(len(groups)) as pool:
+        passed = all(list(pool.map(run_tests, [] if arguments.no_tests else groups)))
 
     with torch.device("cuda"), torch.inference_mode():
         peaks = measure_peaks(gpu_seconds, 8192)

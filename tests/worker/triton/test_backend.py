@@ -7,11 +7,14 @@ from dataclasses import replace
 
 import pytest
 
+from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.errors import StartupError
 from fourstroke.worker.backend import Workload, choose_backend
+from fourstroke.worker.blueprint import draw_blueprint
 from fourstroke.worker.gpu import probe
 from fourstroke.worker.kernels.formats import Formats
 from fourstroke.worker.kernels.triton.families import KIB
+from fourstroke.worker.settings import WorkerSettings
 from tests.worker.triton.glm import FP8, write_config
 
 USUAL = Workload(Formats("bfloat16", False, 16), heads=64)
@@ -120,11 +123,6 @@ def test_a_forced_backend_gives_its_reasons(plug_in, wanted, workload, reason):
 
 
 def test_weights_that_exceed_the_gpu_are_refused_from_the_config(plug_in, tmp_path):
-    pytest.importorskip("grpc", reason="needs the whole package")
-    from fourstroke.common.checkpoint import Checkpoint
-    from fourstroke.worker.blueprint import draw_blueprint
-    from fourstroke.worker.settings import WorkerSettings
-
     plug_in("H100")
     with pytest.raises(StartupError, match=r"weights need 69\d\.\d GiB, .* 72\.0 of the H100's 80\.0 GiB"):
         draw_blueprint(Checkpoint("glm", write_config(tmp_path, **FP8)), WorkerSettings())

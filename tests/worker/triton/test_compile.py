@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 import pytest
 
-pytest.importorskip("grpc", reason="needs the whole package")
-
 from fourstroke.cli.kernels import KernelsSettings, run
 from fourstroke.common.errors import StartupError
 from fourstroke.worker.kernels.triton.families import FAMILIES, KIB

@@ -5,8 +5,6 @@ from queue import SimpleQueue
 
 import pytest
 
-pytest.importorskip("grpc", reason="needs the whole package")
-
 from fourstroke.common.tokens import pack_ids
 from fourstroke.v1.request_pb2 import Request, Sampling
 from fourstroke.v1.worker_pb2 import Arrival, Batch

@@ -6,8 +6,6 @@ import random
 import pytest
 import torch
 
-pytest.importorskip("grpc", reason="needs the whole package")
-
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.errors import StartupError
 from fourstroke.v1.request_pb2 import Request, Sampling

@@ -130,7 +130,7 @@ class CudaDevice(Device):
         return torch.from_numpy(host).pin_memory().to(self.place, non_blocking=True)
 
     def download(self, tensor: Tensor) -> Tensor:
-        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
         return pinned.copy_(tensor, non_blocking=True)
 
     def _run(
