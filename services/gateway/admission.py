@@ -162,6 +162,8 @@ class Admission:
         if left_to_model and not self.settings.enable_auto_tool_choice:
             raise ApiError("tool_choice auto needs a server with --enable-auto-tool-choice.", "tool_choice")
         template = self.model.template
+        # A model that never learnt tools, if forced to call, repeats its call rather than end the turn.
+        would_loop = inference.tool_choice == "required" and not (template and template.shows_tools)
         try:
             return build_grammar(
                 response_format=inference.response_format,
@@ -169,7 +171,7 @@ class Admission:
                 tools=[Tool(t["name"], t.get("parameters"), t.get("strict", False)) for t in tools],
                 tool_choice=inference.tool_choice,
                 named_tool=inference.named_tool,
-                parallel_tool_calls=inference.parallel_tool_calls,
+                parallel_tool_calls=inference.parallel_tool_calls and not would_loop,
                 call_format=template.call_format if template else CALL_FORMAT_JSON,
                 thinking=thinking,
             )

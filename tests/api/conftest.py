@@ -18,6 +18,7 @@ COMMON = ("--attention-backend", "reference", "--dtype", "float32", "--served-mo
 
 @contextlib.contextmanager
 def serving(folder, *flags, key=None, env=None):
+    env = {"OMP_NUM_THREADS": "1"} | (env or {})  # these models are too small to gain from threads
     with running_server(folder, *COMMON, *flags, env=env) as server, Client(server, folder, key) as client:
         yield client
 
@@ -43,6 +44,12 @@ def either(request):
     return request.getfixturevalue(request.param)
 
 
+@pytest.fixture(params=["toy", pytest.param("glm", marks=pytest.mark.slow)])
+def mostly_toy(request):
+    """For tests that write many tokens, each of which is costly in GLM's vocabulary."""
+    return request.getfixturevalue(request.param)
+
+
 @pytest.fixture(scope="package")
 def agent(tmp_path_factory):
     """Always reasons, remarks and calls a tool: see models.TURN."""
@@ -55,7 +62,8 @@ def guarded(tmp_path_factory):
     """Runs one request at a time, behind keys and low limits."""
     flags = (
         *("--api-key", "first-key", "second-key", "--allowed-origins", '["https://app.example"]'),
-        *("--max-num-seqs", "1", "--max-queued-requests", "4", "--keep-alive-interval", "0.02"),
+        *("--max-num-seqs", "1", "--max-queued-requests", "4", "--keep-alive-interval", "0.01"),
+        *("--max-num-batched-tokens", "32"),  # so that a prefill outlasts many keep-alive intervals
         *("--max-body-bytes", "100000", "--no-store-responses", "--log-level", "debug"),
         *("--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "glm45"),
     )

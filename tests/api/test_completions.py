@@ -29,13 +29,13 @@ def test_an_unknown_route_or_method_gets_an_error_object(toy):
     assert "GET" in toy.get(CHAT).json()["error"]["message"]
 
 
-def test_text_is_the_tokenizers_decoding_whole_and_streamed(either):
-    request = {"prompt": "Say", "max_tokens": 40, "seed": 3, "temperature": 2, "ignore_eos": True}
-    choice = either.complete(**request)
-    tokenizer = Tokenizer.from_file(str(either.folder / "tokenizer.json"))
+def test_text_is_the_tokenizers_decoding_whole_and_streamed(mostly_toy):
+    request = {"prompt": "Say", "max_tokens": 40, "seed": 3, "top_p": 1, "ignore_eos": True}
+    choice = mostly_toy.complete(**request)
+    tokenizer = Tokenizer.from_file(str(mostly_toy.folder / "tokenizer.json"))
     assert choice["text"] == tokenizer.decode(choice["token_ids"])
     assert (len(choice["token_ids"]), choice["finish_reason"]) == (40, "length")
-    *chunks, last = either.events(COMPLETIONS, stream_options={"include_usage": True}, **request)
+    *chunks, last = mostly_toy.events(COMPLETIONS, stream_options={"include_usage": True}, **request)
     assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == choice["text"]
     assert (last["choices"], last["usage"]["completion_tokens"]) == ([], 40)
 

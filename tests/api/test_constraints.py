@@ -22,19 +22,19 @@ SCHEMA = {
 }
 FORMAT = {"type": "json_schema", "json_schema": {"name": "forecast", "schema": SCHEMA}}
 TOOLS = [function({"name": "forecast", "parameters": SCHEMA}), function({"name": "wait"})]
-BUDGET = {"max_tokens": 600, "seed": 0}
+BUDGET = {"max_tokens": 600, "seed": 0, "top_p": 1}  # top_p would sort GLM's vocabulary at each step
 
 
 def soon_done_thinking(client):
     """Makes </think> likely enough to come within a few tokens."""
     [close] = client.tokenize("</think>")
-    return {"logit_bias": {close: 9 if close > 1000 else 2}, "temperature": 1, "top_p": 1}
+    return {"logit_bias": {close: 9 if close > 1000 else 2}, "temperature": 1}
 
 
 @pytest.mark.parametrize("thinks", [False, True])
-def test_a_schema_binds_after_the_reasoning_and_lets_the_turn_end(either, thinks):
-    switch = soon_done_thinking(either) if thinks else NO_THINKING
-    message = either.chat(stream=thinks, response_format=FORMAT, **BUDGET, **switch)
+def test_a_schema_binds_after_the_reasoning_and_lets_the_turn_end(mostly_toy, thinks):
+    switch = soon_done_thinking(mostly_toy) if thinks else NO_THINKING
+    message = mostly_toy.chat(stream=thinks, response_format=FORMAT, **BUDGET, **switch)
     jsonschema.validate(json.loads(message["content"]), SCHEMA)
     assert (bool(message["reasoning"]), message["finish_reason"]) == (thinks, "stop")
 
@@ -62,9 +62,9 @@ def test_structured_outputs(either, outputs, pattern):
 
 @pytest.mark.parametrize("thinks", [False, True])
 @pytest.mark.parametrize("choice", ["required", function({"name": "forecast"})], ids=["required", "named"])
-def test_a_forced_call_is_valid_and_lets_the_turn_end(either, choice, thinks):
-    switch = soon_done_thinking(either) if thinks else NO_THINKING
-    message = either.chat(tools=TOOLS, tool_choice=choice, parallel_tool_calls=False, **BUDGET, **switch)
+def test_a_forced_call_is_valid_and_lets_the_turn_end(mostly_toy, choice, thinks):
+    switch = soon_done_thinking(mostly_toy) if thinks else NO_THINKING
+    message = mostly_toy.chat(tools=TOOLS, tool_choice=choice, parallel_tool_calls=False, **BUDGET, **switch)
     [call] = message["tool_calls"]
     assert (message["content"], message["finish_reason"]) == (None, "tool_calls")
     if call != {"name": "wait", "arguments": {}} or choice != "required":

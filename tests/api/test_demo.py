@@ -33,7 +33,7 @@ def test_a_schema_gets_a_sensible_answer(demo):
     assert (json.loads(message["content"]), message["reasoning"]) == ({"city": "Paris"}, None)
 
 
-def test_a_required_call_is_made_and_its_result_is_read(demo):
+def test_a_required_call_is_made_once_and_its_result_reaches_the_model(demo):
     question = user("What is the weather in Paris?")
     message = demo.chat(messages=[question], tools=[WEATHER], tool_choice="required", stream=True, **SHORT)
     [call] = message["tool_calls"]

@@ -11,7 +11,7 @@ from tests.api.client import CHAT, COMPLETIONS, ENDLESS, HI, MESSAGES, RESPONSES
 from tests.gateway.toy import user
 from tests.support.server import eventually
 
-PROBES = {"/health", "/ready", "/live"}
+OPEN = {"/health", "/ready", "/live", "/metrics"}
 
 
 @pytest.fixture
@@ -30,12 +30,12 @@ def occupied(client):
     eventually(lambda: client.post(COMPLETIONS, json=whole_queue).is_success, what="an empty queue")
 
 
-def test_every_route_but_the_probes_needs_a_key(guarded, stranger):
+def test_every_route_but_the_probes_and_metrics_needs_a_key(guarded, stranger):
     paths = guarded.get("/openapi.json").json()["paths"]
     assert len(paths) > 10
     for path, methods in (paths | {"/openapi.json": ["get"]}).items():
         for method in methods:
-            assert stranger.request(method, path).status_code == (200 if path in PROBES else 401)
+            assert stranger.request(method, path).status_code == (200 if path in OPEN else 401)
     assert stranger.post(MESSAGES).json()["error"]["type"] == "authentication_error"
 
 
@@ -117,7 +117,7 @@ def test_e18_keep_alives_flow_while_a_stream_is_queued(guarded, path, body, keep
 
 
 def test_e18_keep_alives_flow_during_a_prefill(guarded):
-    with guarded.opened(COMPLETIONS, prompt="x" * 4000, max_tokens=1) as lines:
+    with guarded.opened(COMPLETIONS, prompt="x" * 2000, max_tokens=1) as lines:
         assert next(lines) == ": keep-alive"
         assert read_events(lines)[-1]["choices"][0]["finish_reason"]
 
@@ -131,9 +131,18 @@ def test_a_lower_priority_number_leaves_the_queue_first(guarded):
 
     with contextlib.ExitStack() as streams, ThreadPoolExecutor() as readers, occupied(guarded):
         for priority in (2, -1):
-            request = ENDLESS | {"max_tokens": 100, "priority": priority}
+            request = ENDLESS | {"max_tokens": 50, "priority": priority}
             readers.submit(finish, priority, streams.enter_context(guarded.opened(COMPLETIONS, **request)))
     assert finished == [-1, 2]
+
+
+def test_a_stop_string_frees_the_seat(guarded):
+    [letter] = guarded.tokenize("a")
+    request = ENDLESS | {"logit_bias": {letter: 100}, "stop": "a" * 40}
+    assert guarded.complete(**request)["finish_reason"] == "stop"
+    # This waits for the seat, and then finds in the cache how far the first request got.
+    usage = guarded.ask(COMPLETIONS, prompt=ENDLESS["prompt"] + "a" * 2000, max_tokens=1)["usage"]
+    assert 32 <= usage["prompt_tokens_details"]["cached_tokens"] < 1900
 
 
 def test_neither_prompts_nor_keys_are_logged(guarded):

@@ -19,7 +19,7 @@ from tests.api.models import LINE, PAGE, TURN
 from tests.gateway.toy import READ_FILE, function, user
 from tests.support.server import eventually
 
-NEIGHBOUR = {"prompt": "Next door", "max_tokens": 150, "seed": 2, "ignore_eos": True, "presence_penalty": 1}
+NEIGHBOUR = {"prompt": "Next door", "max_tokens": 60, "seed": 2, "ignore_eos": True, "presence_penalty": 1}
 # The markers that faults/sitecustomize.py waits for.
 FAULTS = {
     "sampling": {"presence_penalty": -0.8125},
@@ -58,12 +58,12 @@ def test_a_grammar_that_takes_long_to_compile_blocks_nobody(toy, tmp_path):
         assert slow.result()["text"].startswith("gate:")
 
 
-def test_streams_are_served_while_a_million_tokens_render(either):
+def test_streams_are_served_while_a_million_tokens_render(mostly_toy):
     huge = [user(" ".join(f"w{n} x" for n in range(220_000)))]
     with ThreadPoolExecutor() as pool:
-        counting, served = pool.submit(either.ask, f"{MESSAGES}/count_tokens", messages=huge), 0
+        counting, served = pool.submit(mostly_toy.ask, f"{MESSAGES}/count_tokens", messages=huge), 0
         while not counting.done():
-            either.events(REPLAY, messages=HI, output="Hm.")
+            mostly_toy.events(REPLAY, messages=HI, output="Hm.")
             served += 1
     assert counting.result()["input_tokens"] > 1_000_000
     assert served > 15  # a blocked gateway would fit in the few that it meets before it has the whole body

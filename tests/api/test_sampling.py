@@ -54,7 +54,8 @@ def test_a_filter_keeps_exactly_the_likeliest_tokens(toy, oracle, field):
 
 def test_a_seed_repeats_all_choices_and_no_seed_does_not(toy):
     def sample(**fields):
-        reply = toy.ask(COMPLETIONS, return_token_ids=True, **GREEDY | {"temperature": 1, "n": 3, **fields})
+        request = GREEDY | {"temperature": 1, "n": 3, "max_tokens": 6}
+        reply = toy.ask(COMPLETIONS, return_token_ids=True, **request, **fields)
         return [tuple(choice["token_ids"]) for choice in reply["choices"]]
 
     seeded = sample(seed=-(2**63))
@@ -79,6 +80,14 @@ def test_choices_stream_side_by_side_and_count_their_prompt_once(toy):
         [choice] = chunk["choices"]
         streamed[choice["index"]] += choice.get("token_ids", [])
     assert streamed == [choice["token_ids"] for choice in whole["choices"]]
+
+
+def test_later_choices_share_the_first_ones_prompt_blocks(agent):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    *chunks, _ = agent.events(COMPLETIONS, prompt=random_tokens(7, 70), n=3, stream_options=options)
+    cached = {c["choices"][0]["index"]: c["usage"]["prompt_tokens_details"]["cached_tokens"] for c in chunks}
+    assert cached[0] == 0
+    assert min(cached[1], cached[2]) >= 64
 
 
 def test_min_tokens_holds_off_end_tokens_and_stop_tokens(toy):

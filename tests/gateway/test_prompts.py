@@ -280,6 +280,14 @@ def test_a_template_without_tools_gets_them_as_messages(toy_folder):
     assert len(specials_in(front, front.ids(inference))) == 9
 
 
+def test_a_template_without_tools_is_forced_to_one_call_only(toy_folder):
+    request = {"messages": [user("Hi")], "tools": [function(READ_FILE)], "tool_choice": "required"}
+    for template, same in ((PLAIN_TEMPLATE, True), (None, False)):
+        front = Front(toy_folder, chat_template=template)
+        one, several = (front.jobs(**request, parallel_tool_calls=flag)[0].request for flag in (False, True))
+        assert (one.sampling.grammar == several.sampling.grammar) == same
+
+
 def test_a_tool_result_reveals_a_deferred_tool(glm):
     messages = [user("Go."), assistant("", tool_calls=[call("search", {})])]
     assert '"later"' not in glm.text(glm.chat(messages, tools=TOOLS))

@@ -47,8 +47,8 @@ class ChatTemplate:
         self._defaults = settings.default_chat_template_kwargs or {}
         self._efforts = [effort for effort in _EFFORTS if effort in self._sandbox.literals]
         self._reasons = "think>" in source or settings.reasoning_parser is not None
-        self._shows_tools = "<tool_call>" in source and "tools" in source
-        self._reveals_tools = self._shows_tools and "tool_reference" in source
+        self.shows_tools = "<tool_call>" in source and "tools" in source
+        self._reveals_tools = self.shows_tools and "tool_reference" in source
         parser = settings.tool_call_parser
         uses_tags = parser.startswith("glm") if parser else "<arg_key>" in source
         self.call_format = CALL_FORMAT_TAGS if uses_tags else CALL_FORMAT_JSON
@@ -64,7 +64,7 @@ class ChatTemplate:
         messages, tools = list(conversation.messages), conversation.tools
         if not self._reveals_tools:
             messages = [_without_references(message) for message in messages]
-        if not self._shows_tools:
+        if not self.shows_tools:
             messages, tools = spell_out_tools(messages, tools, self.call_format), ()
         prefill = messages[-1].content if conversation.continue_final_message else None
         # The trailing space shows whether the template trims the message.

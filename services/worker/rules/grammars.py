@@ -1,7 +1,6 @@
 """Compiles llguidance grammars, and finds the tokens that each allows next."""
 
 import os
-import threading
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -44,37 +43,30 @@ class _Tokens:
 
 class Grammars:
     def __init__(self, checkpoint: Checkpoint, vocab_size: int) -> None:
-        self._checkpoint = checkpoint
         self._vocab_size = vocab_size
-        self._loading = threading.Lock()
-        self._loaded: tuple[_Tokens, LLExecutor] | None = None
+        # Indexing a large vocabulary holds the GIL for a second, so it cannot wait for the first grammar.
+        self._tokens = _Tokens(checkpoint, vocab_size)
+        self._executor = LLExecutor(min(_MASK_THREADS, os.cpu_count() or 1))
         self.compile = lru_cache(CACHED_GRAMMARS)(self._compile)
 
     def start(self, grammar: str, end_tokens: Sequence[int]) -> "Matcher":
-        fillers = self._load()[0].special_token_ids[:-1]
+        fillers = self._tokens.special_token_ids[:-1]
         return Matcher(self.compile(grammar).deep_copy(), self._vocab_size, end_tokens, fillers)
 
     def fill_masks(self, matchers: Sequence["Matcher"]) -> Mask:
         """One row for each matcher, to be completed by its `settle`."""
         masks = allocate_token_bitmask(len(matchers), self._vocab_size + 1)
         rows = [(matcher.state, row) for row, matcher in enumerate(matchers)]
-        fill_next_token_bitmask_par(self._load()[1], rows, masks)
+        fill_next_token_bitmask_par(self._executor, rows, masks)
         return masks.view(np.uint8)
 
     def _compile(self, grammar: str) -> LLMatcher:
         """Safe on any thread. llguidance works without the GIL, so steps go on meanwhile."""
         limits = LLParserLimits(verbose_errors=False)
-        state = LLMatcher(self._load()[0].tokenizer, grammar, log_level=0, limits=limits)
+        state = LLMatcher(self._tokens.tokenizer, grammar, log_level=0, limits=limits)
         state.compute_bitmask()  # some limits show only here
         _raise_failure(state, "The grammar cannot be used")
         return state
-
-    def _load(self) -> tuple[_Tokens, LLExecutor]:
-        with self._loading:
-            if self._loaded is None:
-                threads = min(_MASK_THREADS, os.cpu_count() or 1)
-                self._loaded = _Tokens(self._checkpoint, self._vocab_size), LLExecutor(threads)
-            return self._loaded
 
 
 class Matcher:

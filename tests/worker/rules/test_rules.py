@@ -192,10 +192,10 @@ def test_a_prepared_grammar_is_not_compiled_again_and_its_users_are_independent(
     assert [allowed(rules, width, slot) for slot in (0, 1)] == [{tokenizer.token_to_id(c)} for c in "zx"]
 
 
-def test_the_tokenizer_is_not_read_until_a_grammar_needs_it(rules, width, tmp_path):
+def test_the_tokenizer_is_read_at_start_up_and_not_beside_running_steps(rules, tokenizer, width, tmp_path):
     (tmp_path / "tokenizer.json").unlink()
-    rules.add(0, request(min_tokens=1, **PENALTIES), [])
-    assert allowed(rules, width) == set(range(width)) - {END, OTHER_END}
+    rules.add(0, request(grammar=lark('"x"'), min_tokens=1, **PENALTIES), [])
+    assert allowed(rules, width) == {tokenizer.token_to_id("x")}
 
 
 class Launches(TorchDispatchMode):

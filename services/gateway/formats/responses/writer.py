@@ -43,7 +43,9 @@ class _Item:
 
     def content(self, text: str) -> Json:
         content: Json = {"type": self.stem, "text": text}
-        return content | {"annotations": []} if self.type == "message" else content
+        if self.type == "message":
+            content["annotations"] = []
+        return content
 
     def describe(self, status: str) -> Json:
         item: Json = {"id": self.id, "type": self.type, "status": status}
