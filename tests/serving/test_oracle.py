@@ -87,12 +87,12 @@ def served(request, tmp_path_factory):
 @pytest.mark.parametrize("length", [1, K - 1, K, K + 1, 4 * K, 11 * K])
 def test_prompt_and_output_below_at_and_past_top_k(served, length):
     """K is crossed in decode, inside a chunk or at a chunk's edge, by length and step size."""
-    answer = complete(served.server, random_tokens(0, length), 6, echo=True)
+    answer = complete(served.server, random_tokens(1, length), 6, echo=True)
     served.check(answer)
 
 
 def test_dense_attention_or_the_other_rotary_layout_would_fail(served):
-    answer = complete(served.server, random_tokens(20, 4 * K), 0, echo=True)
+    answer = complete(served.server, random_tokens(21, 4 * K), 0, echo=True)
     served.check(answer)
     for mistake in ({"index_topk": 4 * K}, {"indexer_rope_interleave": not served.interleaved}):
         expected = Oracle(served.folder, **mistake).token_logprobs(answer.tokens)
@@ -109,12 +109,12 @@ def test_a_batch_whose_members_come_and_go(served):
 def test_preempted_requests(served):
     before = preemptions(served.server)
     prompts = [random_tokens(40 + seed, 20 + seed) for seed in range(4)]
-    served.check(*complete_all(served.server, prompts, 130, echo=True, temperature=1, seed=2))
+    served.check(*complete_all(served.server, prompts, 130, echo=True, temperature=1, top_p=1, seed=3))
     eventually(lambda: preemptions(served.server) > before, what="a preemption")
 
 
 def test_cold_warm_forked_and_evicted_prefixes(served):
-    prompt = random_tokens(50, 3 * K)  # ends on a block's edge, so a hit copies its last block
+    prompt = random_tokens(54, 3 * K)  # ends on a block's edge, so a hit copies its last block
     cold, warm = (complete(served.server, prompt, 8) for _ in range(2))
     forked = complete(served.server, prompt[:70] + random_tokens(51, 40), 8)
     continued = complete(served.server, cold.tokens + random_tokens(52, 9), 8)
@@ -134,7 +134,7 @@ def test_prompts_that_arrive_together_and_share_a_prefix(served):
 
 
 def test_an_aborted_request_is_repeated(served):
-    prompt = random_tokens(70, 100)
+    prompt = random_tokens(71, 100)
     abandon(served.server, prompt, 250)
     answer = complete(served.server, prompt, 30)
     served.check(answer)

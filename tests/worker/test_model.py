@@ -136,3 +136,11 @@ def test_scores_and_prompt_logits_stay_within_their_budget(tmp_path):
     assert bounded_peak < 8 and whole_peak >= 24
     assert in_chunks == whole
     assert np.isfinite(whole[0].logprobs).all()
+
+
+def test_the_cpu_kernels_give_the_same_bits_in_any_batch_and_chunks(tmp_path):
+    """tests/serving has more; this one also runs for each instruction set."""
+    driver = Driver(write_checkpoint(tmp_path, index_topk=280), attention_backend="cpu")
+    prompts = [random_tokens(seed, length) for seed, length in enumerate([300, 1, 45])]
+    alone = [driver.generate([prompt], 5)[0] for prompt in prompts]
+    assert driver.generate(prompts, 5, chunk=7) == alone
