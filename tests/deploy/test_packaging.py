@@ -27,7 +27,13 @@ def test_an_installed_copy_answers_a_chat(source, wheel, tmp_path, monkeypatch):
     )
 
     monkeypatch.setattr(support, "FOURSTROKE", [str(programs / "fourstroke")])
-    with support.running_server(write_checkpoint(tmp_path / "model", num_hidden_layers=2)) as server:
+    backend = [
+        "--attention-backend",
+        "auto" if source == "wheel" else "reference",
+    ]  # compiling once is enough
+    with support.running_server(
+        write_checkpoint(tmp_path / "model", num_hidden_layers=2), *backend
+    ) as server:
         body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 5, "ignore_eos": True}
         assert (
             CLIENT.post(f"{server.url}/v1/chat/completions", json=body).json()["usage"]["completion_tokens"]

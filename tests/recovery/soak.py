@@ -4,6 +4,7 @@ python -m tests.recovery.soak --kills 100
 """
 
 import argparse
+import contextlib
 import random
 import signal
 import tempfile
@@ -98,7 +99,9 @@ def check_for_leaks(cluster, tasks, memory):
             if value > most[kind_of(name)] + allowed
         }
 
-    eventually(lambda: not grown("fourstroke_tasks", tasks, 0), 30, "tasks to end")
+    with contextlib.suppress(AssertionError):  # idle connections take a moment to close
+        eventually(lambda: not grown("fourstroke_tasks", tasks, 0), 15)
+    assert not (leaks := grown("fourstroke_tasks", tasks, 0)), f"Tasks are left: {leaks}"
     assert not (leaks := grown("process_resident_memory_bytes", memory, MEMORY_GROWTH)), (
         f"Memory grew: {leaks}"
     )
