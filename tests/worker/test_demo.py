@@ -93,7 +93,7 @@ def test_under_transformers_it_is_smollm2_up_to_top_k_and_close_beyond(demo, tok
 
 @pytest.mark.slow
 def test_served_perplexity(demo, tokens, monkeypatch):
-    """Most of this model's index scores are exactly zero, so the oracle has to break ties as we do.
+    """Many of this model's index scores are exactly zero, so the oracle has to break ties as we do.
 
     torch.topk leaves their order open; the later position, which we take, is the better guess.
     """

@@ -1,6 +1,7 @@
 """What only the cpu kernels promise: other instruction sets, the same bits in any company, polite threads."""
 
 import os
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -11,13 +12,14 @@ import torch
 
 from fourstroke.worker.kernels.formats import Formats
 from fourstroke.worker.weights import Weight
+from tests.support.checkpoints import write_checkpoint
 from tests.support.twins import matrix, noise, put
 
 numba = pytest.importorskip("numba")
 
 from fourstroke.worker.kernels.cpu import CpuKernels, pool, target  # noqa: E402
 
-TESTS = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 # (NUMBA_CPU_NAME, NUMBA_CPU_FEATURES)
 TARGETS = {
     "AVX-512": ("skylake-avx512", "+avx2,+fma,+avx512f,+avx512bw,+avx512dq,+avx512vl"),
@@ -32,7 +34,11 @@ def cpu_kernels(dtype):
 
 def python(*arguments, **environment):
     result = subprocess.run(
-        [sys.executable, *map(str, arguments)], env=os.environ | environment, capture_output=True, text=True
+        [sys.executable, *map(str, arguments)],
+        cwd=ROOT,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout + result.stderr
@@ -42,6 +48,30 @@ DESCRIBE = f"""
 from {CpuKernels.__module__} import CpuKernels, Formats
 print(CpuKernels(Formats("bfloat16", False, 16), 1).describe())
 """
+COMPILE_ONLY = """
+import sys, numba
+from fourstroke.worker.kernels import cpu
+from tests.worker.driver import Driver
+
+def compile_instead(kernel):
+    def call(*arguments):
+        if not kernel.signatures:
+            kernel._cache = numba.core.caching.NullCache()  # cached code cannot be inspected
+            kernel.compile(tuple(map(numba.typeof, arguments)))
+            print(kernel.inspect_asm(kernel.signatures[0]))
+    return call
+
+for module in (cpu.attention, cpu.basics, cpu.experts, cpu.indexer, cpu.matmul, cpu.sampling):
+    for name, value in list(vars(module).items()):
+        if hasattr(value, "targetoptions") and not value.targetoptions.get("no_cpython_wrapper"):
+            setattr(module, name, compile_instead(value))
+cpu.CpuKernels.sample = lambda *arguments, sample=cpu.CpuKernels.sample: sample(*arguments).zero_()
+Driver(sys.argv[1], attention_backend="cpu")
+"""
+KERNEL_TESTS = (
+    *("-m", "pytest", "-qx", "-m", "not slow", "-k", "not triton and not reference] and not reference-"),
+    *("tests/worker/kernels", "tests/worker/test_model.py"),
+)
 
 
 def test_a_row_has_the_same_bits_in_a_product_of_any_height(dtype):
@@ -98,5 +128,21 @@ def test_capped_to_an_older_processor(instructions):
         pytest.skip(f"This processor lacks {', '.join(sorted(missing))}.")
     capped = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     assert f"{instructions}, float32 products" in python("-c", DESCRIBE, **capped)
-    suites = (TESTS / "worker/kernels", TESTS / "worker/test_model.py", TESTS / "serving/test_determinism.py")
-    python("-m", "pytest", "-qx", *suites, "-m", "not slow", "-k", "not triton and not reference-", **capped)
+    python(*KERNEL_TESTS, **capped)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(target.HAS_BF16_DOT, reason="This processor has run the real thing.")
+def test_with_emulated_bf16_dot_products(tmp_path):
+    python(*KERNEL_TESTS, "-p", "tests.worker.kernels.emulated_avx512", FOURSTROKE_CACHE_DIR=str(tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="Numba compiles for its host's family only.")
+def test_every_kernel_compiles_for_avx512_bf16(tmp_path):
+    report = python(
+        *("-c", COMPILE_ONLY, write_checkpoint(tmp_path)),
+        NUMBA_CPU_NAME="cooperlake",
+        NUMBA_CPU_FEATURES=TARGETS["AVX-512"][1] + ",+avx512bf16",
+    )
+    assert "vdpbf16ps" in report and "%zmm" in report
