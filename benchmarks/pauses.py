@@ -56,7 +56,9 @@ def under_serve(folder: Path, runs: int) -> Iterator[tuple[str, list[float]]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--runs", type=int, default=3)
     runs = parser.parse_args().runs
     print("| Failure | Median, s | Longest, s |\n|---|---|---|")

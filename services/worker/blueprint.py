@@ -42,9 +42,16 @@ def choose_formats(settings: StepSettings) -> Formats:
     return Formats(dtype, settings.kv_cache_dtype == "fp8", settings.block_size)
 
 
-def draw_blueprint(checkpoint: Checkpoint, settings: WorkerSettings) -> Blueprint:
+def read_model(checkpoint: Checkpoint, settings: StepSettings) -> tuple[Architecture, ModelConfig]:
+    """The config has the draft layer only if speculation uses it."""
     architecture = find_architecture(checkpoint.config)
     config = architecture.read_config(checkpoint.config)
+    drafting = settings.speculative_config and settings.speculative_config.method == "mtp"
+    return architecture, config.with_draft_layer() if drafting else config
+
+
+def draw_blueprint(checkpoint: Checkpoint, settings: WorkerSettings) -> Blueprint:
+    architecture, config = read_model(checkpoint, settings)
     tensors = architecture.tensors(config)
     formats = choose_formats(settings)
     backend = choose_backend(settings.attention_backend, Workload(formats, config.attention.heads))

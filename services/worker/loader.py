@@ -103,9 +103,11 @@ def _expected_scales(stored: dict[str, Any], config: ModelConfig, expected: Shap
 
 
 def _unused(name: str, config: ModelConfig) -> bool:
-    """The draft (MTP) layers follow the main ones; a tied head may be stored a second time."""
+    """The draft (MTP) layers follow the main ones. Embedding and head may be stored more than once."""
     if layer := re.match(r"model\.layers\.(\d+)\.", name):
-        return config.layers <= int(layer[1]) < config.layers + config.draft_layers
+        is_copy = name.endswith((".embed_tokens.weight", ".shared_head.head.weight"))
+        first = config.main_layers if is_copy else config.layers
+        return first <= int(layer[1]) < config.main_layers + config.draft_layers
     return name == "lm_head.weight" and config.tied_embeddings
 
 

@@ -19,7 +19,7 @@ RUNTIME_BYTES = GIB // 2  # torch, compiled kernels and one step's activations
 USUAL_CPU_CACHE_BYTES = 4 * GIB
 MOST_GPU_BLOCKS = 1 << 20  # a tiny model would otherwise burden the scheduler with many millions
 # Matrices that an FP8 checkpoint leaves unquantised, or that a GPU holds dequantised.
-NEVER_FP8 = ("embed_tokens", "lm_head", "mlp.gate", "weights_proj", "kv_b_proj")
+NEVER_FP8 = ("embed_tokens", "lm_head", "mlp.gate", "weights_proj", "kv_b_proj", "eh_proj")
 
 
 @dataclass(frozen=True)

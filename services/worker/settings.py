@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from fourstroke.common.settings import ModelSettings, integer, one_of, option, positive_number, switch
+from fourstroke.worker.speculation.settings import SpeculativeConfig, read_speculative_config
 
 
 def _fraction(text: str) -> float:
@@ -38,6 +39,18 @@ class StepSettings(ModelSettings):
         "MiB of indexer scores, or of prompt logits, held at once; if absent, 512 on a GPU and 64 on a CPU",
     )
     enforce_eager: bool = option(False, switch, "launch every kernel anew in each step, with no CUDA graphs")
+    speculative_config: SpeculativeConfig | None = option(
+        None, read_speculative_config, 'as JSON: {"method": "mtp" or "ngram", "num_speculative_tokens": 5}'
+    )
+    tensor_parallel_size: int = option(1, integer(1), "ranks that share out each layer's heads and channels")
+    pipeline_parallel_size: int = option(1, integer(1), "stages that share out the layers")
+    data_parallel_size: int = option(
+        1, integer(1), "copies of attention, each with its own cache and requests"
+    )
+    enable_expert_parallel: bool = option(False, switch, "give each rank whole experts, not a slice of each")
+    decode_context_parallel_size: int = option(
+        1, integer(1), "tensor-parallel ranks that stripe one cache between them, instead of each holding it"
+    )
 
 
 @dataclass(frozen=True)

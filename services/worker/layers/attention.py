@@ -60,13 +60,14 @@ class AttentionLayer(Generic[A]):
             self.indexer = IndexerLayer(config.indexer, weights, f"{prefix}.indexer", kernels)
 
     def __call__(
-        self, x: A, picks: A | None, turns: A, cache: LayerCache[A], rows: Rows[A]
+        self, x: A, picks: A | None, turns: A, cache: LayerCache[A], rows: Rows[A], frozen: bool = False
     ) -> tuple[A, A | None]:
-        """Only a layer with an indexer replaces `picks`."""
+        """Only a layer with an indexer replaces `picks`. If `frozen`, they and the cache stay as they are."""
         down = self.down(x)
         query_latents = self.query_norm(down[:, : self.query_rank])
-        self.attention.store(down[:, self.query_rank :], turns, cache.latents, rows)
-        if self.indexer is not None:
+        if not frozen:
+            self.attention.store(down[:, self.query_rank :], turns, cache.latents, rows)
+        if self.indexer is not None and not frozen:
             assert cache.index_keys is not None
             picks = self.indexer(x, query_latents, turns, cache.index_keys, rows)
         values = self.attention.attend(self.to_queries(query_latents), picks, turns, cache.latents, rows)

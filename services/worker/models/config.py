@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fourstroke.common.errors import StartupError
@@ -63,10 +63,26 @@ class ModelConfig:
     has_experts: tuple[bool, ...]  # per layer
     draft_layers: int  # MTP layers stored after the main ones
     fp8_block: tuple[int, int] | None  # rows and columns under one scale of an FP8 weight
+    drafts_share_picks: bool = False  # later drafts of a step reuse the first one's picks
+    drafting: bool = False  # the last layer is the checkpoint's draft layer
 
     @property
     def layers(self) -> int:
         return len(self.has_experts)
+
+    @property
+    def main_layers(self) -> int:
+        return self.layers - self.drafting
+
+    def with_draft_layer(self) -> "ModelConfig":
+        if not self.draft_layers:
+            raise UnsupportedCheckpoint("The model has no draft layer for mtp; the method ngram needs none.")
+        return replace(
+            self,
+            owns_indexer=(*self.owns_indexer, self.indexer is not None),
+            has_experts=(*self.has_experts, self.experts is not None),
+            drafting=True,
+        )
 
 
 def read_glm_config(raw: Mapping[str, Any]) -> ModelConfig:
@@ -96,6 +112,7 @@ def read_glm_config(raw: Mapping[str, Any]) -> ModelConfig:
         has_experts=has_experts,
         draft_layers=_count(fields, "num_nextn_predict_layers", 0, least=0),
         fp8_block=_read_quantisation(fields),
+        drafts_share_picks=indexer is not None and _flag(fields, "index_share_for_mtp_iteration", False),
     )
 
 

@@ -23,6 +23,12 @@ def glm_tensors(config: ModelConfig) -> Shapes:
             ),
         }
         shapes |= _under(f"model.layers.{layer}", parts)
+    if config.drafting:
+        norms: Shapes = {
+            f"{name}.weight": (config.hidden_size,) for name in ("enorm", "hnorm", "shared_head.norm")
+        }
+        joining: Shapes = {"eh_proj.weight": (config.hidden_size, 2 * config.hidden_size)}
+        shapes |= _under(f"model.layers.{config.main_layers}", norms | joining)
     return shapes
 
 
