@@ -10,6 +10,7 @@ from fourstroke.worker.models import Architecture, find_architecture
 from fourstroke.worker.models.config import ModelConfig
 from fourstroke.worker.models.tensors import Shapes
 from fourstroke.worker.settings import StepSettings, WorkerSettings
+from fourstroke.worker.speculation.settings import SpeculativeConfig
 
 
 @dataclass(frozen=True)
@@ -18,12 +19,24 @@ class StepLimits:
     requests: int
     score_budget: int  # bytes
     graphs: bool  # whether Triton's small steps are padded and replayed
+    speculation: SpeculativeConfig | None = None
+
+    @property
+    def decode_rows(self) -> int:
+        """The most in a step without prefills."""
+        return min(self.requests * (1 + (self.speculation.drafts if self.speculation else 0)), self.rows)
 
     @classmethod
     def of(cls, settings: StepSettings, on_gpu: bool) -> "StepLimits":
         rows = settings.max_num_batched_tokens or (8192 if on_gpu else 512)
         budget_mb = settings.score_budget_mb or (512 if on_gpu else 64)
-        return cls(rows, settings.max_num_seqs, budget_mb << 20, not settings.enforce_eager)
+        return cls(
+            rows,
+            settings.max_num_seqs,
+            budget_mb << 20,
+            not settings.enforce_eager,
+            settings.speculative_config,
+        )
 
 
 @dataclass(frozen=True)

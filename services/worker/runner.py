@@ -1,6 +1,6 @@
 """Runs a step in three stages: forward, sample, collect. Only the last waits for a GPU."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Generic, NamedTuple
@@ -19,6 +19,8 @@ from fourstroke.worker.models.glm import GlmModel
 from fourstroke.worker.rules import LogitRules
 from fourstroke.worker.scoring import ScoreTable, score
 from fourstroke.worker.slots import PENDING, Resident, Slots
+
+Feeder = Callable[[Rows[NDArray[np.int32]]], A]
 
 
 class Hidden(NamedTuple, Generic[A]):
@@ -49,6 +51,7 @@ class Runner(Generic[A]):
         self.slots = slots
         self.rules = rules
         self.text_tokens = min(text_tokens, model.config.vocab_size)
+        self.speculate: Callable[[Batch], BatchResult] | None = None  # runs steps instead, if set
 
     def run(self, steps: SimpleQueue[Step | None]) -> None:
         """Answer each step, in order, until None arrives."""
@@ -57,35 +60,75 @@ class Runner(Generic[A]):
 
     @torch.inference_mode()
     def execute(self, batch: Batch) -> BatchResult:
-        return self.collect(self.sample(batch, self.forward(batch)))
+        if self.speculate:
+            return self.speculate(batch)
+        return self.collect(self.sample(batch, self.forward(batch)), BatchResult())
 
     def forward(self, batch: Batch) -> Hidden[A] | None:
         """May run before the previous step is collected."""
-        self._update_tables(self.slots.update(batch))
-        if batch.copy_sources:
-            self.cache.copy(self._indices(batch.copy_sources), self._indices(batch.copy_targets))
-        if not batch.slots:
-            return None
-        rows = self.slots.advance(list(batch.slots), list(batch.counts))
-        return Hidden(self._run_model(rows), rows.spans)
+        self.prepare(batch)
+        return self.compute(list(batch.slots), list(batch.counts))
 
     def sample(self, batch: Batch, hidden: Hidden[A] | None) -> Outcome:
         """Must follow the previous step's `collect`, because penalties and grammars need its tokens."""
+        self.update_rules(batch)
+        if hidden is None:
+            return Outcome()
+        outcome = self.score_prompts(hidden)
+        if spans := [span for span in hidden.spans if self.slots.residents[span.slot].samples]:
+            logits = self.logits(hidden.states, [span.first_row + span.rows - 1 for span in spans])
+            self.draw(logits, [span.slot for span in spans], outcome)
+        return outcome
+
+    def prepare(self, batch: Batch) -> None:
+        self._update_tables(self.slots.update(batch))
+        if batch.copy_sources:
+            self.cache.copy(self.indices(batch.copy_sources), self.indices(batch.copy_targets))
+
+    def compute(self, slots: list[int], counts: list[int]) -> Hidden[A] | None:
+        if not slots:
+            return None
+        rows = self.slots.advance(slots, counts)
+        return Hidden(self._run_model(rows), rows.spans)
+
+    def update_rules(self, batch: Batch) -> None:
         for slot in batch.vacated_slots:
             self.rules.remove(slot)
         for arrival in batch.arrivals:
             self.rules.add(arrival.slot, arrival.request, unpack_ids(arrival.output))
+
+    def score_prompts(self, hidden: Hidden[A]) -> Outcome:
         outcome = Outcome()
-        if hidden is not None:
-            for span in hidden.spans:
-                if tables := list(self._score_prompt(hidden.states, span)):
-                    outcome.prompt_scores[span.slot] = tables
-            if spans := [span for span in hidden.spans if self.slots.residents[span.slot].samples]:
-                self._draw(hidden.states, spans, outcome)
+        for span in hidden.spans:
+            if tables := list(self._score_prompt(hidden.states, span)):
+                outcome.prompt_scores[span.slot] = tables
         return outcome
 
-    def collect(self, outcome: Outcome) -> BatchResult:
-        result = BatchResult()
+    def logits(self, states: A, rows: Sequence[int]) -> Tensor:
+        return self.model.head.logits(states[self.indices(rows)])
+
+    def draw(self, logits: Tensor, slots: list[int], outcome: Outcome) -> Outcome:
+        """Sample each slot's next token from its row of `logits`, which this changes."""
+        outcome.residents = {slot: self.slots.residents[slot] for slot in slots}
+        scored: dict[int, list[int]] = {}  # rows, by the number of alternatives that they want
+        for row, resident in enumerate(outcome.residents.values()):
+            resident.tokens.append(PENDING)
+            if resident.request.HasField("logprobs"):
+                scored.setdefault(resident.request.logprobs, []).append(row)
+
+        indices = [self.tensor(rows) for rows in scored.values()]
+        logprobs = [logits[index].log_softmax(dim=1) for index in indices]
+        logits[:, self.text_tokens :].fill_(-torch.inf)
+        outcome.failures = self.rules.apply(logits, slots)
+        tokens = self._pick_tokens(logits, slots)
+        outcome.tokens = self.kernels.download(tokens)
+        for (alternatives, rows), index, own in zip(scored.items(), indices, logprobs, strict=True):
+            table = self._score(own, tokens[index], alternatives)
+            outcome.output_scores.append(([slots[row] for row in rows], table))
+        return outcome
+
+    def collect(self, outcome: Outcome, result: BatchResult) -> BatchResult:
+        """Add the outcome to `result`."""
         for slot, tables in outcome.prompt_scores.items():
             result.scores.add(slot=slot, prompt=[each for table in tables for each in table.to_messages()])
         if outcome.tokens is None:
@@ -105,28 +148,37 @@ class Runner(Generic[A]):
                     result.scores.add(slot=slot, output=[each])
         return result
 
+    def feeder(self, forward: Callable[[Rows[A]], A], most_rows: int) -> Feeder[A]:
+        """Runs `forward` on rows from the host. A GPU replays it for up to `most_rows`, and may pad them."""
+        return lambda host: forward(self._upload(host))
+
+    def fetch(self, tensors: Sequence[Tensor]) -> list[list[int]]:
+        return [tensor.tolist() for tensor in tensors]
+
+    def indices(self, values: Sequence[int]) -> A:
+        return self.kernels.array(np.array(values, np.int64))
+
+    def tensor(self, values: Sequence[int]) -> Tensor:
+        return torch.as_tensor(self.indices(values))
+
     def _update_tables(self, written: list[tuple[int, range]]) -> None:
         """On the host, kernels read the block tables where they lie."""
 
     def _run_model(self, host: Rows[NDArray[np.int32]]) -> A:
+        return self.model.forward(self._upload(host), self.cache)
+
+    def _upload(self, host: Rows[NDArray[np.int32]]) -> Rows[A]:
         arrays = map(self.kernels.array, (host.tokens, host.positions, host.slots, host.block_tables))
         tokens, positions, slots, block_tables = arrays
-        rows = Rows(tokens, positions, slots, block_tables, host.spans, host.longest)
-        return self.model.forward(rows, self.cache)
+        return Rows(tokens, positions, slots, block_tables, host.spans, host.longest)
 
     def _pick_tokens(self, logits: Tensor, slots: list[int]) -> Tensor:
         return self.kernels.sample(logits, self.slots.draws(slots))
-
-    def _indices(self, values: Sequence[int]) -> A:
-        return self.kernels.array(np.array(values, np.int64))
 
     def _score(self, logprobs: Tensor, tokens: Tensor, alternatives: int) -> ScoreTable:
         return ScoreTable(
             *map(self.kernels.download, score(logprobs, tokens, alternatives, self.text_tokens))
         )
-
-    def _tensor(self, values: Sequence[int]) -> Tensor:
-        return torch.as_tensor(self._indices(values))
 
     def _score_prompt(self, states: A, span: Span) -> Iterator[ScoreTable]:
         resident = self.slots.residents[span.slot]
@@ -137,25 +189,4 @@ class Runner(Generic[A]):
             tokens = resident.tokens[position + 1 : min(position + rows_at_once, end) + 1]
             row = span.first_row + position - span.first_position
             logprobs = self.model.head.logits(states[row : row + len(tokens)]).log_softmax(dim=1)
-            yield self._score(logprobs, self._tensor(tokens), resident.request.prompt_logprobs)
-
-    def _draw(self, states: A, spans: list[Span], outcome: Outcome) -> None:
-        slots = [span.slot for span in spans]
-        outcome.residents = {slot: self.slots.residents[slot] for slot in slots}
-        scored: dict[int, list[int]] = {}  # rows, by the number of alternatives that they want
-        for row, resident in enumerate(outcome.residents.values()):
-            resident.tokens.append(PENDING)
-            if resident.request.HasField("logprobs"):
-                scored.setdefault(resident.request.logprobs, []).append(row)
-
-        last_rows = self._indices([span.first_row + span.rows - 1 for span in spans])
-        logits = self.model.head.logits(states[last_rows])
-        indices = [self._tensor(rows) for rows in scored.values()]
-        logprobs = [logits[index].log_softmax(dim=1) for index in indices]
-        logits[:, self.text_tokens :].fill_(-torch.inf)
-        outcome.failures = self.rules.apply(logits, slots)
-        tokens = self._pick_tokens(logits, slots)
-        outcome.tokens = self.kernels.download(tokens)
-        for (alternatives, rows), index, own in zip(scored.items(), indices, logprobs, strict=True):
-            table = self._score(own, tokens[index], alternatives)
-            outcome.output_scores.append(([slots[row] for row in rows], table))
+            yield self._score(logprobs, self.tensor(tokens), resident.request.prompt_logprobs)

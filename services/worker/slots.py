@@ -24,6 +24,7 @@ class Resident:
         self.tokens += unpack_ids(arrival.output)
         self.computed = arrival.computed_tokens
         self.blocks = len(arrival.blocks)
+        self.drafts: list[int] = []  # guesses at the next tokens
         # The prompt rows whose logits are still to be scored: row p scores token p + 1.
         scoring = self.request.HasField("prompt_logprobs")
         self.unscored = range(arrival.scored_tokens, self.prompt_length - 1) if scoring else range(0)
@@ -61,23 +62,27 @@ class Slots:
         """Lay out the next `counts` positions of `slots` as rows, and count them as computed."""
         spans: list[Span] = []
         tokens: list[int] = []
-        positions: list[int] = []
         for slot, count in zip(slots, counts, strict=True):
             resident = self.residents[slot]
             first, resident.computed = resident.computed, resident.computed + count
             spans.append(Span(len(tokens), count, first, slot))
             tokens += resident.tokens[first : resident.computed]
-            positions += range(first, resident.computed)
+        return self.rows(spans, tokens)
+
+    def rows(self, spans: Sequence[Span], tokens: Sequence[int]) -> Rows[NDArray[np.int32]]:
+        first_rows, counts, first_positions, slots = np.array(spans, np.int32).T
         return Rows(
             tokens=np.array(tokens, np.int32),
-            positions=np.array(positions, np.int32),
-            slots=np.repeat(np.array(slots, np.int32), counts),
+            positions=np.arange(len(tokens), dtype=np.int32)
+            + np.repeat(first_positions - first_rows, counts),
+            slots=np.repeat(slots, counts),
             block_tables=self.block_tables,
             spans=spans,
             longest=max(span.first_position + span.rows for span in spans),
         )
 
-    def draws(self, slots: Sequence[int]) -> Draws:
+    def draws(self, slots: Sequence[int], ahead: int = 0) -> Draws:
+        """For each slot's next token, or the one `ahead` of it."""
         residents = [self.residents[slot] for slot in slots]
         sampling = [resident.request.sampling for resident in residents]
         return Draws(
@@ -86,5 +91,5 @@ class Slots:
             top_p=np.array([each.top_p for each in sampling], np.float32),
             min_p=np.array([each.min_p for each in sampling], np.float32),
             keys=np.array([resident.keys for resident in residents], np.uint32),
-            positions=np.array([resident.computed for resident in residents], np.int32),
+            positions=np.array([resident.computed + ahead for resident in residents], np.int32),
         )

@@ -16,6 +16,7 @@ from fourstroke.worker.rules import LogitRules
 from fourstroke.worker.runner import Runner
 from fourstroke.worker.settings import WorkerSettings
 from fourstroke.worker.slots import Slots
+from fourstroke.worker.speculation.setup import add_speculation, describe_speculation
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ def start_runner(checkpoint: Checkpoint, settings: WorkerSettings) -> tuple[Runn
     else:
         slots = Slots(settings.max_num_seqs, -(-size.max_model_len // settings.block_size))
         runner = Runner(load_model(), PagedCache(config, size.blocks, kernels), slots, rules, text_tokens)
+        add_speculation(runner, blueprint.step, size.max_model_len)
         started = time.monotonic()
         _warm_up(runner, size.max_model_len)
         log.info("Warmed up in %.1f s", time.monotonic() - started)
@@ -56,6 +58,7 @@ def start_runner(checkpoint: Checkpoint, settings: WorkerSettings) -> tuple[Runn
         max_model_len=size.max_model_len,
         vocab_size=config.vocab_size,
     )
+    description.MergeFrom(describe_speculation(config, blueprint.step))
     return runner, description
 
 
@@ -64,7 +67,7 @@ def _warm_up(runner: Runner[Any], context: int) -> None:
     indexer = runner.model.config.indexer
     length = min(indexer.top_k + 1 if indexer else 1, context)
     request = Request(
-        prompt=pack_ids([0] * length), max_tokens=1, sampling=Sampling(temperature=1), logprobs=1
+        prompt=pack_ids([0] * length), max_tokens=4, sampling=Sampling(temperature=1), logprobs=1
     )
     blocks = [0] * -(-length // runner.kernels.formats.block_size)
     arrival = Arrival(request=request, computed_tokens=length - 1, blocks=blocks)

@@ -61,7 +61,7 @@ def _batch(scene: Scene, limits: StepLimits, context: int, block_size: int) -> B
         if (count := min(left, 1 if scene.decode else context)) == 0:
             break
         length = min(max(count, scene.length if slot == 0 else 0), context)
-        request = Request(max_tokens=1, sampling=Sampling(temperature=1), logprobs=ALTERNATIVES)
+        request = Request(max_tokens=4, sampling=Sampling(temperature=1), logprobs=ALTERNATIVES)
         request.prompt = bytes(4 * (length if scene.decode else length + 1))
         if not scene.decode:
             request.prompt_logprobs = ALTERNATIVES

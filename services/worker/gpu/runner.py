@@ -1,6 +1,6 @@
 """A runner that keeps the GPU fed: a step's model is launched before the last step's tokens are back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
@@ -10,15 +10,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fourstroke.v1.worker_pb2 import BatchResult
+from fourstroke.worker.blueprint import StepLimits
 from fourstroke.worker.cache import PagedCache
-from fourstroke.worker.gpu.feed import Feed
+from fourstroke.worker.gpu.feed import Feed, Tables
 from fourstroke.worker.inbox import Step
 from fourstroke.worker.kernels.interface import Rows
 from fourstroke.worker.kernels.triton.device import Fence
 from fourstroke.worker.kernels.triton.operators import TritonKernels
 from fourstroke.worker.models.glm import GlmModel
 from fourstroke.worker.rules import LogitRules
-from fourstroke.worker.runner import Outcome, Runner
+from fourstroke.worker.runner import Feeder, Outcome, Runner
 from fourstroke.worker.slots import Slots
 
 POLL_SECONDS = 1e-4
@@ -42,14 +43,19 @@ class GpuRunner(Runner[Tensor]):
         slots: Slots,
         rules: LogitRules,
         text_tokens: int,
-        most_rows: int,
+        limits: StepLimits,
     ) -> None:
         super().__init__(model, cache, slots, rules, text_tokens)
-        count, width = slots.block_tables.shape
-        self.feed = Feed(self.kernels.gpu, model, cache, (count, width), most_rows)
+        self.tables = Tables(self.kernels.gpu, *slots.block_tables.shape)
+        self.feeds: list[Feed] = []
+        self._most_rows = limits.rows
+        self._main_feed = self.feeder(lambda rows: self.model.forward(rows, self.cache), limits.decode_rows)
 
     @torch.inference_mode()
     def run(self, steps: SimpleQueue[Step | None]) -> None:
+        if self.speculate:  # a step's rows depend on how many drafts the last one accepted
+            super().run(steps)
+            return
         flight: _Flight | None = None
         while True:
             if flight and flight.fence.query():
@@ -69,21 +75,31 @@ class GpuRunner(Runner[Tensor]):
         if flight:
             self._land(flight)
 
-    def collect(self, outcome: Outcome, fence: Fence | None = None) -> BatchResult:
+    def collect(self, outcome: Outcome, result: BatchResult, fence: Fence | None = None) -> BatchResult:
         """Without a `fence`, waits for all that has been launched."""
-        (fence or self.kernels.gpu.fence()).synchronize()
-        return super().collect(outcome)
+        if outcome.tokens is not None or outcome.prompt_scores or fence:
+            (fence or self.kernels.gpu.fence()).synchronize()
+        return super().collect(outcome, result)
+
+    def feeder(self, forward: Callable[[Rows[Tensor]], Tensor], most_rows: int) -> Feeder[Tensor]:
+        self.feeds.append(Feed(self.tables, forward, self._most_rows, most_rows))
+        return self.feeds[-1].run
+
+    def fetch(self, tensors: Sequence[Tensor]) -> list[list[int]]:
+        downloads = [self.kernels.download(tensor) for tensor in tensors]
+        self.kernels.gpu.fence().synchronize()
+        return super().fetch(downloads)
 
     def _land(self, flight: _Flight) -> None:
-        flight.reply(self.collect(flight.outcome, flight.fence))
+        flight.reply(self.collect(flight.outcome, BatchResult(), flight.fence))
 
     def _update_tables(self, written: list[tuple[int, range]]) -> None:
-        self.feed.update_tables(self.slots.block_tables, written)
+        self.tables.update(self.slots.block_tables, written)
 
     def _run_model(self, host: Rows[NDArray[np.int32]]) -> Tensor:
-        return self.feed.run(host)
+        return self._main_feed(host)
 
     def _pick_tokens(self, logits: Tensor, slots: list[int]) -> Tensor:
         tokens = super()._pick_tokens(logits, slots)
-        self.feed.keep_tokens(slots, tokens)
+        self.tables.keep_tokens(slots, tokens)
         return tokens

@@ -19,6 +19,7 @@ from fourstroke.worker.models.glm import GlmModel
 from fourstroke.worker.rules import LogitRules
 from fourstroke.worker.settings import WorkerSettings
 from fourstroke.worker.slots import Slots
+from fourstroke.worker.speculation.setup import add_speculation
 
 log = logging.getLogger(__name__)
 
@@ -60,12 +61,15 @@ def assemble_runner(
 ) -> GpuRunner:
     slots = Slots(limits.requests, -(-size.max_model_len // model.kernels.formats.block_size))
     cache = PagedCache(model.config, size.blocks, model.kernels)
-    return GpuRunner(model, cache, slots, rules, text_tokens, limits.rows)
+    runner = GpuRunner(model, cache, slots, rules, text_tokens, limits)
+    add_speculation(runner, limits, size.max_model_len)
+    return runner
 
 
 @torch.inference_mode()
 def capture_graphs(runner: GpuRunner, limits: StepLimits, context: int) -> int:
-    return runner.feed.capture_graphs(min(limits.requests, limits.rows), context) if limits.graphs else 0
+    indexer = runner.model.config.indexer
+    return sum(feed.capture_graphs(indexer, context) for feed in runner.feeds) if limits.graphs else 0
 
 
 def _free_at_peak(trial: GpuRunner, limits: StepLimits, context: int) -> int:

@@ -45,7 +45,8 @@ def assert_fit(lines, arch):
         assert line.shared_kib <= FAMILIES[arch].shared_bytes / KIB, line
         if line.name in PRODUCTS:
             assert TENSOR_CORES.get(arch, "mma.sync") in line.instruction, line
-        if arch == "sm90" and line.name != "expanded_attention":  # which only a prefill launches
+        prefill_only = line.name == "expanded_attention" or "128x128" in line.variant
+        if arch == "sm90" and not prefill_only:
             assert line.spill_bytes == 0, line
 
 

@@ -45,12 +45,13 @@ def assert_near(actual, expected, dtype):
 
 
 @kernel
-def round_trip(values, codes, scales, widened, WIDTH: tl.constexpr):
+def round_trip(values, codes, scales, widened, halves, WIDTH: tl.constexpr):
     columns = tl.arange(0, WIDTH)[None, :]
     rounded, scale = numerics.quantise(tl.load(values + columns), 1e-4, codes.dtype.element_ty)
     tl.store(codes + columns, rounded)
     tl.store(scales + tl.arange(0, 1), scale)
     tl.store(widened + columns, numerics.widen(rounded, tl.float32))
+    tl.store(halves + columns, numerics.round_to_odd(tl.load(values + columns) * 8).to(tl.float16))
 
 
 @both_routes
@@ -61,12 +62,14 @@ def test_every_code_and_every_tie_rounds_as_in_torch(integer_fp8):
     values = functional.pad(torch.cat([sizes, -sizes]), (0, 1024 - 2 * len(sizes)))
     gpu = twins("bfloat16", integer_fp8=integer_fp8).tested.gpu
     codes, widened = gpu.empty(1024, dtype=gpu.codes), gpu.empty(1024, dtype=torch.float32)
-    scale = gpu.empty(1, dtype=torch.float32)
-    gpu.launch(round_trip, (1,), Tile(), (values / 8).to(gpu.place), codes, scale, widened, 1024)
+    scale, halves = gpu.empty(1, dtype=torch.float32), gpu.empty(1024, dtype=torch.float16)
+    gpu.launch(round_trip, (1,), Tile(), (values / 8).to(gpu.place), codes, scale, widened, halves, 1024)
     expected = values.to(torch.float8_e4m3fn)
     assert scale.item() == 1 / 8
     assert torch.equal(codes.view(torch.uint8).cpu(), expected.view(torch.uint8))
     assert torch.equal(widened.cpu(), expected.float())
+    assert torch.equal(halves.cpu().to(expected.dtype).float(), expected.float())  # sm89's two steps
+    assert not torch.equal(values.half().to(expected.dtype).float(), expected.float())
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fourstroke.common.errors import StartupError
 from fourstroke.common.settings import cache_folder
-from fourstroke.worker.kernels.triton.families import FLOAT32_TILES, Family, Tile
+from fourstroke.worker.kernels.triton.families import Family, Tile
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 GRID_LIMITS = (2**31 - 1, 65535, 65535)
@@ -78,7 +78,7 @@ class Device:
     def __init__(self, family: Family, dtype: torch.dtype) -> None:
         self.family = family
         self.dtype = dtype  # of activations
-        self.tiles = FLOAT32_TILES if dtype == torch.float32 else family.tiles
+        self.tiles = family.float32_tiles if dtype == torch.float32 else family.tiles
         self.codes = torch.float8_e4m3fn if family.fp8 else torch.uint8  # how kernels see E4M3 values
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:

@@ -30,6 +30,18 @@ class Tiles:
     scan: Tile = Tile(columns=4096, warps=8)  # scores or logits per step of a selection
 
 
+# Exact products use no tensor cores, so one modest setting serves every family.
+_FLOAT32 = Tiles(
+    small_matmuls=((16, Tile(16, 64, stages=2, depth_bytes=128)),),
+    matmul=Tile(64, 64, stages=2, depth_bytes=128),
+    decode_scores=Tile(64),
+    prefill_scores=Tile(32, 64),
+    absorbed=Tile(16, 16, warps=8),
+    absorbed_fp8=Tile(16, 16, warps=8),
+    expanded=Tile(32, 16, warps=8),
+)
+
+
 @dataclass(frozen=True)
 class Family:
     name: str
@@ -38,6 +50,7 @@ class Family:
     processors: int  # of a typical card; a worker asks its own
     fp8: bool  # whether FP8 is a type of the hardware
     tiles: Tiles
+    float32_tiles: Tiles = _FLOAT32
 
 
 _SMALL_MATMULS = (
@@ -72,17 +85,6 @@ _BLACKWELL = replace(
     expanded=Tile(128, 32, warps=8, stages=2),
 )
 
-# Exact products use no tensor cores, so one modest setting serves every family.
-FLOAT32_TILES = Tiles(
-    small_matmuls=((16, Tile(16, 64, stages=2, depth_bytes=128)),),
-    matmul=Tile(64, 64, stages=2, depth_bytes=128),
-    decode_scores=Tile(64),
-    prefill_scores=Tile(32, 64),
-    absorbed=Tile(16, 16, warps=8),
-    absorbed_fp8=Tile(16, 16, warps=8),
-    expanded=Tile(32, 16, warps=8),
-)
-
 FAMILIES = {
     family.name: family
     for family in (
@@ -95,8 +97,8 @@ FAMILIES = {
     )
 }
 
-# Hopper's tiles on a small imaginary card: the interpreter gains nothing from splitting work.
-INTERPRETER = replace(FAMILIES["sm90"], processors=8)
+# Large tiles on a small imaginary card, because the interpreter's time goes with the number of steps.
+INTERPRETER = replace(FAMILIES["sm90"], processors=8, float32_tiles=_BLACKWELL)
 
 # By major version of the compute capability. The compact tiles serve cards with less shared memory.
 _PRIORITIES = {

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fourstroke.worker.kernels.triton.device import Device, ceil_div, kernel, padded
-from fourstroke.worker.kernels.triton.families import FLOAT32_TILES, Tile, Tiles
+from fourstroke.worker.kernels.triton.families import Tile, Tiles
 from fourstroke.worker.kernels.triton.numerics import product, widen
 from fourstroke.worker.weights import Weight
 
@@ -148,7 +148,7 @@ def matmul(
 
 
 def tiles_for(device: Device, matrices: Matrices) -> Tiles:
-    return FLOAT32_TILES if matrices.values.dtype == torch.float32 else device.tiles
+    return device.family.float32_tiles if matrices.values.dtype == torch.float32 else device.tiles
 
 
 def choose_tile(tiles: Tiles, rows: int) -> Tile:

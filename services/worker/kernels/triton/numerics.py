@@ -87,7 +87,7 @@ def quantise(values: tl.tensor, FLOOR: tl.constexpr, CODES: tl.constexpr) -> tup
     least = tl.maximum(tl.div_rn(tl.max(tl.abs(values), 1), FP8_MAX), FLOOR)
     exponent = (least.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
     scaled = values * (0x7F000000 - exponent).to(tl.float32, bitcast=True)[:, None]
-    codes = _encode(scaled) if CODES.is_int() else scaled.to(CODES)
+    codes = _encode(scaled) if CODES.is_int() else round_to_odd(scaled).to(CODES)
     return codes, exponent.to(tl.float32, bitcast=True)
 
 
@@ -138,6 +138,16 @@ def locate_rows(
     tables += tl.load(slots + rows, mask=real, other=0).to(tl.int64) * table_width
     pages, places = locate(tables, own, real, BLOCK_SIZE)
     return real, pages, places
+
+
+@helper
+def round_to_odd(values: tl.tensor) -> tl.tensor:
+    """Cut float32 to float16's precision, and set the last bit if anything was lost.
+
+    For sm89 Triton converts to E4M3 by way of float16. After this, rounding twice is like rounding once.
+    """
+    bits = values.to(tl.int32, bitcast=True)
+    return ((bits | ((bits & 0x1FFF) + 0x1FFF)) & -0x2000).to(tl.float32, bitcast=True)
 
 
 def paging(rows: Rows[Tensor]) -> tuple[Tensor, Tensor, Tensor, int]:
