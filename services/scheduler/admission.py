@@ -67,10 +67,10 @@ def _least_context(sequence: Sequence) -> int:
 def _follow_a_leader(sequence: Sequence, lanes: Collection[Lane]) -> bool:
     """If a running prompt is about to fill blocks that this one needs, wait for it to get that far."""
     for lane in lanes:
-        own = sequence.digests(lane.block_size)
+        own = sequence.digests(lane.shape)
         most = lane.blocks_for(sequence.reusable)
         for leader, seat in lane.seats():
-            theirs, next_block = leader.digests(lane.block_size), seat.computed // lane.block_size
+            theirs, next_block = leader.digests(lane.shape), seat.computed // lane.block_size
             common = range(min(len(own), len(theirs), most))
             if next_block in common and own[next_block] == theirs[next_block]:
                 if seat.leaving or leader.suspect or leader.rank > sequence.rank:
@@ -84,12 +84,10 @@ def _follow_a_leader(sequence: Sequence, lanes: Collection[Lane]) -> bool:
 def _offer(sequence: Sequence, lane: Lane) -> Offer | None:
     if not lane.free_slots or _least_context(sequence) > lane.max_model_len:
         return None
-    known = lane.pool.match(sequence.digests(lane.block_size))
+    known = lane.pool.match(sequence.digests(lane.shape))
     shared = known[: lane.hit_length(sequence, known) // lane.block_size]
     already_held = sum(1 for block in shared if lane.pool.holders[block])
     needed = lane.blocks_to_admit(sequence) - already_held
-    if lane.lookahead and known:
-        needed = min(needed + 1, lane.pool.size)  # for the copy, without which such a hit is of no use
     if lane.running:
         needed += _headroom(sequence, lane)
     return Offer(lane, known) if needed <= lane.pool.available else None

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fourstroke.common.tokens import pack_ids
 from fourstroke.scheduler.journal import BlockNote, Journal
 from fourstroke.scheduler.pool import BlockPool
-from fourstroke.scheduler.sequence import Seat, Sequence
+from fourstroke.scheduler.sequence import BlockShape, Seat, Sequence
 from fourstroke.v1.request_pb2 import FINISH_LENGTH, Speculation
 from fourstroke.v1.scheduler_pb2 import Events
 from fourstroke.v1.worker_pb2 import Batch, BatchResult, DescribeResponse
@@ -40,6 +40,7 @@ class Lane:
     ) -> None:
         self.name = name
         self.block_size = limits.block_size
+        self.shape = BlockShape(limits.block_size, limits.identity.block_overlap)
         self.budget = limits.max_num_batched_tokens
         self.max_model_len = limits.max_model_len
         self.drafts = limits.draft_tokens
@@ -70,8 +71,7 @@ class Lane:
         return self.blocks_for(min(len(sequence.tokens) + self.lookahead, self._limit(sequence)))
 
     def hit_length(self, sequence: Sequence, known: list[int]) -> int:
-        """A draft layer's entry at a position is written with the row before it, so that one runs again."""
-        return max(min(len(known) * self.block_size - bool(self.lookahead), sequence.reusable), 0)
+        return min(len(known) * self.block_size, sequence.reusable)
 
     def seats(self) -> Iterator[tuple[Sequence, Seat]]:
         return ((sequence, sequence.seat) for sequence in self.running if sequence.seat)
@@ -89,11 +89,10 @@ class Lane:
         computed = self.hit_length(sequence, known)
         shared, needed = computed // self.block_size, self.blocks_to_admit(sequence)
         # Going on inside a shared block takes a copy of it.
-        source = known[shared : shared + bool(computed % self.block_size or (computed and self.lookahead))]
+        source = known[shared : shared + bool(computed % self.block_size)]
         idle = sum(not self.pool.holders[block] for block in known[: shared + len(source)])
         if source and self.pool.available - idle < needed - shared:
-            source, shared = [], 0 if self.lookahead else shared
-            computed = shared * self.block_size
+            source, computed = [], shared * self.block_size
         self.pool.hold([*known[:shared], *source])
         blocks = known[:shared] + [self.pool.take() for _ in range(needed - shared)]
         if source:
@@ -121,7 +120,7 @@ class Lane:
         if seat.announced:
             self._batch.vacated_slots.append(seat.slot)
         self.free_slots.append(seat.slot)
-        digests = sequence.digests(self.block_size)[: seat.filled // self.block_size]
+        digests = sequence.digests(self.shape)[: seat.filled // self.block_size]
         self._journal.note_blocks(self.name, seat.blocks, digests, seat.step)
         self.pool.release(seat.blocks)
         self.vacancies += 1
@@ -233,9 +232,9 @@ class Lane:
         return True
 
     def _index(self, sequence: Sequence, seat: Seat) -> None:
-        full = min(seat.computed, len(sequence.tokens), seat.end) // self.block_size
+        full = min(seat.computed, len(sequence.tokens) - self.shape.overlap, seat.end) // self.block_size
         if seat.indexed < full:
-            digests = sequence.digests(self.block_size)
+            digests = sequence.digests(self.shape)
             for depth in range(seat.indexed, full):
                 self.pool.index(seat.blocks[depth], digests[depth])
             seat.indexed = full

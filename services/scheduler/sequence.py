@@ -3,6 +3,7 @@
 import hashlib
 import time
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from fourstroke.common.tokens import pack_ids, unpack_ids
 from fourstroke.v1.request_pb2 import (
@@ -19,6 +20,11 @@ from fourstroke.v1.request_pb2 import (
 DIGEST_BYTES = 16
 CRASHES_BEFORE_ISOLATION = 2
 CRASHES_BEFORE_FAILURE = 5
+
+
+class BlockShape(NamedTuple):
+    size: int
+    overlap: int = 0  # later tokens that a block's contents depend on
 
 
 @dataclass(eq=False, slots=True)
@@ -65,7 +71,7 @@ class Sequence:
         self._queued_at = time.monotonic()
         self._end_tokens = frozenset(request.end_tokens)
         self._digests: list[bytes] = []
-        self._digest_block_size = 0
+        self._digest_shape: BlockShape | None = None
 
     @property
     def generated(self) -> int:
@@ -82,17 +88,16 @@ class Sequence:
     def suspect(self) -> bool:
         return self.crashes >= CRASHES_BEFORE_ISOLATION
 
-    def digests(self, block_size: int) -> list[bytes]:
-        """One for each full block of the log. Each covers the salt and all tokens up to the block's end."""
-        if block_size != self._digest_block_size:
-            self._digests, self._digest_block_size = [], block_size
-        digests = self._digests
-        start, end = len(digests) * block_size, len(self.tokens) // block_size * block_size
-        if start < end:
+    def digests(self, shape: BlockShape) -> list[bytes]:
+        """One for each full block of the log. Each covers the salt and all that the block depends on."""
+        if shape != self._digest_shape:
+            self._digests, self._digest_shape = [], shape
+        digests, (size, overlap) = self._digests, shape
+        if len(digests) < (full := (len(self.tokens) - overlap) // size):
             parent = digests[-1] if digests else _digest(self.request.cache_salt.encode(), b"salt")
-            data, stride = pack_ids(self.tokens[start:end]), 4 * block_size
-            for offset in range(0, len(data), stride):
-                digests.append(parent := _digest(parent + data[offset : offset + stride]))
+            data = pack_ids(self.tokens[len(digests) * size :])
+            for offset in range(0, 4 * size * (full - len(digests)), 4 * size):
+                digests.append(parent := _digest(parent + data[offset : offset + 4 * (size + overlap)]))
         return digests
 
     def take_seat(self, seat: Seat) -> None:

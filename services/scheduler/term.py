@@ -13,7 +13,7 @@ from fourstroke.scheduler.groups import Groups
 from fourstroke.scheduler.intake import GatewayLink, Intake
 from fourstroke.scheduler.loads import report_loads
 from fourstroke.scheduler.readers import Readers
-from fourstroke.scheduler.sequence import Sequence
+from fourstroke.scheduler.sequence import BlockShape, Sequence
 from fourstroke.scheduler.settings import SchedulerSettings
 from fourstroke.scheduler.store import Store, Stored
 from fourstroke.v1.identity_pb2 import Identity
@@ -60,8 +60,8 @@ class Term:
             sequence.read_log(record.log)
             self.core.recover(sequence)
             if lane is not None:
-                size = stored.identity.block_size
-                digests = sequence.digests(size)[: min(record.filled // size, len(blocks))]
+                shape = BlockShape(stored.identity.block_size, stored.identity.block_overlap)
+                digests = sequence.digests(shape)[: min(record.filled // shape.size, len(blocks))]
                 self.core.journal.note_blocks(lane, blocks, digests, record.step)
 
     async def run(self, known_workers: int, open_doors: Callable[[], None]) -> None:

@@ -24,13 +24,13 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x66ourstroke/v1/identity.proto\x12\rfourstroke.v1\"z\n\x08Identity\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0e\n\x06\x63onfig\x18\x02 \x01(\t\x12\x11\n\ttokenizer\x18\x03 \x01(\t\x12\x0f\n\x07weights\x18\x04 \x01(\t\x12\x14\n\x0c\x63\x61\x63he_layout\x18\x05 \x01(\t\x12\x12\n\nblock_size\x18\x06 \x01(\rb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x66ourstroke/v1/identity.proto\x12\rfourstroke.v1\"\x91\x01\n\x08Identity\x12\x10\n\x08protocol\x18\x01 \x01(\r\x12\x0e\n\x06\x63onfig\x18\x02 \x01(\t\x12\x11\n\ttokenizer\x18\x03 \x01(\t\x12\x0f\n\x07weights\x18\x04 \x01(\t\x12\x14\n\x0c\x63\x61\x63he_layout\x18\x05 \x01(\t\x12\x12\n\nblock_size\x18\x06 \x01(\r\x12\x15\n\rblock_overlap\x18\x07 \x01(\rb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'fourstroke.v1.identity_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_IDENTITY']._serialized_start=47
-  _globals['_IDENTITY']._serialized_end=169
+  _globals['_IDENTITY']._serialized_start=48
+  _globals['_IDENTITY']._serialized_end=193
 # @@protoc_insertion_point(module_scope)

@@ -30,6 +30,7 @@ class Identity(_message.Message):
     WEIGHTS_FIELD_NUMBER: _builtins.int
     CACHE_LAYOUT_FIELD_NUMBER: _builtins.int
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
+    BLOCK_OVERLAP_FIELD_NUMBER: _builtins.int
     protocol: _builtins.int
     config: _builtins.str
     """A digest of config.json."""
@@ -40,6 +41,8 @@ class Identity(_message.Message):
     cache_layout: _builtins.str
     """Number formats, in words."""
     block_size: _builtins.int
+    block_overlap: _builtins.int
+    """Tokens after a block that its contents depend on: 1 with a draft layer, whose entries see the next token."""
     def __init__(
         self,
         *,
@@ -49,10 +52,11 @@ class Identity(_message.Message):
         weights: _builtins.str = ...,
         cache_layout: _builtins.str = ...,
         block_size: _builtins.int = ...,
+        block_overlap: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "cache_layout", b"cache_layout", "config", b"config", "protocol", b"protocol", "tokenizer", b"tokenizer", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_overlap", b"block_overlap", "block_size", b"block_size", "cache_layout", b"cache_layout", "config", b"config", "protocol", b"protocol", "tokenizer", b"tokenizer", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -73,10 +73,7 @@ class DescribeResponse(_message.Message):
     draft_tokens: _builtins.int
     """Most drafts that one slot verifies in a step; 0 without speculation."""
     lookahead: _builtins.int
-    """Positions past a step's rows that a draft layer writes to; they have blocks, up to the log's last token.
-    If not 0, the draft layer's entry at position p must be written along with row p - 1, and depend on no
-    token after p. An arrival's blocks then hold that entry also for position `computed_tokens`, unless it is 0.
-    """
+    """Positions past a step's rows that a draft layer writes to; they have blocks, up to the log's last token."""
     pipeline_stages: _builtins.int
     """The scheduler keeps one step more than this in flight. 0 means 1."""
     @_builtins.property

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.worker.backend import Backend, Workload, choose_backend
 from fourstroke.worker.kernels.formats import Formats
+from fourstroke.worker.layout import Layout
 from fourstroke.worker.memory import CacheSize, gpu_room_for_cache, host_room_for_cache, size_cache
 from fourstroke.worker.models import Architecture, find_architecture
 from fourstroke.worker.models.config import ModelConfig
@@ -67,11 +68,14 @@ def draw_blueprint(checkpoint: Checkpoint, settings: WorkerSettings) -> Blueprin
     architecture, config = read_model(checkpoint, settings)
     tensors = architecture.tensors(config)
     formats = choose_formats(settings)
-    backend = choose_backend(settings.attention_backend, Workload(formats, config.attention.heads))
+    layout = Layout.of(settings)
+    layout.check(config)
+    heads = config.attention.heads // layout.tensor * layout.context
+    backend = choose_backend(settings.attention_backend, Workload(formats, heads, layout.context))
     if backend.gpu:
         room = gpu_room_for_cache(config, tensors, formats, settings, backend.gpu)
     else:
-        room = host_room_for_cache(tensors, formats)
+        room = host_room_for_cache(config, tensors, formats, layout)
     on_gpu = backend.gpu is not None
     cache = size_cache(config, formats, settings, room, on_gpu)
     return Blueprint(architecture, config, tensors, formats, backend, StepLimits.of(settings, on_gpu), cache)

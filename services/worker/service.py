@@ -95,7 +95,7 @@ def run(settings: WorkerSettings) -> None:
             ensure_demo()
         checkpoint = Checkpoint.open(settings)
         runner, description = start_runner(checkpoint, settings)
-        description.identity.CopyFrom(_identify(checkpoint, settings))
+        description.identity.MergeFrom(_identify(checkpoint, settings))
         description.identity.block_size = description.block_size
         inbox = Inbox(description)
         for stop in (signal.SIGINT, signal.SIGTERM):
@@ -112,4 +112,6 @@ def _identify(checkpoint: Checkpoint, settings: WorkerSettings) -> Identity:
     identity.weights = fingerprint_weights(checkpoint.weight_files())
     dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
     identity.cache_layout = dtype if settings.kv_cache_dtype == "auto" else f"{dtype} with FP8 latents"
+    if settings.speculative_config and settings.speculative_config.method == "mtp":
+        identity.cache_layout += " and a draft layer"
     return identity

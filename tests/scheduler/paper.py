@@ -116,8 +116,6 @@ class PaperWorker:
         if request.max_tokens and len(resident.tokens) >= limit:
             assert self.limits.draft_tokens, "Without drafts the scheduler knows when to stop."
             return
-        if self.limits.lookahead and first:
-            assert self._cell(resident, first, self.draft_cache) == resident.states[first]
         drafts = min(drafts, max(limit - len(resident.tokens) - 1, 0))
         accepted = resident.states[-1] % (drafts + 1)
         self._run_rows(slot, count if len(resident.tokens) - first > 1 else 1, result)
@@ -125,10 +123,19 @@ class PaperWorker:
             self._run_rows(slot, 1, result)
         for position in range(resident.computed, resident.computed + drafts - accepted):
             self._write(resident, position, "rejected", self.cache)
-        for position in range(first + 1, min(resident.computed + self.limits.lookahead, limit)):
-            if self.limits.lookahead:
-                entry = resident.states[position] if position <= resident.computed else "guessed"
-                self._write(resident, position, entry, self.draft_cache)
+        if self.limits.identity.block_overlap:
+            self._draft(resident, first, limit)
+
+    def _draft(self, resident, first, limit):
+        """A draft layer's entry at a position depends on the token after it."""
+        known = min(resident.computed, len(resident.tokens) - 1)
+        for position in range(first, known):
+            self._write(resident, position, resident.states[position + 1], self.draft_cache)
+        history = [entry for block in resident.blocks for entry in self.draft_cache[block]]
+        assert history[:known] == resident.states[1 : known + 1]
+        if resident.computed == len(resident.tokens) - 1:
+            for position in range(known, min(known + self.limits.lookahead, limit)):
+                self._write(resident, position, "guessed", self.draft_cache)
 
     def _run_rows(self, slot, count, result):
         resident = self.residents[slot]
@@ -149,10 +156,6 @@ class PaperWorker:
             result.tokens.append(token)
             if request.HasField("logprobs"):
                 result.scores.add(slot=slot, output=[Score(rank=span.stop)])
-
-    def _cell(self, resident, position, cache):
-        block, place = divmod(position, self.limits.block_size)
-        return cache[resident.blocks[block]][place]
 
     def _write(self, resident, position, entry, cache):
         block, place = divmod(position, self.limits.block_size)

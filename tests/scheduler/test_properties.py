@@ -26,7 +26,14 @@ def submit_random(rig, rng, name):
 
 def random_rig(rng):
     shape = limits(rng.randint(8, 30), rng.choice([2, 4, 8]), rng.randint(1, 10), rng.choice([1, 3, 16, 64]))
-    shape.draft_tokens, shape.lookahead = rng.choice([(0, 0), (0, 0), (3, 0), (1, 1), (5, 5)])
+    speculations = [
+        (0, 0, 0),
+        (0, 0, 0),
+        (3, 0, 0),
+        (3, 0, 1),
+        (5, 4, 1),
+    ]  # none, ngram, and two kinds of mtp
+    shape.draft_tokens, shape.lookahead, shape.identity.block_overlap = rng.choice(speculations)
     shape.pipeline_stages = rng.choice([0, 0, 2, 3])
     return Rig(shape, workers=rng.randint(1, 2))
 

@@ -242,5 +242,5 @@ async def test_a_saved_record_in_layout_1_opens_whole(redis_url, client):
     assert running.request == request("running", range(18), 30, cache_salt="salt")
     assert (running.generated, running.finish, waiting.generated, waiting.rank[0]) == (6, 0, 0, 7)
     assert output_of(running) == expected_output(running.request)[:6]
-    assert [len(rig.lane.pool.match(each.digests(4))) for each in (finished, running)] == [2, 5]
+    assert [len(rig.lane.pool.match(each.digests(rig.lane.shape))) for each in (finished, running)] == [2, 5]
     await rig.store.close()

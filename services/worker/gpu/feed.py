@@ -43,7 +43,7 @@ class Feed:
     def __init__(
         self, tables: Tables, model: Callable[[Rows[Tensor]], Tensor], rows: int, replayed_rows: int
     ) -> None:
-        """`rows` is the most in a step. Once graphs are captured, up to `replayed_rows` are padded and replayed."""
+        """`rows` is the most in a step. With graphs, up to `replayed_rows` are padded and replayed."""
         self.device = tables.device
         self._tables = tables
         self._model = model

@@ -27,7 +27,19 @@ def rehearse(runner: GpuRunner, limits: StepLimits, context: int) -> None:
         with runner.kernels.router.overruled(scene.expand):
             batch = _batch(scene, limits, context, runner.kernels.formats.block_size)
             runner.execute(batch)
+            if scene.decode and limits.speculation:
+                runner.execute(_with_drafts(runner, limits, context))
         runner.execute(Batch(vacated_slots=batch.slots))
+
+
+def _with_drafts(runner: GpuRunner, limits: StepLimits, context: int) -> Batch:
+    """The slots' next step, with as many drafts as it can hold: each needs a row of logits."""
+    assert limits.speculation is not None
+    residents = runner.slots.residents
+    rows = min(limits.decode_rows // len(residents), 1 + limits.speculation.drafts)
+    for resident in residents.values():
+        resident.drafts = [0] * min(rows - 1, context - len(resident.tokens) - 1)
+    return Batch(slots=residents, counts=[rows] * len(residents))
 
 
 def _scenes(runner: GpuRunner, limits: StepLimits, context: int) -> Iterator[Scene]:
@@ -61,7 +73,7 @@ def _batch(scene: Scene, limits: StepLimits, context: int, block_size: int) -> B
         if (count := min(left, 1 if scene.decode else context)) == 0:
             break
         length = min(max(count, scene.length if slot == 0 else 0), context)
-        request = Request(max_tokens=4, sampling=Sampling(temperature=1), logprobs=ALTERNATIVES)
+        request = Request(max_tokens=context, sampling=Sampling(temperature=1), logprobs=ALTERNATIVES)
         request.prompt = bytes(4 * (length if scene.decode else length + 1))
         if not scene.decode:
             request.prompt_logprobs = ALTERNATIVES

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.v1.request_pb2 import Request
-from fourstroke.worker.blueprint import StepLimits, choose_formats
+from fourstroke.worker.blueprint import StepLimits, choose_formats, read_model
 from fourstroke.worker.gpu.rehearsal import rehearse
 from fourstroke.worker.gpu.runner import GpuRunner
 from fourstroke.worker.gpu.startup import assemble_runner, capture_graphs
@@ -16,7 +16,6 @@ from fourstroke.worker.kernels.triton.families import Family
 from fourstroke.worker.kernels.triton.operators import TritonKernels
 from fourstroke.worker.kernels.triton.recorder import Launch, Recorder
 from fourstroke.worker.memory import CacheSize, held_in_fp8, wanted_context
-from fourstroke.worker.models import find_architecture
 from fourstroke.worker.models.config import ModelConfig
 from fourstroke.worker.models.tensors import Shapes
 from fourstroke.worker.rules import LogitRules
@@ -72,8 +71,8 @@ def survey(checkpoint: Checkpoint, settings: StepSettings, family: Family) -> li
 
 
 def shape_only_runner(checkpoint: Checkpoint, settings: StepSettings, recorder: Recorder) -> GpuRunner:
-    architecture = find_architecture(checkpoint.config)
-    config = _one_layer_of_each_kind(architecture.read_config(checkpoint.config))
+    architecture, config = read_model(checkpoint, settings)
+    config = _one_layer_of_each_kind(config)
     limits = StepLimits.of(settings, on_gpu=True)
     kernels = TritonKernels(choose_formats(settings), limits.score_budget, recorder)
     model = architecture.model_class()(
@@ -87,4 +86,5 @@ def _one_layer_of_each_kind(config: ModelConfig) -> ModelConfig:
     """Layers of a kind launch the same kernels, and those that borrow picks launch no others."""
     has_experts = tuple(dict.fromkeys(config.has_experts))
     owns_indexer = (config.indexer is not None, False)[: len(has_experts)]
-    return replace(config, has_experts=has_experts, owns_indexer=owns_indexer)
+    reduced = replace(config, has_experts=has_experts, owns_indexer=owns_indexer, drafting=False)
+    return reduced.with_draft_layer() if config.drafting else reduced

@@ -19,7 +19,7 @@ class SpeculativeConfig:
     method: str  # mtp or ngram
     drafts: int
     shortest_match: int = 3  # for ngram: how many of the last tokens must have occurred before
-    longest_match: int = 5
+    longest_match: int = 6
 
 
 def read_speculative_config(text: str) -> SpeculativeConfig:

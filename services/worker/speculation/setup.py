@@ -1,0 +1,27 @@
+"""Adds speculation to a runner, and says what it asks of the scheduler."""
+
+from fourstroke.v1.worker_pb2 import DescribeResponse
+from fourstroke.worker.blueprint import StepLimits
+from fourstroke.worker.kernels.interface import A
+from fourstroke.worker.models.config import ModelConfig
+from fourstroke.worker.runner import Runner
+from fourstroke.worker.speculation.mtp import MtpDrafter
+from fourstroke.worker.speculation.ngram import NgramDrafter
+from fourstroke.worker.speculation.verifier import Drafter, Verifier
+
+
+def add_speculation(runner: Runner[A], limits: StepLimits, context: int) -> None:
+    if (config := limits.speculation) is None:
+        return
+    drafter: Drafter[A] = NgramDrafter(runner.slots, config)
+    if config.method == "mtp":
+        drafter = MtpDrafter(runner, limits.rows, limits.decode_rows)
+    runner.speculate = Verifier(runner, drafter, config.drafts, context).execute
+
+
+def describe_speculation(config: ModelConfig, limits: StepLimits) -> DescribeResponse:
+    drafts = limits.speculation.drafts if limits.speculation else 0
+    writes_ahead = config.drafting and not config.drafts_share_picks
+    description = DescribeResponse(draft_tokens=drafts, lookahead=drafts - 1 if writes_ahead else 0)
+    description.identity.block_overlap = int(config.drafting)
+    return description
