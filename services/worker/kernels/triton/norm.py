@@ -40,7 +40,7 @@ class TritonNorm(Norm[Tensor]):
         self.weight = weight.to(device.place, torch.float32, copy=True)
         self.eps = eps
         columns = padded(len(weight))
-        self.tile = Tile(columns=columns, warps=min(max(columns // 512, 1), 16))
+        self.tile = Tile(columns=columns, warps=min(max(columns // 512, 1), 8))
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.add(x, None)
