@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 
 from fourstroke.common.checkpoint import Checkpoint
+from fourstroke.common.errors import StartupError
 from fourstroke.worker.backend import Backend, Workload, choose_backend
 from fourstroke.worker.kernels.formats import Formats
 from fourstroke.worker.layout import Layout
 from fourstroke.worker.memory import CacheSize, gpu_room_for_cache, host_room_for_cache, size_cache
 from fourstroke.worker.models import Architecture, find_architecture
-from fourstroke.worker.models.config import ModelConfig
+from fourstroke.worker.models.config import GroupedConfig, ModelConfig
 from fourstroke.worker.models.tensors import Shapes
 from fourstroke.worker.settings import StepSettings, WorkerSettings
 from fourstroke.worker.speculation.settings import SpeculativeConfig
@@ -60,6 +61,8 @@ def read_model(checkpoint: Checkpoint, settings: StepSettings) -> tuple[Architec
     """The config has the draft layer only if speculation uses it."""
     architecture = find_architecture(checkpoint.config)
     config = architecture.read_config(checkpoint.config)
+    if isinstance(config.attention, GroupedConfig) and choose_formats(settings).fp8_latents:
+        raise StartupError("--kv-cache-dtype fp8 needs latent attention; this model has grouped-query heads.")
     drafting = settings.speculative_config and settings.speculative_config.method == "mtp"
     return architecture, config.with_draft_layer() if drafting else config
 

@@ -1,8 +1,21 @@
 """How a worker group's ranks divide the work. Needs no torch."""
 
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from fourstroke.common.errors import StartupError
+from fourstroke.worker.models.config import ModelConfig
 from fourstroke.worker.settings import StepSettings
+
+
+class Place(NamedTuple):
+    """Ranks are numbered in this order, so that those which talk most are neighbours on one machine."""
+
+    stage: int
+    pool: int
+    lane: int  # among the tensor-parallel ranks
 
 
 @dataclass(frozen=True)
@@ -25,4 +38,43 @@ class Layout:
 
     @property
     def ranks(self) -> int:
-        return self.tensor * self.pipeline * self.data
+        return self.stage_ranks * self.pipeline
+
+    @property
+    def stage_ranks(self) -> int:
+        return self.tensor * self.data
+
+    @property
+    def local_ranks(self) -> int:
+        """On this machine: all, unless torchrun says otherwise."""
+        return min(int(os.environ.get("LOCAL_WORLD_SIZE", self.ranks)), self.ranks)
+
+    def place(self, rank: int) -> Place:
+        return Place(rank // self.stage_ranks, rank // self.tensor % self.data, rank % self.tensor)
+
+    def check(self, config: ModelConfig) -> None:
+        for reason in self._objections(config):
+            raise StartupError(f"{reason}.")
+
+    def _objections(self, config: ModelConfig) -> Iterator[str]:
+        tensor, experts = f"--tensor-parallel-size {self.tensor}", config.experts
+        if config.attention.heads % self.tensor:
+            yield f"{tensor} does not divide the model's {config.attention.heads} attention heads"
+        if self.tensor % self.context:
+            yield (
+                f"--decode-context-parallel-size {self.context} does not divide {tensor}: "
+                "the cache is striped over tensor-parallel ranks, and adds none"
+            )
+        if self.pipeline > config.main_layers:
+            yield f"--pipeline-parallel-size {self.pipeline} exceeds the model's {config.main_layers} layers"
+        widths = [config.vocab_size, config.mlp_width, experts.shared_width if experts else 0]
+        if self.tensor > (narrowest := min(filter(None, widths))):
+            yield f"{tensor} exceeds the {narrowest} channels of the model's narrowest matrix"
+        sharers = f"{self.stage_ranks} ranks (--tensor-parallel-size times --data-parallel-size)"
+        if experts is None:
+            if self.expert_parallel:
+                yield "--enable-expert-parallel needs a model with experts, and this one has none"
+        elif self.expert_parallel and self.stage_ranks > experts.count:
+            yield f"--enable-expert-parallel cannot share out {experts.count} experts among {sharers}"
+        elif not self.expert_parallel and self.stage_ranks > experts.width:
+            yield f"An expert's {experts.width} channels cannot be shared out among {sharers}"

@@ -10,8 +10,10 @@ import psutil
 from fourstroke.common.errors import StartupError
 from fourstroke.worker.gpu.probe import Gpu
 from fourstroke.worker.kernels.formats import Formats
+from fourstroke.worker.layout import Layout
 from fourstroke.worker.models.config import ModelConfig
 from fourstroke.worker.models.tensors import Shapes
+from fourstroke.worker.parallel.share import Share, scale_block, stage_shares
 from fourstroke.worker.settings import StepSettings, WorkerSettings
 
 GIB = 1 << 30
@@ -29,8 +31,44 @@ class CacheSize:
 
 
 def cache_bytes_per_token(config: ModelConfig, formats: Formats) -> int:
-    index_bytes = sum(config.owns_indexer) * formats.index_bytes(config.indexer) if config.indexer else 0
-    return config.layers * formats.latent_bytes(config.attention) + index_bytes
+    """Of the whole model, each layer's entry counted once."""
+    return _entry_bytes(Share(config), formats)
+
+
+def rank_cache_bytes_per_token(config: ModelConfig, formats: Formats, layout: Layout) -> int:
+    """What one more token of context takes on the fullest rank, on average if the cache is striped."""
+    return -(-_rank_entry_bytes(config, formats, layout) // layout.context)
+
+
+def _rank_entry_bytes(config: ModelConfig, formats: Formats, layout: Layout) -> int:
+    return max(_entry_bytes(share, formats) for share in stage_shares(config, layout))
+
+
+def _entry_bytes(share: Share, formats: Formats) -> int:
+    config, owners = share.own_config, sum(share.config.owns_indexer[layer] for layer in share.layers)
+    index_bytes = owners * formats.index_bytes(config.indexer) if config.indexer else 0
+    return len(share.layers) * formats.attention_bytes(config.attention) + index_bytes
+
+
+def rank_weight_bytes(
+    config: ModelConfig, tensors: Shapes, formats: Formats, layout: Layout, on_gpu: bool
+) -> int:
+    """On the fullest rank. Only a GPU keeps FP8."""
+    return max(
+        sum(_held_bytes(share, name, shape, formats, on_gpu) for name, shape in tensors.items())
+        for share in stage_shares(config, layout)
+    )
+
+
+def _held_bytes(share: Share, name: str, shape: tuple[int, ...], formats: Formats, on_gpu: bool) -> int:
+    if (cut := share.cut(name, shape)) is None:
+        return 0
+    values, block = math.prod(map(len, cut)), share.config.fp8_block
+    if on_gpu and block and len(shape) == 2 and held_in_fp8(share.config, name.removesuffix(".weight")):
+        rows, columns = scale_block(cut, shape, block)
+        if columns >= 32 and columns.bit_count() == 1:  # no tile fits other blocks
+            return values + 4 * -(-len(cut[0]) // rows) * -(-len(cut[1]) // columns)
+    return values * formats.value_bytes
 
 
 def available_host_bytes() -> int:
@@ -43,15 +81,17 @@ def available_host_bytes() -> int:
     return available
 
 
-def host_room_for_cache(tensors: Shapes, formats: Formats) -> int:
-    needed = sum(map(math.prod, tensors.values())) * formats.value_bytes + RUNTIME_BYTES
+def host_room_for_cache(config: ModelConfig, tensors: Shapes, formats: Formats, layout: Layout) -> int:
+    """For each of the ranks that share this machine's memory."""
+    ranks = layout.local_ranks
+    needed = ranks * (rank_weight_bytes(config, tensors, formats, layout, on_gpu=False) + RUNTIME_BYTES)
     available = available_host_bytes()
     if needed >= available:
         raise StartupError(
-            f"Not enough memory: the model needs {needed / GIB:,.1f} GiB in {formats.dtype}, "
-            f"and {available / GIB:,.1f} GiB is available."
+            f"Not enough memory: the model needs {needed / GIB:,.1f} GiB in {formats.dtype}"
+            f"{f' on {ranks} ranks' if ranks > 1 else ''}, and {available / GIB:,.1f} GiB is available."
         )
-    return available - needed
+    return (available - needed) // ranks
 
 
 def held_in_fp8(config: ModelConfig, module: str) -> bool:
@@ -68,14 +108,18 @@ def gpu_share(settings: WorkerSettings, gpu: Gpu) -> int:
 def gpu_room_for_cache(
     config: ModelConfig, tensors: Shapes, formats: Formats, settings: WorkerSettings, gpu: Gpu
 ) -> int:
-    needed = 0
-    for name, shape in tensors.items():
-        fp8 = len(shape) == 2 and held_in_fp8(config, name.removesuffix(".weight"))
-        needed += math.prod(shape) * (1 if fp8 else formats.value_bytes)
+    layout = Layout.of(settings)
+    if layout.local_ranks > gpu.visible:
+        raise StartupError(
+            f"Too few GPUs: {layout.local_ranks} ranks on this machine need one each, and it shows "
+            f"{gpu.visible}. Lower the parallel sizes, or start the worker on several machines with torchrun."
+        )
+    needed = rank_weight_bytes(config, tensors, formats, layout, on_gpu=True)
     share = gpu_share(settings, gpu)
     if needed >= share:
         raise StartupError(
-            f"Not enough GPU memory: the weights need {needed / GIB:,.1f} GiB, and the worker may use "
+            f"Not enough GPU memory: the weights need {needed / GIB:,.1f} GiB"
+            f"{f' on each of {layout.ranks} ranks' if layout.ranks > 1 else ''}, and the worker may use "
             f"{share / GIB:,.1f} of the {gpu.name}'s {gpu.memory_bytes / GIB:,.1f} GiB "
             f"(--gpu-memory-utilization)."
         )
@@ -92,10 +136,12 @@ def wanted_context(config: ModelConfig, settings: StepSettings) -> int:
 def size_cache(
     config: ModelConfig, formats: Formats, settings: WorkerSettings, room: int, on_gpu: bool = False
 ) -> CacheSize:
-    """Fit the cache into `room` bytes, and the context into the cache."""
+    """Fit each rank's cache into `room` bytes, and the context into the cache."""
     context = wanted_context(config, settings)
-    block_bytes = cache_bytes_per_token(config, formats) * formats.block_size
-    context_blocks = -(-context // formats.block_size)
+    layout = Layout.of(settings)
+    block_bytes = _rank_entry_bytes(config, formats, layout) * formats.block_size
+    block_tokens = formats.block_size * layout.context
+    context_blocks = -(-context // block_tokens)
 
     if settings.num_gpu_blocks_override:
         blocks = settings.num_gpu_blocks_override
@@ -104,7 +150,7 @@ def size_cache(
     elif on_gpu:
         blocks = min(room // block_bytes, MOST_GPU_BLOCKS)
     else:  # host memory is shared with the rest of the machine, so take no more than is useful
-        usual = min(USUAL_CPU_CACHE_BYTES, room // 2) // block_bytes
+        usual = min(USUAL_CPU_CACHE_BYTES // layout.local_ranks, room // 2) // block_bytes
         blocks = max(usual, min(context_blocks, room // block_bytes))
     if not 0 < blocks * block_bytes <= room:
         raise StartupError(
@@ -112,7 +158,7 @@ def size_cache(
             f"in the {room / GIB:,.1f} GiB that the model leaves."
         )
 
-    tokens = blocks * formats.block_size
+    tokens = blocks * block_tokens
     if tokens < context and settings.max_model_len:
         raise StartupError(
             f"--max-model-len {context} does not fit a cache of {tokens} tokens: "

@@ -14,6 +14,7 @@ class Gpu:
     shared_bytes: int  # the most that one program may use
     processors: int
     memory_bytes: int
+    visible: int = 1  # GPUs that this process sees
 
 
 class NoGpu(Exception):
@@ -55,4 +56,5 @@ def find_gpu() -> Gpu:
         card.shared_memory_per_block_optin,  # type: ignore[attr-defined]
         card.multi_processor_count,
         card.total_memory,
+        torch.cuda.device_count(),
     )

@@ -1,0 +1,1 @@
+"""Several ranks as one worker group. `share` and `launch` load without torch."""
