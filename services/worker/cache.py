@@ -4,12 +4,15 @@ from typing import Generic
 
 from fourstroke.worker.kernels.interface import A, Kernels
 from fourstroke.worker.layers.attention import LayerCache
-from fourstroke.worker.models.config import ModelConfig
+from fourstroke.worker.models.config import GroupedConfig, ModelConfig
 
 
 class PagedCache(Generic[A]):
     def __init__(self, config: ModelConfig, blocks: int, kernels: Kernels[A]) -> None:
-        self.arrays = [kernels.latent_cache(config.attention, config.layers, blocks)]
+        if isinstance(config.attention, GroupedConfig):
+            self.arrays = [kernels.grouped_cache(config.attention, config.layers, blocks)]
+        else:
+            self.arrays = [kernels.latent_cache(config.attention, config.layers, blocks)]
         if config.indexer:
             self.arrays.append(kernels.index_cache(config.indexer, sum(config.owns_indexer), blocks))
         index_keys = iter(self.arrays[-1])

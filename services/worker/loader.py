@@ -104,6 +104,8 @@ def _expected_scales(stored: dict[str, Any], config: ModelConfig, expected: Shap
 
 def _unused(name: str, config: ModelConfig) -> bool:
     """The draft (MTP) layers follow the main ones. Embedding and head may be stored more than once."""
+    if name.endswith(".rotary_emb.inv_freq"):  # older Llama checkpoints store what the config implies
+        return True
     if layer := re.match(r"model\.layers\.(\d+)\.", name):
         is_copy = name.endswith((".embed_tokens.weight", ".shared_head.head.weight"))
         first = config.main_layers if is_copy else config.layers

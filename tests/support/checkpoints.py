@@ -1,4 +1,4 @@
-"""Small random checkpoints of GLM-5.2's architecture."""
+"""Small random checkpoints, of GLM-5.2's architecture unless a config says otherwise."""
 
 import json
 from pathlib import Path
@@ -6,8 +6,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from fourstroke.worker.models.config import read_glm_config
-from fourstroke.worker.models.tensors import glm_tensors
+from fourstroke.worker.models import find_architecture
 from tests.support.chat_files import VOCAB_SIZE, write_chat_files
 
 CONFIG = {
@@ -48,16 +47,20 @@ CONFIG = {
 
 def write_checkpoint(folder, seed=0, **config_overrides) -> Path:
     """Overrides are fields of config.json; `dtype` also sets the type that weights are stored in."""
-    folder = Path(folder)
-    folder.mkdir(parents=True, exist_ok=True)
     config = CONFIG | config_overrides
-    config["num_key_value_heads"] = config["num_attention_heads"]
+    return write_model(folder, config | {"num_key_value_heads": config["num_attention_heads"]}, seed)
+
+
+def write_model(folder, config, seed=0) -> Path:
+    """Of any architecture, from its whole config."""
+    folder, architecture = Path(folder), find_architecture(config)
+    folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     write_chat_files(folder)
     generator, dtype = torch.Generator().manual_seed(seed), getattr(torch, config["dtype"])
     tensors = {
         name: _random_tensor(name, shape, generator).to(torch.float32 if "e_score" in name else dtype)
-        for name, shape in glm_tensors(read_glm_config(config)).items()
+        for name, shape in architecture.tensors(architecture.read_config(config)).items()
     }
     write_tensors(folder, tensors)
     return folder

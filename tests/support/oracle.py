@@ -4,7 +4,7 @@ import copy
 import json
 
 import torch
-from transformers import GlmMoeDsaConfig, GlmMoeDsaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.utils import logging
 
 TOLERANCE = 2e-3
@@ -15,9 +15,9 @@ class Oracle:
     def __init__(self, folder, **config_overrides):
         logging.disable_progress_bar()
         stated = json.loads((folder / "config.json").read_text()) | config_overrides
-        self.model, loading = GlmMoeDsaForCausalLM.from_pretrained(
+        self.model, loading = AutoModelForCausalLM.from_pretrained(
             folder,
-            config=GlmMoeDsaConfig(**stated),
+            config=AutoConfig.for_model(**stated),
             dtype=torch.float32,
             experts_implementation="eager",  # the default refuses odd widths
             output_loading_info=True,
@@ -27,9 +27,10 @@ class Oracle:
         for layer in self.model.model.layers:
             attention = layer.self_attn
             # transformers fixes these at 1e-6; the model's makers train with the config's value.
-            attention.q_a_layernorm.variance_epsilon = stated["rms_norm_eps"]
-            attention.kv_a_layernorm.variance_epsilon = stated["rms_norm_eps"]
-            if attention.indexer is not None and not stated.get("indexer_rope_interleave", True):
+            for name in ("q_a_layernorm", "kv_a_layernorm"):
+                if norm := getattr(attention, name, None):
+                    norm.variance_epsilon = self.model.config.rms_norm_eps
+            if not stated.get("indexer_rope_interleave", True) and attention.indexer is not None:
                 _interleave_indexer(attention.indexer)
 
     def logprobs(self, tokens):

@@ -82,7 +82,7 @@ def test_a_wrong_tensor_is_named(folder, change, message):
         ({"n_group": 3}, "n_group"),
         ({"rope_parameters": "default"}, "rope_parameters"),
         ({"rope_parameters": {"rope_theta": 0}}, "rope_theta"),
-        ({"rope_parameters": {"rope_type": "llama3"}}, "'llama3'"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic'"),
         ({"rope_parameters": LONGROPE}, "short_factor equals long_factor"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "short_factor"),
         ({"quantization_config": {"quant_method": "awq"}}, "'awq' is not supported"),

@@ -8,6 +8,7 @@ from fourstroke.v1.worker_pb2 import Arrival, Batch
 from fourstroke.worker.blueprint import StepLimits
 from fourstroke.worker.gpu.runner import GpuRunner
 from fourstroke.worker.kernels.triton.topk import longest_in_one_round
+from fourstroke.worker.models.config import GroupedConfig
 
 ALTERNATIVES = 20
 
@@ -48,12 +49,14 @@ def _scenes(runner: GpuRunner, limits: StepLimits, context: int) -> Iterator[Sce
     sparse = top_k + 1 if config.indexer else 1
     requests = min(limits.requests, limits.rows)
     long = max(longest_in_one_round(top_k) + 1, limits.score_budget // (4 * limits.rows))
-    expandable = runner.kernels.router.capacity(config.attention)
 
     yield Scene(limits.rows, long if config.indexer else 1)
     yield from (Scene(rows, sparse) for rows in _halvings(limits.rows))
     yield from (Scene(rows, sparse, decode=True) for rows in _halvings(requests))
     yield from (Scene(1, length, decode=True) for length in (1, top_k, long))
+    if isinstance(config.attention, GroupedConfig):
+        return
+    expandable = runner.kernels.router.capacity(config.attention)
     yield from (Scene(rows, length, expand=True) for rows, length in ((1, 1), (1, sparse)))
     yield Scene(min(limits.rows, expandable), expandable, expand=True)
 

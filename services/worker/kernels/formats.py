@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fourstroke.worker.models.config import AttentionConfig, IndexerConfig
+from fourstroke.worker.models.config import AttentionConfig, GroupedConfig, IndexerConfig
 
 FP8_MAX = 448.0  # the largest E4M3 value
 FP8_GROUP = 128  # latent values under one scale
@@ -49,6 +49,12 @@ class Formats:
         if self.fp8_latents:
             return PackedLatent.of(config).size
         return (config.latent_rank + config.rope_dim) * self.value_bytes
+
+    def attention_bytes(self, config: AttentionConfig | GroupedConfig) -> int:
+        """What one layer's attention caches for a token."""
+        if isinstance(config, GroupedConfig):
+            return 2 * config.kv_heads * config.dim * self.value_bytes
+        return self.latent_bytes(config)
 
     def index_bytes(self, config: IndexerConfig) -> int:
         return config.dim + 4 if self.fp8_index else config.dim * 4

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fourstroke.worker.kernels.formats import Formats
-from fourstroke.worker.models.config import AttentionConfig, ExpertsConfig, IndexerConfig
+from fourstroke.worker.models.config import AttentionConfig, ExpertsConfig, GroupedConfig, IndexerConfig
 from fourstroke.worker.weights import ExpertReader, MlpWeights, Weight
 
 
@@ -120,6 +120,15 @@ class Attention(ABC, Generic[A]):
         """
 
 
+class GroupedAttention(ABC, Generic[A]):
+    @abstractmethod
+    def __call__(self, projected: A, turns: A, cache: A, rows: Rows[A]) -> A:
+        """Cache each row's keys and values, then attend over its history. Gives [rows, heads * dim].
+
+        `projected` is [rows, queries | keys | values], not yet normalised or rotated. Padding gives zeros.
+        """
+
+
 class Kernels(ABC, Generic[A]):
     device = torch.device("cpu")
 
@@ -148,6 +157,10 @@ class Kernels(ABC, Generic[A]):
         """[layers, blocks, ...], under the same block numbers as the latent cache."""
 
     @abstractmethod
+    def grouped_cache(self, config: GroupedConfig, layers: int, blocks: int) -> A:
+        """[layers, blocks, ...] of keys and values, in place of the latent cache. It has no FP8 form."""
+
+    @abstractmethod
     def vocabulary(self, weight: Weight) -> Vocabulary[A]: ...
 
     @abstractmethod
@@ -166,6 +179,12 @@ class Kernels(ABC, Generic[A]):
     @abstractmethod
     def attention(self, config: AttentionConfig, norm_weight: Tensor, eps: float, up: Weight) -> Attention[A]:
         """`up` holds, for each head, nope_dim rows that make keys and then value_dim that make values."""
+
+    @abstractmethod
+    def grouped_attention(
+        self, config: GroupedConfig, norms: Tensor | None, eps: float
+    ) -> GroupedAttention[A]:
+        """`norms` is [2, dim]: the weights of the RMS norms of query heads and of key heads."""
 
     @abstractmethod
     def mlp(self, weights: MlpWeights) -> Callable[[A], A]: ...

@@ -1,16 +1,17 @@
 """Latent attention over the positions that an indexer picks."""
 
+from functools import reduce
 from typing import Generic, NamedTuple
 
 import torch
 
 from fourstroke.worker.kernels.interface import A, Kernels, Rows
-from fourstroke.worker.models.config import IndexerConfig, ModelConfig
-from fourstroke.worker.weights import Weights
+from fourstroke.worker.models.config import AttentionConfig, IndexerConfig, ModelConfig
+from fourstroke.worker.weights import Weight, Weights
 
 
 class LayerCache(NamedTuple, Generic[A]):
-    latents: A
+    latents: A  # under grouped-query attention, keys and values
     index_keys: A | None  # only where the layer owns an indexer
 
 
@@ -36,18 +37,20 @@ class IndexerLayer(Generic[A]):
 class AttentionLayer(Generic[A]):
     def __init__(self, config: ModelConfig, layer: int, weights: Weights, kernels: Kernels[A]) -> None:
         prefix, dims = f"model.layers.{layer}.self_attn", config.attention
-        query_down, latent_down = f"{prefix}.q_a_proj", f"{prefix}.kv_a_proj_with_mqa"
+        assert isinstance(dims, AttentionConfig)
+        downs = [f"{prefix}.q_a_proj"] * bool(dims.query_rank) + [f"{prefix}.kv_a_proj_with_mqa"]
         down_bias = out_bias = None
         if dims.has_bias:
-            down_bias = torch.cat(
-                [weights.vector(f"{query_down}.bias"), weights.vector(f"{latent_down}.bias")]
-            )
+            down_bias = torch.cat([weights.vector(f"{module}.bias") for module in downs])
             out_bias = weights.vector(f"{prefix}.o_proj.bias")
 
         self.query_rank = dims.query_rank
-        self.down = kernels.linear(weights.matrix(query_down).above(weights.matrix(latent_down)), down_bias)
-        self.query_norm = kernels.norm(weights.vector(f"{prefix}.q_a_layernorm.weight"), config.norm_eps)
-        self.to_queries = kernels.linear(weights.matrix(f"{prefix}.q_b_proj"))
+        self.down = kernels.linear(reduce(Weight.above, map(weights.matrix, downs)), down_bias)
+        self.query_norm = None
+        if dims.query_rank:
+            self.query_norm = kernels.norm(weights.vector(f"{prefix}.q_a_layernorm.weight"), config.norm_eps)
+        to_queries = f"{prefix}.q_b_proj" if dims.query_rank else f"{prefix}.q_proj"
+        self.to_queries = kernels.linear(weights.matrix(to_queries))
         self.attention = kernels.attention(
             dims,
             weights.vector(f"{prefix}.kv_a_layernorm.weight"),
@@ -64,7 +67,7 @@ class AttentionLayer(Generic[A]):
     ) -> tuple[A, A | None]:
         """Only a layer with an indexer replaces `picks`. If `frozen`, they and the cache stay as they are."""
         down = self.down(x)
-        query_latents = self.query_norm(down[:, : self.query_rank])
+        query_latents = self.query_norm(down[:, : self.query_rank]) if self.query_norm else x
         if not frozen:
             self.attention.store(down[:, self.query_rank :], turns, cache.latents, rows)
         if self.indexer is not None and not frozen:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fourstroke.worker.models.config import yarn_gain
+from fourstroke.worker.models.fields import yarn_gain
 
 
 def rotary_frequencies(rope: Mapping[str, Any], width: int) -> tuple[Tensor, float]:
@@ -16,6 +16,10 @@ def rotary_frequencies(rope: Mapping[str, Any], width: int) -> tuple[Tensor, flo
     if rope["rope_type"] == "default":
         return 1 / periods, 1.0
     factor, trained = rope["factor"], rope["original_max_position_embeddings"]
+    if rope["rope_type"] == "llama3":
+        slow, fast = rope["low_freq_factor"], rope["high_freq_factor"]  # turns within the trained length
+        kept = ((trained / (2 * math.pi * periods) - slow) / (fast - slow)).clamp(0, 1)
+        return (kept + (1 - kept) / factor) / periods, 1.0
     if rope["rope_type"] == "longrope":
         frequencies = 1 / (torch.tensor(rope["short_factor"], dtype=torch.float32) * periods)
         gain = math.sqrt(1 + math.log(max(factor, 1)) / math.log(trained))

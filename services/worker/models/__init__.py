@@ -5,7 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from fourstroke.worker.models.config import ModelConfig, UnsupportedCheckpoint, read_glm_config
+from fourstroke.worker.models import dense, relatives
+from fourstroke.worker.models.config import ModelConfig, read_glm_config
+from fourstroke.worker.models.fields import UnsupportedCheckpoint
 from fourstroke.worker.models.tensors import Shapes, glm_tensors
 
 if TYPE_CHECKING:
@@ -15,8 +17,8 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Architecture:
     read_config: Callable[[Mapping[str, Any]], ModelConfig]
-    tensors: Callable[[ModelConfig], Shapes]
-    model_path: str
+    tensors: Callable[[ModelConfig], Shapes] = glm_tensors
+    model_path: str = f"{__name__}.glm:GlmModel"
 
     def model_class(self) -> "type[GlmModel[Any]]":
         model_class: type[GlmModel[Any]] = pkgutil.resolve_name(self.model_path)
@@ -24,7 +26,14 @@ class Architecture:
 
 
 ARCHITECTURES = {
-    "GlmMoeDsaForCausalLM": Architecture(read_glm_config, glm_tensors, f"{__name__}.glm:GlmModel"),
+    "GlmMoeDsaForCausalLM": Architecture(read_glm_config),
+    "Glm4MoeLiteForCausalLM": Architecture(relatives.read_glm_4_moe_lite),
+    "DeepseekV32ForCausalLM": Architecture(relatives.read_deepseek_v32),
+    "DeepseekV3ForCausalLM": Architecture(relatives.read_deepseek_v3),
+    "DeepseekV2ForCausalLM": Architecture(relatives.read_deepseek_v2),
+    "LlamaForCausalLM": Architecture(dense.read_llama),
+    "Qwen2ForCausalLM": Architecture(dense.read_qwen2),
+    "Qwen3ForCausalLM": Architecture(dense.read_qwen3),
 }
 
 

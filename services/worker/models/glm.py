@@ -1,13 +1,14 @@
-"""GlmMoeDsaForCausalLM."""
+"""The decoder of GLM-5.2, and of every relative."""
 
 from typing import Generic
 
 from fourstroke.worker.cache import PagedCache
 from fourstroke.worker.kernels.interface import A, Kernels, Rows
 from fourstroke.worker.layers.attention import AttentionLayer
+from fourstroke.worker.layers.grouped import GroupedAttentionLayer
 from fourstroke.worker.layers.mlp import feed_forward
 from fourstroke.worker.layers.rope import rotary_frequencies
-from fourstroke.worker.models.config import ModelConfig
+from fourstroke.worker.models.config import GroupedConfig, ModelConfig
 from fourstroke.worker.models.draft import DraftLayer, Reuse
 from fourstroke.worker.weights import Weights
 
@@ -18,7 +19,8 @@ class DecoderLayer(Generic[A]):
         self.attention_norm = kernels.norm(
             weights.vector(f"{prefix}.input_layernorm.weight"), config.norm_eps
         )
-        self.attention = AttentionLayer(config, layer, weights, kernels)
+        kind = GroupedAttentionLayer[A] if isinstance(config.attention, GroupedConfig) else AttentionLayer[A]
+        self.attention = kind(config, layer, weights, kernels)
         self.mlp_norm = kernels.norm(
             weights.vector(f"{prefix}.post_attention_layernorm.weight"), config.norm_eps
         )

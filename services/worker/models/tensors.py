@@ -1,6 +1,6 @@
 """The tensors that a config implies. Needs no torch, so sizes are known before anything loads."""
 
-from fourstroke.worker.models.config import ModelConfig
+from fourstroke.worker.models.config import AttentionConfig, GroupedConfig, ModelConfig
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -37,25 +37,55 @@ def _under(prefix: str, shapes: Shapes) -> Shapes:
 
 
 def _attention(config: ModelConfig) -> Shapes:
-    hidden, dims = config.hidden_size, config.attention
-    shapes: Shapes = {
-        "q_a_proj.weight": (dims.query_rank, hidden),
-        "q_a_layernorm.weight": (dims.query_rank,),
-        "q_b_proj.weight": (dims.heads * (dims.nope_dim + dims.rope_dim), dims.query_rank),
+    if isinstance(config.attention, GroupedConfig):
+        return _grouped_attention(config.attention, config.hidden_size)
+    return _latent_attention(config.attention, config.hidden_size)
+
+
+def _latent_attention(dims: AttentionConfig, hidden: int) -> Shapes:
+    query_width = dims.heads * (dims.nope_dim + dims.rope_dim)
+    shapes: Shapes = {"q_proj.weight": (query_width, hidden)}
+    if dims.query_rank:
+        shapes = {
+            "q_a_proj.weight": (dims.query_rank, hidden),
+            "q_a_layernorm.weight": (dims.query_rank,),
+            "q_b_proj.weight": (query_width, dims.query_rank),
+        }
+    shapes |= {
         "kv_a_proj_with_mqa.weight": (dims.latent_rank + dims.rope_dim, hidden),
         "kv_a_layernorm.weight": (dims.latent_rank,),
         "kv_b_proj.weight": (dims.heads * (dims.nope_dim + dims.value_dim), dims.latent_rank),
         "o_proj.weight": (hidden, dims.heads * dims.value_dim),
     }
     if dims.has_bias:
-        for module in ("q_a_proj", "kv_a_proj_with_mqa", "o_proj"):
-            shapes[f"{module}.bias"] = shapes[f"{module}.weight"][:1]
+        shapes |= _biases(shapes, "q_a_proj", "kv_a_proj_with_mqa", "o_proj")
     return shapes
+
+
+def _grouped_attention(dims: GroupedConfig, hidden: int) -> Shapes:
+    shapes: Shapes = {
+        "q_proj.weight": (dims.heads * dims.dim, hidden),
+        "k_proj.weight": (dims.kv_heads * dims.dim, hidden),
+        "v_proj.weight": (dims.kv_heads * dims.dim, hidden),
+        "o_proj.weight": (hidden, dims.heads * dims.dim),
+    }
+    if dims.has_bias:
+        shapes |= _biases(shapes, "q_proj", "k_proj", "v_proj")
+    if dims.has_out_bias:
+        shapes |= _biases(shapes, "o_proj")
+    if dims.has_norms:
+        shapes |= {"q_norm.weight": (dims.dim,), "k_norm.weight": (dims.dim,)}
+    return shapes
+
+
+def _biases(shapes: Shapes, *modules: str) -> Shapes:
+    """For those of `modules` that exist."""
+    return {f"{name}.bias": shapes[f"{name}.weight"][:1] for name in modules if f"{name}.weight" in shapes}
 
 
 def _indexer(config: ModelConfig) -> Shapes:
     dims = config.indexer
-    assert dims is not None
+    assert dims is not None and isinstance(config.attention, AttentionConfig)
     return {
         "wq_b.weight": (dims.heads * dims.dim, config.attention.query_rank),
         "wk.weight": (dims.dim, config.hidden_size),
@@ -76,10 +106,9 @@ def _mlp(config: ModelConfig, width: int) -> Shapes:
 def _experts(config: ModelConfig) -> Shapes:
     dims = config.experts
     assert dims is not None
-    shapes: Shapes = {
-        "gate.weight": (dims.count, config.hidden_size),
-        "gate.e_score_correction_bias": (dims.count,),
-    }
+    shapes: Shapes = {"gate.weight": (dims.count, config.hidden_size)}
+    if dims.has_bias:
+        shapes["gate.e_score_correction_bias"] = (dims.count,)
     for expert in range(dims.count):
         shapes |= _under(f"experts.{expert}", _mlp(config, dims.width))
     if dims.shared_width:

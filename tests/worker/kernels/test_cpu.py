@@ -13,6 +13,7 @@ import torch
 from fourstroke.worker.kernels.formats import Formats
 from fourstroke.worker.weights import Weight
 from tests.support.checkpoints import write_checkpoint
+from tests.support.relatives import write_relative
 from tests.support.twins import matrix, noise, put
 
 numba = pytest.importorskip("numba")
@@ -61,12 +62,13 @@ def compile_instead(kernel):
             print(kernel.inspect_asm(kernel.signatures[0]))
     return call
 
-for module in (cpu.attention, cpu.basics, cpu.experts, cpu.indexer, cpu.matmul, cpu.sampling):
+for module in (cpu.attention, cpu.basics, cpu.experts, cpu.indexer, cpu.matmul, cpu.sampling, cpu.grouped):
     for name, value in list(vars(module).items()):
         if hasattr(value, "targetoptions") and not value.targetoptions.get("no_cpython_wrapper"):
             setattr(module, name, compile_instead(value))
 cpu.CpuKernels.sample = lambda *arguments, sample=cpu.CpuKernels.sample: sample(*arguments).zero_()
-Driver(sys.argv[1], attention_backend="cpu")
+for folder in sys.argv[1:]:
+    Driver(folder, attention_backend="cpu")
 """
 KERNEL_TESTS = (
     *("-m", "pytest", "-qx", "-m", "not slow", "-k", "not triton and not reference] and not reference-"),
@@ -141,7 +143,12 @@ def test_with_emulated_bf16_dot_products(tmp_path):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="Numba compiles for its host's family only.")
 def test_every_kernel_compiles_for_avx512_bf16(tmp_path):
     report = python(
-        *("-c", COMPILE_ONLY, write_checkpoint(tmp_path)),
+        *(
+            "-c",
+            COMPILE_ONLY,
+            write_checkpoint(tmp_path / "glm"),
+            write_relative(tmp_path / "llama", "Llama"),
+        ),
         NUMBA_CPU_NAME="cooperlake",
         NUMBA_CPU_FEATURES=TARGETS["AVX-512"][1] + ",+avx512bf16",
     )

@@ -66,8 +66,9 @@ def test_mlp(make_twins, rows, hidden, width):
     [
         ExpertsConfig(8, 2, width=32, shared_width=32, groups=1, chosen_groups=1, normalise=True, scale=2.5),
         ExpertsConfig(15, 4, width=19, shared_width=0, groups=5, chosen_groups=2, normalise=False, scale=1.0),
+        ExpertsConfig(12, 3, 19, 0, 4, 2, normalise=False, scale=16.0, softmax=True, group_judges=1),
     ],
-    ids=["one group", "grouped"],
+    ids=["one group", "grouped", "softmax"],
 )
 def test_experts(make_twins, rows, config):
     hidden = 44

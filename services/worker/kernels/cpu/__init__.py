@@ -16,14 +16,24 @@ from fourstroke.worker.kernels.cpu import sampling, target
 from fourstroke.worker.kernels.cpu.attention import CpuAttention
 from fourstroke.worker.kernels.cpu.basics import CpuNorm, CpuRotary, CpuVocabulary
 from fourstroke.worker.kernels.cpu.experts import CpuExperts, CpuMlps
+from fourstroke.worker.kernels.cpu.grouped import CpuGroupedAttention
+from fourstroke.worker.kernels.cpu.grouped_cache import Heads
 from fourstroke.worker.kernels.cpu.indexer import CpuIndexer, Index
 from fourstroke.worker.kernels.cpu.latents import Latent
 from fourstroke.worker.kernels.cpu.machine import Array, Machine, aligned_bytes
 from fourstroke.worker.kernels.cpu.matmul import Matrix
 from fourstroke.worker.kernels.cpu.pool import has_openmp, start_pool
 from fourstroke.worker.kernels.formats import Formats
-from fourstroke.worker.kernels.interface import Attention, Draws, Indexer, Kernels, Norm, Vocabulary
-from fourstroke.worker.models.config import AttentionConfig, ExpertsConfig, IndexerConfig
+from fourstroke.worker.kernels.interface import (
+    Attention,
+    Draws,
+    GroupedAttention,
+    Indexer,
+    Kernels,
+    Norm,
+    Vocabulary,
+)
+from fourstroke.worker.models.config import AttentionConfig, ExpertsConfig, GroupedConfig, IndexerConfig
 from fourstroke.worker.weights import ExpertReader, MlpWeights, Weight
 
 log = logging.getLogger(__name__)
@@ -54,6 +64,9 @@ class CpuKernels(Kernels[Array]):
         index = Index.of(config, self.formats)
         return _cache(layers, blocks, index.block_pages, index.page_bytes)
 
+    def grouped_cache(self, config: GroupedConfig, layers: int, blocks: int) -> Array:
+        return Heads.of(config, self.formats, self.machine).allocate(layers, blocks)
+
     def vocabulary(self, weight: Weight) -> Vocabulary[Array]:
         return CpuVocabulary(Matrix(self.machine, lambda _: weight.dense()))
 
@@ -76,6 +89,11 @@ class CpuKernels(Kernels[Array]):
         return CpuAttention(
             self.machine, config, Latent.of(config, self.formats), norm_weight, eps, up.dense()
         )
+
+    def grouped_attention(
+        self, config: GroupedConfig, norms: Tensor | None, eps: float
+    ) -> GroupedAttention[Array]:
+        return CpuGroupedAttention(self.machine, Heads.of(config, self.formats, self.machine), norms, eps)
 
     def mlp(self, weights: MlpWeights) -> CpuMlps:
         return CpuMlps(self.machine, lambda _: weights)

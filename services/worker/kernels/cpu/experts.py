@@ -1,6 +1,7 @@
 """Gated MLPs, and routing among them."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -13,6 +14,17 @@ from fourstroke.worker.kernels.cpu.target import kernel, routine
 from fourstroke.worker.kernels.cpu.threads import FEW_ROWS, share
 from fourstroke.worker.models.config import ExpertsConfig
 from fourstroke.worker.weights import ExpertReader, Weight
+
+
+class Rule(NamedTuple):
+    """The fields of `ExpertsConfig` that routing reads, in a form that Numba takes."""
+
+    softmax: bool
+    groups: int
+    chosen_groups: int
+    group_judges: int
+    normalise: bool
+    scale: float
 
 
 class CpuMlps:
@@ -43,6 +55,7 @@ class CpuExperts:
         self.config = config
         self.gate = Matrix(machine, lambda _: gate.dense())
         self.bias = as_vector(bias)
+        self.rule = Rule(*(getattr(config, name) for name in Rule._fields))
         self.routed, self.shared = routed, shared
 
     def __call__(self, x: Array) -> Array:
@@ -51,16 +64,7 @@ class CpuExperts:
             np.empty((len(x), config.chosen), np.int32),
             np.empty((len(x), config.chosen), np.float32),
         )
-        _route(
-            self.gate(x),
-            self.bias,
-            config.groups,
-            config.chosen_groups,
-            config.normalise,
-            config.scale,
-            chosen,
-            weights,
-        )
+        _route(self.gate(x), self.bias, self.rule, chosen, weights)
         grouping = Grouping(np.empty(chosen.size, np.int32), np.zeros(config.count + 1, np.int32))
         _sort_by_expert(chosen.ravel(), grouping.order, grouping.starts)
         total = self.shared(x) if self.shared else np.zeros_like(x)
@@ -69,31 +73,39 @@ class CpuExperts:
 
 
 @kernel
-def _route(
-    logits: Array, bias: Array, groups: int, chosen_groups: int, normalise: bool, scale: float, chosen: Array,
-    weights: Array,
-) -> None:  # fmt: skip
-    share(
-        _route_row, len(logits), len(logits) >= FEW_ROWS,
-        logits, bias, groups, chosen_groups, normalise, scale, chosen, weights,
-    )  # fmt: skip
+def _route(logits: Array, bias: Array, rule: Rule, chosen: Array, weights: Array) -> None:
+    share(_route_row, len(logits), len(logits) >= FEW_ROWS, logits, bias, rule, chosen, weights)
 
 
 @routine
-def _route_row(
-    row: int, logits: Array, bias: Array, groups: int, chosen_groups: int, normalise: bool, scale: float,
-    chosen: Array, weights: Array,
-) -> None:  # fmt: skip
+def _score(logits: Pointer, experts: int, softmax: bool, scores: Pointer) -> None:
+    if not softmax:
+        for expert in range(experts):
+            scores[expert] = 1 / (1 + math.exp(-logits[expert]))
+        return
+    top, total = logits[0], 0.0
+    for expert in range(experts):
+        top = max(top, logits[expert])
+    for expert in range(experts):
+        scores[expert] = math.exp(logits[expert] - top)
+        total += scores[expert]
+    for expert in range(experts):
+        scores[expert] /= total
+
+
+@routine
+def _route_row(row: int, logits: Array, bias: Array, rule: Rule, chosen: Array, weights: Array) -> None:
+    softmax, groups, chosen_groups, group_judges, normalise, scale = rule
     experts, size = len(bias), len(bias) // groups
     scores, merit = simd.stack(np.float32, experts), simd.stack(np.float32, experts)
     open_merit, group_merit = simd.stack(np.float32, experts), simd.stack(np.float32, groups)
+    _score(start(logits) + row * logits.shape[1], experts, softmax, scores)
     for expert in range(experts):
-        scores[expert] = 1 / (1 + math.exp(-logits[row, expert]))
         merit[expert] = scores[expert] + bias[expert]
         open_merit[expert] = merit[expert]
     for group in range(groups):
         group_merit[group] = 0
-        for _ in range(min(2, size)):
+        for _ in range(min(group_judges, size)):
             group_merit[group] += merit[group * size + _take_best(open_merit + group * size, size)]
     for expert in range(experts):
         open_merit[expert] = -np.inf

@@ -218,3 +218,41 @@ def mix_tile(*_: Any) -> Any:
             tile.write(_at(b, out, I64(columns[0] * LANES)), stride, arrange)
 
     return types.void(_INT, _INT, _WORD_POINTER, _ADDRESSES, _INT, _INT, _FLOAT_POINTER, _INT), emit
+
+
+RUN_FIELDS = 3  # the address of a run's first line, its steps, and the address to prefetch from
+
+
+@simd.instruction
+def paged_tile(*_: Any) -> Any:
+    """out [rows, 16] = left [rows, depth] @ a matrix whose lines lie in `count` runs.
+
+    A step takes 16 words from `offset` in a line, and a run's lines are `pitch` words apart.
+    """
+
+    def emit(
+        b: Builder, kinds: Value, rows: Value, left: Value, stride: Value, runs: Value, count: Value,
+        offset: Value, pitch: Value, out: Value, out_stride: Value,
+    ) -> None:  # fmt: skip
+        for kind in _cases(b, kinds, (PLAIN, PAIRED if HAS_BF16_DOT else WIDENED)):
+            for height in _cases(b, rows, range(1, TILE_ROWS + 1)):
+                tile, cursor = _Tile(b, height, 1), cgutils.alloca_once_value(b, left)
+                with _loop(b, count) as index:
+                    run = _at(b, runs, b.mul(index, I64(RUN_FIELDS)))
+                    lines, ahead = (_at(b, _key(b, run, I64(field)), offset) for field in (0, 2))
+                    with _loop(b, b.load(_at(b, run, I64(1)))) as step:
+                        simd.emit_prefetch(b, _at(b, ahead, b.mul(step, pitch)))
+                        vector, first = _vector(b, _at(b, lines, b.mul(step, pitch))), b.load(cursor)
+                        scalars = [_at(b, first, b.mul(stride, I64(row))) for row in range(height)]
+                        if kind == WIDENED:
+                            tile.add(PLAIN, scalars, [b.shl(vector, WORDS([16] * LANES))])
+                            odds = [_at(b, even, I64(1)) for even in scalars]
+                            tile.add(PLAIN, odds, [b.and_(vector, WORDS([-65536] * LANES))])
+                        else:
+                            tile.add(kind, scalars, [vector])
+                        b.store(_at(b, first, I64(2 if kind == WIDENED else 1)), cursor)
+                tile.write(out, out_stride)
+
+    return types.void(
+        _INT, _INT, _WORD_POINTER, _INT, _ADDRESSES, _INT, _INT, _INT, _FLOAT_POINTER, _INT
+    ), emit

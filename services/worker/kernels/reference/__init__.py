@@ -10,13 +10,22 @@ from torch import Tensor
 from torch.nn import functional
 
 from fourstroke.worker.kernels.formats import PackedLatent
-from fourstroke.worker.kernels.interface import Attention, Draws, Indexer, Kernels, Norm, Vocabulary
+from fourstroke.worker.kernels.interface import (
+    Attention,
+    Draws,
+    GroupedAttention,
+    Indexer,
+    Kernels,
+    Norm,
+    Vocabulary,
+)
 from fourstroke.worker.kernels.reference import sampling
 from fourstroke.worker.kernels.reference.attention import ReferenceAttention
 from fourstroke.worker.kernels.reference.basics import ReferenceNorm, ReferenceVocabulary, turns_at
 from fourstroke.worker.kernels.reference.experts import ReferenceExperts, ReferenceMlp
+from fourstroke.worker.kernels.reference.grouped import ReferenceGroupedAttention
 from fourstroke.worker.kernels.reference.indexer import ReferenceIndexer
-from fourstroke.worker.models.config import AttentionConfig, ExpertsConfig, IndexerConfig
+from fourstroke.worker.models.config import AttentionConfig, ExpertsConfig, GroupedConfig, IndexerConfig
 from fourstroke.worker.weights import ExpertReader, MlpWeights, Weight
 
 
@@ -45,6 +54,10 @@ class ReferenceKernels(Kernels[Tensor]):
             return torch.empty(*pages, self.formats.index_bytes(config), dtype=torch.uint8)
         return torch.empty(*pages, config.dim)
 
+    def grouped_cache(self, config: GroupedConfig, layers: int, blocks: int) -> Tensor:
+        pages = (layers, blocks, self.formats.block_size)
+        return torch.empty(*pages, 2, config.kv_heads, config.dim, dtype=self.dtype)
+
     def vocabulary(self, weight: Weight) -> Vocabulary[Tensor]:
         return ReferenceVocabulary(weight.dense().to(self.dtype))
 
@@ -67,6 +80,11 @@ class ReferenceKernels(Kernels[Tensor]):
         return ReferenceAttention(
             config, ReferenceNorm(norm_weight, eps), up.dense().to(self.dtype), self.score_budget
         )
+
+    def grouped_attention(
+        self, config: GroupedConfig, norms: Tensor | None, eps: float
+    ) -> GroupedAttention[Tensor]:
+        return ReferenceGroupedAttention(config, norms, eps, self.score_budget)
 
     def mlp(self, weights: MlpWeights) -> Callable[[Tensor], Tensor]:
         return ReferenceMlp(weights, self.dtype)

@@ -42,9 +42,9 @@ class ReferenceExperts:
 
 def route(logits: Tensor, bias: Tensor, config: ExpertsConfig) -> tuple[Tensor, Tensor]:
     """Experts [rows, chosen], best first, and their weights. The bias sways the choice only."""
-    scores = logits.sigmoid()
+    scores = logits.softmax(dim=1) if config.softmax else logits.sigmoid()
     merit = (scores + bias).unflatten(1, (config.groups, -1))
-    group_merit = merit.topk(min(2, merit.shape[2]), dim=2).values.sum(dim=2)
+    group_merit = merit.topk(min(config.group_judges, merit.shape[2]), dim=2).values.sum(dim=2)
     losers = _ranked(group_merit)[:, config.chosen_groups :]
     merit[torch.arange(len(merit))[:, None], losers] = -torch.inf
     chosen = _ranked(merit.flatten(1))[:, : config.chosen]

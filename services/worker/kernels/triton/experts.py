@@ -27,14 +27,14 @@ def _best(merit: tl.tensor, free: tl.tensor, numbers: tl.tensor) -> tl.tensor:
 
 @helper
 def _in_best_groups(merit: tl.tensor, experts: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """A group is as good as the sum of its two best experts."""
+    """A group is as good as the sum of its best one or two experts."""
     SIZE: tl.constexpr = C.count // C.groups
     groups = experts // SIZE
     group_merit = tl.zeros_like(merit)
     for group in range(C.groups):
         members = groups == group
         total = tl.max(tl.where(members, merit, -float("inf")))
-        if SIZE > 1:
+        if SIZE > 1 and C.group_judges > 1:
             total += tl.max(
                 tl.where(members & (experts != _best(merit, members, experts)), merit, -float("inf"))
             )
@@ -60,7 +60,12 @@ def route(
     row = tl.program_id(0)
     experts = tl.arange(0, EXPERTS)
     free = experts < C.count
-    scores = tl.sigmoid(tl.load(logits + row.to(tl.int64) * C.count + experts, mask=free, other=0.0))
+    scores = tl.load(logits + row.to(tl.int64) * C.count + experts, mask=free, other=-float("inf"))
+    if C.softmax:
+        scores = tl.exp(scores - tl.max(scores))
+        scores /= tl.sum(scores)
+    else:
+        scores = tl.sigmoid(scores)
     merit = scores + tl.load(bias + experts, mask=free, other=0.0)
     merit = tl.where(merit == merit, merit, -float("inf"))  # NaN must not become a wild address
     if C.chosen_groups < C.groups:

@@ -12,19 +12,28 @@ from torch.nn import functional
 
 from fourstroke.worker.gpu.probe import Gpu
 from fourstroke.worker.kernels.formats import Formats
-from fourstroke.worker.kernels.interface import Attention, Draws, Indexer, Kernels, Norm, Vocabulary
+from fourstroke.worker.kernels.interface import (
+    Attention,
+    Draws,
+    GroupedAttention,
+    Indexer,
+    Kernels,
+    Norm,
+    Vocabulary,
+)
 from fourstroke.worker.kernels.reference.basics import turns_at
 from fourstroke.worker.kernels.triton import sampling
 from fourstroke.worker.kernels.triton.attention import Router, TritonAttention
 from fourstroke.worker.kernels.triton.device import INTERPRETED, CudaDevice, Device
 from fourstroke.worker.kernels.triton.experts import Experts
 from fourstroke.worker.kernels.triton.families import Family
+from fourstroke.worker.kernels.triton.grouped import Tiler, TritonGroupedAttention
 from fourstroke.worker.kernels.triton.indexer import IndexPage, TritonIndexer
 from fourstroke.worker.kernels.triton.latents import LatentEntry
 from fourstroke.worker.kernels.triton.linear import Linear, Mlp
 from fourstroke.worker.kernels.triton.matmul import Matrices
 from fourstroke.worker.kernels.triton.norm import TritonNorm
-from fourstroke.worker.models.config import AttentionConfig, ExpertsConfig, IndexerConfig
+from fourstroke.worker.models.config import AttentionConfig, ExpertsConfig, GroupedConfig, IndexerConfig
 from fourstroke.worker.weights import ExpertReader, MlpWeights, Weight
 
 
@@ -46,6 +55,7 @@ class TritonKernels(Kernels[Tensor]):
         self.gpu = gpu
         self.device = gpu.place
         self.router = Router(gpu, score_budget)
+        self.tiler = Tiler(gpu)
 
     def describe(self) -> str:
         where = "the interpreter" if INTERPRETED else f"the {torch.cuda.get_device_name()}"
@@ -67,6 +77,9 @@ class TritonKernels(Kernels[Tensor]):
         dtype = torch.uint8 if self.formats.fp8_index else torch.float32
         return self.gpu.empty(layers, blocks, IndexPage.of(config, self.formats).size, dtype=dtype)
 
+    def grouped_cache(self, config: GroupedConfig, layers: int, blocks: int) -> Tensor:
+        return self.gpu.empty(layers, blocks, config.kv_heads, 2, self.formats.block_size, config.dim)
+
     def vocabulary(self, weight: Weight) -> Vocabulary[Tensor]:
         return TritonVocabulary(self.gpu, weight)
 
@@ -87,6 +100,11 @@ class TritonKernels(Kernels[Tensor]):
         self, config: AttentionConfig, norm_weight: Tensor, eps: float, up: Weight
     ) -> Attention[Tensor]:
         return TritonAttention(self.router, config, self.formats, norm_weight, eps, up)
+
+    def grouped_attention(
+        self, config: GroupedConfig, norms: Tensor | None, eps: float
+    ) -> GroupedAttention[Tensor]:
+        return TritonGroupedAttention(self.tiler, config, norms, eps)
 
     def mlp(self, weights: MlpWeights) -> Callable[[Tensor], Tensor]:
         return Mlp(self.gpu, weights)

@@ -1,0 +1,260 @@
+"""Grouped-query attention, straight from pages of [kv_heads, keys and values, block_size, dim].
+
+A program's lines are the queries that share a key head: those of one row in a decode, and of several
+consecutive rows in a prefill. When programs are few, each history is split among several and merged.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from fourstroke.worker.kernels.interface import GroupedAttention, Rows
+from fourstroke.worker.kernels.triton.absorbed import MERGE_TILE, MOST_PARTS, merge_attention
+from fourstroke.worker.kernels.triton.device import Device, ceil_div, helper, kernel, padded
+from fourstroke.worker.kernels.triton.families import KIB, Tile
+from fourstroke.worker.kernels.triton.numerics import (
+    LOG2_E,
+    NO_SCORE,
+    load_rows,
+    locate,
+    locate_rows,
+    paging,
+    partners,
+    product,
+    rotate,
+    store_rows,
+)
+from fourstroke.worker.models.config import GroupedConfig
+
+KEY_TILE_BYTES = 16 * KIB  # with its values and a second stage, this fits the smallest shared memory
+PREFILL_LINES = 64
+PROGRAMS_PER_PROCESSOR = 2
+
+
+@dataclass(frozen=True)
+class _Heads:
+    heads: int
+    kv_heads: int
+    group: int
+    dim: int
+    padded_dim: int
+    scale: float
+    eps: float
+
+
+@helper
+def _load_heads(
+    starts: tl.tensor, real: tl.tensor, norm: tl.tensor, turns: tl.tensor, H: tl.constexpr
+) -> tl.tensor:
+    """Float32 heads from a pointer for each: normalised, given a `norm`, and rotated."""
+    columns = tl.arange(0, H.padded_dim)[None, :]
+    others, inside = partners(columns, H.dim, False), columns < H.dim
+    own = load_rows(starts, real, H.dim, H.padded_dim).to(tl.float32)
+    partner = tl.load(starts[:, None] + others, mask=real[:, None] & inside, other=0.0).to(tl.float32)
+    if norm is not None:
+        gain = tl.rsqrt(tl.sum(own * own, 1) / H.dim + H.eps)[:, None]
+        own *= gain * tl.load(norm + columns, mask=inside, other=0.0)
+        partner *= gain * tl.load(norm + others)
+    return rotate(own, partner, turns[:, None], real, columns, H.dim, False)
+
+
+@helper
+def _key_offsets(
+    pages: tl.tensor, places: tl.tensor, kv_head: tl.tensor, H: tl.constexpr, BLOCK_SIZE: tl.constexpr
+) -> tl.tensor:
+    """A token's values lie BLOCK_SIZE * dim further on."""
+    return ((pages * H.kv_heads + kv_head) * (2 * BLOCK_SIZE) + places) * H.dim
+
+
+@kernel
+def store_keys_values(
+    projected: tl.tensor,
+    norm: tl.tensor,
+    turns: tl.tensor,
+    cache: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    tables: tl.tensor,
+    table_width: int,
+    count: int,
+    STRIDE: tl.constexpr,
+    H: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    rows = (tl.program_id(0) * TILE.rows + tl.arange(0, TILE.rows)).to(tl.int64)
+    kv_head = tl.program_id(1)
+    real, pages, places = locate_rows(rows, count, positions, slots, tables, table_width, BLOCK_SIZE)
+    projected += rows * STRIDE + (H.heads + kv_head) * H.dim
+    cache += _key_offsets(pages, places, kv_head, H, BLOCK_SIZE)
+    keys = _load_heads(projected, real, norm, turns + rows * H.dim, H)
+    store_rows(cache, real, keys.to(cache.dtype.element_ty), H.dim)
+    values = load_rows(projected + H.kv_heads * H.dim, real, H.dim, H.padded_dim)
+    store_rows(cache + BLOCK_SIZE * H.dim, real, values, H.dim)
+
+
+@kernel
+def grouped_attention(
+    projected: tl.tensor,
+    norm: tl.tensor,
+    turns: tl.tensor,
+    cache: tl.tensor,
+    tiles: tl.tensor,
+    out: tl.tensor,
+    parts: tl.tensor,
+    log_sums: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    tables: tl.tensor,
+    table_width: int,
+    first_row: int,
+    STRIDE: tl.constexpr,
+    H: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """One tile of rows or, without `tiles`, one row, over one part of its history."""
+    DTYPE: tl.constexpr = cache.dtype.element_ty
+    MEMBERS: tl.constexpr = min(H.group, TILE.rows)  # a larger group takes several programs
+    PROGRAMS: tl.constexpr = (H.group + MEMBERS - 1) // MEMBERS
+    if tiles is None:
+        row, count = first_row + tl.program_id(0), 1
+    else:
+        row, count = tl.load(tiles + 2 * tl.program_id(0)), tl.load(tiles + 2 * tl.program_id(0) + 1)
+    lanes, kv_head = tl.arange(0, TILE.rows), tl.program_id(1) // PROGRAMS
+    members = tl.program_id(1) % PROGRAMS * MEMBERS + lanes % MEMBERS
+    real = (lanes // MEMBERS < count) & (members < H.group)
+    rows, heads = (row + lanes // MEMBERS).to(tl.int64), kv_head * H.group + members
+    queries = _load_heads(projected + rows * STRIDE + heads * H.dim, real, norm, turns + rows * H.dim, H)
+    queries = queries.to(DTYPE)
+
+    position = tl.load(positions + row)
+    share = tl.cdiv(position + count, tl.num_programs(2) * TILE.columns) * TILE.columns
+    first = tl.program_id(2) * share
+    end = tl.minimum(first + share, position + count)
+    last_seen = tl.minimum(position + lanes // MEMBERS, end - 1)
+    table = tables + tl.load(slots + row).to(tl.int64) * table_width
+    top = tl.full((TILE.rows,), NO_SCORE, tl.float32)
+    mass = tl.full((TILE.rows,), 0, tl.float32)
+    mixed = tl.full((TILE.rows, H.padded_dim), 0, tl.float32)
+    for start in range(first, end, TILE.columns):
+        history = start + tl.arange(0, TILE.columns)
+        exists = history < end
+        pages, places = locate(table, history, exists, BLOCK_SIZE)
+        keys = cache + _key_offsets(pages, places, kv_head, H, BLOCK_SIZE)
+        scores = product(queries, tl.trans(load_rows(keys, exists, H.dim, H.padded_dim)), None)
+        scores = tl.where(history[None, :] <= last_seen[:, None], scores * (H.scale * LOG2_E), -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        shares, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        mass = mass * fade + tl.sum(shares, 1)
+        values = load_rows(keys + BLOCK_SIZE * H.dim, exists, H.dim, H.padded_dim)
+        mixed = product(shares.to(DTYPE), values, mixed * fade[:, None])
+        top = new_top
+
+    mixed *= (1.0 / tl.maximum(mass, 1e-30))[:, None]
+    if tl.num_programs(2) == 1:
+        store_rows(out + (rows * H.heads + heads) * H.dim, real, mixed.to(DTYPE), H.dim)
+    else:
+        lines = ((rows - first_row) * tl.num_programs(2) + tl.program_id(2)) * H.heads + heads
+        store_rows(parts + lines * H.dim, real, mixed, H.dim)
+        tl.store(log_sums + lines, (top + tl.log2(mass)) / LOG2_E, mask=real)
+
+
+class Run(NamedTuple):
+    """Consecutive rows that one launch takes."""
+
+    rows: range
+    tiles: Tensor | None  # [tiles, 2]: a first row and a count. None: each row on its own
+
+
+class Tiler:
+    """Cuts a step's rows into runs, once for all layers."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._step: tuple[Rows[Tensor], int] | None = None
+        self._runs: list[Run] = []
+
+    def runs(self, rows: Rows[Tensor], tile_rows: int) -> list[Run]:
+        if self._step is None or self._step[0] is not rows or self._step[1] != tile_rows:
+            self._step = rows, tile_rows
+            self._runs = [run for run in self._plan(rows, tile_rows) if run.rows]
+        return self._runs
+
+    def _plan(self, rows: Rows[Tensor], tile_rows: int) -> Iterator[Run]:
+        tiles: list[tuple[int, int]] = []
+        first = end = 0
+        for span in rows.spans:
+            if span.rows == 1:
+                continue
+            if span.first_row != end:
+                yield from self._tiled(range(first, end), tiles)
+                yield Run(range(end, span.first_row), None)
+                first, tiles = span.first_row, []
+            end = span.first_row + span.rows
+            tiles += [(row, min(tile_rows, end - row)) for row in range(span.first_row, end, tile_rows)]
+        yield from self._tiled(range(first, end), tiles)
+        yield Run(range(end, len(rows.positions)), None)
+
+    def _tiled(self, rows: range, tiles: list[tuple[int, int]]) -> Iterator[Run]:
+        if tiles:  # the last have the most to do, so they start first
+            yield Run(rows, self.device.upload(np.array(tiles[::-1], np.int32)))
+
+
+class TritonGroupedAttention(GroupedAttention[Tensor]):
+    def __init__(self, tiler: Tiler, config: GroupedConfig, norms: Tensor | None, eps: float) -> None:
+        self.tiler = tiler
+        self.device = device = tiler.device
+        dim = config.dim
+        self.heads = _Heads(config.heads, config.kv_heads, config.group, dim, padded(dim), dim**-0.5, eps)
+        self.query_norm, self.key_norm = (
+            None if norms is None else norms[index].to(device.place, torch.float32, copy=True)
+            for index in range(2)
+        )
+        keys = min(max(KEY_TILE_BYTES // (padded(dim) * device.dtype.itemsize), 16), 64)
+        roomy = keys == 64
+        lines = PREFILL_LINES if keys > 16 else 16
+        self.prefill_tile = Tile(lines, keys, warps=4 if roomy else 8, stages=3 if roomy else 2)
+        self.decode_tile = replace(self.prefill_tile, rows=min(padded(config.group), lines))
+
+    def __call__(self, projected: Tensor, turns: Tensor, cache: Tensor, rows: Rows[Tensor]) -> Tensor:
+        device, heads, count, tile = self.device, self.heads, len(projected), self.device.tiles.store
+        device.launch(
+            store_keys_values, (ceil_div(count, tile.rows), heads.kv_heads), tile,
+            projected, self.key_norm, turns, cache, *paging(rows), count,
+            projected.stride(0), heads, cache.shape[3], tile,
+        )  # fmt: skip
+        out = device.empty(count, heads.heads * heads.dim)
+        for run in self.tiler.runs(rows, max(self.prefill_tile.rows // heads.group, 1)):
+            self._attend(projected, turns, cache, rows, run, out)
+        return out
+
+    def _attend(
+        self, projected: Tensor, turns: Tensor, cache: Tensor, rows: Rows[Tensor], run: Run, out: Tensor
+    ) -> None:
+        device, heads, first_row = self.device, self.heads, run.rows.start
+        tile, count = self.decode_tile, len(run.rows)
+        if run.tiles is not None:
+            tile, count = self.prefill_tile, len(run.tiles)
+        head_programs = heads.kv_heads * ceil_div(heads.group, tile.rows)
+        wanted = PROGRAMS_PER_PROCESSOR * device.family.processors // (count * head_programs)
+        splits = max(min(wanted, ceil_div(rows.longest, tile.columns), MOST_PARTS.value), 1)
+        lines = len(run.rows) * splits * heads.heads if splits > 1 else 1
+        parts = device.empty(lines, heads.dim, dtype=torch.float32), device.empty(lines, dtype=torch.float32)
+        device.launch(
+            grouped_attention, (count, head_programs, splits), tile,
+            projected, self.query_norm, turns, cache, run.tiles, out, *parts, *paging(rows), first_row,
+            projected.stride(0), heads, cache.shape[3], tile,
+        )  # fmt: skip
+        if splits > 1:
+            merge_tile = replace(MERGE_TILE, columns=heads.padded_dim)
+            log_sums = device.empty(len(out), heads.heads, dtype=torch.float32)
+            device.launch(
+                merge_attention, (len(run.rows) * heads.heads, 1), merge_tile,
+                *parts, out, log_sums, first_row, splits, heads.heads, heads.dim, merge_tile,
+            )  # fmt: skip

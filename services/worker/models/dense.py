@@ -1,0 +1,62 @@
+"""The configs of Llama, Qwen2 and Qwen3: grouped-query attention, and one MLP in each layer."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from fourstroke.worker.models.config import GroupedConfig, ModelConfig
+from fourstroke.worker.models.fields import Fields, UnsupportedCheckpoint, read_fp8_block, read_rope
+
+
+def read_llama(raw: Mapping[str, Any]) -> ModelConfig:
+    fields = Fields(raw)
+    return _read_model(fields, _read_attention(fields))
+
+
+def read_qwen2(raw: Mapping[str, Any]) -> ModelConfig:
+    fields = Fields(raw)
+    return _read_model(fields, replace(_read_attention(fields), has_bias=True, has_out_bias=False))
+
+
+def read_qwen3(raw: Mapping[str, Any]) -> ModelConfig:
+    fields = Fields({"head_dim": 128} | Fields(raw))
+    return _read_model(fields, replace(_read_attention(fields), has_norms=True))
+
+
+def _read_attention(fields: Fields) -> GroupedConfig:
+    heads = fields.count("num_attention_heads")
+    kv_heads = fields.count("num_key_value_heads", heads)
+    dim = fields.count("head_dim", fields.count("hidden_size") // heads)
+    if heads % kv_heads:
+        raise UnsupportedCheckpoint(
+            f"num_key_value_heads must divide num_attention_heads; found {kv_heads} and {heads}."
+        )
+    if dim % 2:
+        raise UnsupportedCheckpoint(f"head_dim must be even; found {dim}.")
+    has_bias = fields.flag("attention_bias", False)
+    return GroupedConfig(heads, kv_heads, dim, has_bias=has_bias, has_out_bias=has_bias)
+
+
+def _read_model(fields: Fields, attention: GroupedConfig) -> ModelConfig:
+    for name, only in (("hidden_act", "silu"), ("mlp_bias", False), ("use_sliding_window", False)):
+        fields.choice(name, only)
+    layers = fields.count("num_hidden_layers")
+    meanings = {"full_attention": False, "sliding_attention": True}
+    if "layer_types" in fields and any(fields.per_layer("layer_types", layers, meanings)):
+        raise UnsupportedCheckpoint("layer_types has sliding_attention; sliding windows are not supported.")
+    return ModelConfig(
+        vocab_size=fields.count("vocab_size"),
+        hidden_size=fields.count("hidden_size"),
+        mlp_width=fields.count("intermediate_size"),
+        max_positions=fields.count("max_position_embeddings"),
+        norm_eps=fields.number("rms_norm_eps", 1e-6),
+        tied_embeddings=fields.flag("tie_word_embeddings", False),
+        rope=read_rope(fields, attention.rope_dim),
+        attention=attention,
+        indexer=None,
+        experts=None,
+        owns_indexer=(False,) * layers,
+        has_experts=(False,) * layers,
+        draft_layers=0,
+        fp8_block=read_fp8_block(fields),
+    )

@@ -1,0 +1,86 @@
+"""Grouped-query attention against the reference, on shuffled pages whose unused slots hold NaN."""
+
+import numpy as np
+import pytest
+import torch
+
+from fourstroke.worker.kernels.cpu import CpuKernels
+from fourstroke.worker.kernels.formats import Formats
+from fourstroke.worker.models.config import GroupedConfig
+from tests.support.twins import Pages, as_tensor, noise, poisoned, put, turns_for
+
+
+class Requests:
+    """Histories of the given lengths, which steps bring into one cache."""
+
+    def __init__(self, kernels, config, lengths):
+        self.kernels, self.config = kernels, config
+        self.pages = Pages(lengths, kernels.formats.block_size)
+        width = (config.heads + 2 * config.kv_heads) * config.dim
+        self.inputs = [noise(slot, length, width) for slot, length in enumerate(lengths)]
+        norms = 1 + noise(9, 2, config.dim, scale=0.3) if config.has_norms else None
+        self.attention = kernels.grouped_attention(config, norms, 1e-5)
+        self.cache = poisoned(kernels.grouped_cache(config, 1, self.pages.blocks))
+        self.done = [0] * len(lengths)
+
+    def step(self, counts, padding=0):
+        self.done = self.pages.lengths = [done + count for done, count in zip(self.done, counts, strict=True)]
+        rows = self.pages.rows(self.kernels, counts, padding)
+        taken = [
+            each[done - count : done]
+            for each, done, count in zip(self.inputs, self.done, counts, strict=True)
+        ]
+        projected = torch.cat([*taken, torch.full((padding, taken[0].shape[1]), torch.nan)])
+        turns = turns_for(self.kernels, rows, self.config.dim)
+        return as_tensor(self.attention(put(self.kernels, projected), turns, self.cache, rows))
+
+
+@pytest.mark.parametrize(
+    ("config", "block_size"),
+    [
+        (GroupedConfig(6, 2, 64), 16),
+        (GroupedConfig(2, 2, 6, has_norms=True), 17),
+        (GroupedConfig(7, 1, 40, has_norms=True), 128),
+    ],
+    ids=["usual", "odd blocks", "one key head"],
+)
+def test_prefills_mixed_steps_and_decodes(make_twins, config, block_size):
+    def run(kernels):
+        requests = Requests(kernels, config, [71, 4, 38])
+        steps = [requests.step(counts, padding=2) for counts in ([35, 2, 0], [35, 1, 37], [1, 1, 1])]
+        assert all(not step[-2:].any() for step in steps)
+        return torch.cat(steps)
+
+    make_twins(block_size=block_size).assert_agree(run)
+
+
+def test_a_long_history_is_split(make_twins):
+    def run(kernels):
+        requests = Requests(kernels, GroupedConfig(1, 1, 16), [530])
+        return torch.cat([requests.step([count])[-9:] for count in (520, 9, 1)])
+
+    make_twins(block_size=24).assert_agree(run)
+
+
+def test_a_group_wider_than_a_tile(make_twins):
+    def run(kernels):
+        requests = Requests(kernels, GroupedConfig(70, 1, 16), [4])
+        return torch.cat([requests.step([3]), requests.step([1])])
+
+    make_twins().assert_agree(run)
+
+
+@pytest.mark.parametrize("block_size", [16, 21])
+def test_on_the_cpu_a_row_has_the_same_bits_in_any_step(dtype, block_size):
+    config, length = GroupedConfig(6, 2, 24, has_norms=True), 600
+
+    def run(chunk, threads, neighbours=0):
+        kernels = CpuKernels(Formats(dtype, False, block_size), 1 << 20)
+        kernels.machine.threads = threads  # decides whether histories are shared out
+        requests = Requests(kernels, config, [length] * (1 + neighbours))
+        counts = np.diff([*range(0, length, chunk), length]).tolist()
+        return torch.cat([requests.step([count] + [1] * neighbours)[:count] for count in counts])
+
+    whole = run(length, threads=1)
+    for how in ((1, 1), (1, 4), (7, 4), (7, 1, 3), (255, 64), (257, 2, 1)):
+        assert torch.equal(run(*how), whole), how
