@@ -5,21 +5,13 @@ Both servers stay up, and take turns at the `single` workload. Exits 1 if a targ
 
 import argparse
 import asyncio
-import contextlib
 import json
-import platform
-import socket
 import statistics
-import subprocess
 import sys
-import time
-import urllib.request
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
+from benchmarks.servers import Server, processor, serving
 from fourstroke.cli.bench import BenchSettings, measure
 from fourstroke.cli.bench.workloads import STANDARD, WARM_UP
 from fourstroke.common.checkpoint import Checkpoint
@@ -33,44 +25,11 @@ LEAST_SPEED_UP = 2.0
 WEIGHT_ALLOWANCE, OTHER_BYTES = 1.3, 1.2e9
 
 
-@dataclass(frozen=True)
-class Server:
-    url: str
-    process: subprocess.Popen[bytes]
-
-    def is_ready(self) -> bool:
-        with contextlib.suppress(OSError):
-            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{self.url}/ready", timeout=5)
-            return True
-        return False
-
-    def tokens_per_second(self, seed: int) -> float:
-        [result] = asyncio.run(measure(BenchSettings(url=self.url, workload=("single",), seed=seed)))
-        if not result["ok"]:
-            raise StartupError(f"The workload failed: {result['error']}.")
-        return float(result["output_tok_s"])
-
-    def resident_bytes(self) -> int:
-        """Pages that processes share count once for each of them."""
-        supervisor = psutil.Process(self.process.pid)
-        return sum(each.memory_info().rss for each in (supervisor, *supervisor.children(recursive=True)))
-
-
-@contextlib.contextmanager
-def serving(model: str, backend: str) -> Iterator[Server]:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    command = [sys.executable, "-m", "fourstroke", "serve", model, "--port", str(port)]
-    with subprocess.Popen([*command, "--attention-backend", backend], stdout=sys.stderr) as process:
-        try:
-            server = Server(f"http://127.0.0.1:{port}", process)
-            while not server.is_ready():
-                if process.poll() is not None:
-                    raise StartupError(f"The server with the {backend} kernels did not start.")
-                time.sleep(0.2)
-            yield server
-        finally:
-            process.terminate()
+def tokens_per_second(server: Server, seed: int) -> float:
+    [result] = asyncio.run(measure(BenchSettings(url=server.url, workload=("single",), seed=seed)))
+    if not result["ok"]:
+        raise StartupError(f"The workload failed: {result['error']}.")
+    return float(result["output_tok_s"])
 
 
 def memory_limit(checkpoint: Checkpoint, runs: int) -> float:
@@ -84,17 +43,13 @@ def memory_limit(checkpoint: Checkpoint, runs: int) -> float:
     return WEIGHT_ALLOWANCE * weights + cache + OTHER_BYTES
 
 
-def processor() -> str:
-    with contextlib.suppress(OSError, StopIteration):
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        return next(line for line in lines if line.startswith("model name")).partition(":")[2].strip()
-    return platform.processor()
-
-
 def compare(model: str, runs: int) -> bool:
     limit = memory_limit(Checkpoint.open(ModelSettings(model=model)), runs)
-    with serving(model, "cpu") as cpu, serving(model, "reference") as reference:
-        rounds = [(cpu.tokens_per_second(seed), reference.tokens_per_second(seed)) for seed in range(runs)]
+    with (
+        serving(model, "--attention-backend", "cpu") as cpu,
+        serving(model, "--attention-backend", "reference") as reference,
+    ):
+        rounds = [(tokens_per_second(cpu, seed), tokens_per_second(reference, seed)) for seed in range(runs)]
         resident = cpu.resident_bytes()
     fast, slow = zip(*rounds, strict=True)
     speed_up = statistics.median(fast) / statistics.median(slow)

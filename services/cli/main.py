@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import logging
 import os
 import pkgutil
 import sys
@@ -9,15 +10,22 @@ from collections.abc import MutableMapping, Sequence
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
+from fourstroke.cli.vllm_flags import translate
 from fourstroke.common.errors import StartupError
 from fourstroke.common.logs import configure_logging
-from fourstroke.common.settings import LogSettings, add_flags, as_environment, load
+from fourstroke.common.settings import LogSettings, add_flags, as_environment, flag_name, load
 
 
 class Command(NamedTuple):
     summary: str
     settings: str  # both as MODULE:NAME within the package
     run: str
+
+
+class Invocation(NamedTuple):
+    command: str
+    settings: Any
+    notices: list[str]
 
 
 COMMANDS = {
@@ -29,6 +37,7 @@ COMMANDS = {
     "health": Command("ask a service whether it is serving", "cli.health:HealthSettings", "cli.health:run"),
     "chat": Command("talk to a running server", "cli.chat:ChatSettings", "cli.chat:run"),
     "bench": Command("measure any OpenAI-compatible server", "cli.bench:BenchSettings", "cli.bench:run"),
+    "plan": Command("say whether a model fits, from its config", "cli.plan:PlanSettings", "cli.plan:run"),
     "kernels": Command(
         "compile the GPU kernels and report", "cli.kernels:KernelsSettings", "cli.kernels:run"
     ),
@@ -39,8 +48,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its failures are reported in our own words
     try:
-        name, settings = read_settings(arguments, os.environ)
+        name, settings, notices = read_settings(arguments, os.environ)
         configure_logging(name, load(LogSettings, os.environ))
+        for notice in notices:
+            logging.getLogger(__name__).warning("%s", notice)
         _resolve(COMMANDS[name].run)(settings)
     except* StartupError as errors:
         error: BaseException = errors
@@ -52,11 +63,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(130)
 
 
-def read_settings(arguments: Sequence[str], environment: MutableMapping[str, str]) -> tuple[str, Any]:
-    """The command's name and settings. Flags go into `environment`, for `serve`'s children to inherit."""
+def read_settings(arguments: Sequence[str], environment: MutableMapping[str, str]) -> Invocation:
+    """Flags go into `environment`, for `serve`'s children to inherit."""
+    notices: list[str] = []
+    if arguments and arguments[0] in COMMANDS:
+        known = [flag_name(field.name) for field in dataclasses.fields(settings_class(arguments[0]))]
+        arguments, notices = translate(arguments, {*known, *(flag.replace("--", "--no-") for flag in known)})
     name, flags = _parse(arguments)
     environment.update(as_environment(flags))
-    return name, load(settings_class(name), environment)
+    return Invocation(name, load(settings_class(name), environment), notices)
 
 
 def settings_class(command: str) -> Any:

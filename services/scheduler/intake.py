@@ -44,9 +44,9 @@ class Intake:
     def handle(self, link: GatewayLink, message: SubmitRequest) -> None:
         for claim in message.claims:
             self.owners[claim.request.id] = link
-            self._core.submit(_detached(claim.request), claim.output)
+            self._core.submit(self._adopt(claim.request), claim.output)
         for submission in message.submissions:
-            self._consider(link, [_detached(request) for request in submission.requests])
+            self._consider(link, [self._adopt(request) for request in submission.requests])
         for request_id in message.released:
             self._release(link, request_id)
         self._groups.pump()
@@ -56,6 +56,13 @@ class Intake:
         for request_id in [name for name, owner in self.owners.items() if owner is link]:
             self._release(link, request_id)
         self._groups.pump()
+
+    def _adopt(self, request: Request) -> Request:
+        """A copy, because a part of a message keeps all of it in memory."""
+        copy = Request.FromString(request.SerializeToString())
+        if not self._settings.enable_prefix_caching:
+            copy.cache_salt = copy.id
+        return copy
 
     def _release(self, link: GatewayLink, request_id: str) -> None:
         if self.owners.get(request_id) is link:
@@ -129,11 +136,6 @@ class Intake:
         if _record_bytes(requests) > self._committer.room:
             return "Redis is near its maxmemory."
         return ""
-
-
-def _detached(request: Request) -> Request:
-    """A copy, because a part of a message keeps all of it in memory."""
-    return Request.FromString(request.SerializeToString())
 
 
 def _prompt_tokens(requests: Sequence[Request]) -> int:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fourstroke.common.settings import ServiceSettings, integer, option, several
+from fourstroke.common.settings import ServiceSettings, integer, option, several, switch
 
 
 @dataclass(frozen=True)
@@ -13,6 +13,9 @@ class SchedulerSettings(ServiceSettings):
     worker_address: tuple[str, ...] = option(("127.0.0.1:8102",), several, "where the worker groups listen")
     redis_url: str | None = option(
         None, str, "a redis://, rediss:// or unix:// URL; if absent, `serve` starts a private Redis"
+    )
+    enable_prefix_caching: bool = option(
+        True, switch, "let requests reuse the cache blocks of equal prefixes"
     )
     max_queued_requests: int = option(16384, integer(1), "most requests held at once, waiting or running")
     max_queued_tokens: int = option(1 << 25, integer(1), "most prompt tokens held at once")

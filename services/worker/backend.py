@@ -84,13 +84,16 @@ ON_HOST = (
 )
 
 
-def choose_backend(wanted: str, workload: Workload) -> Backend:
-    """The first candidate that is wanted and has no objection."""
+def choose_backend(wanted: str, workload: Workload, gpu: Gpu | None = None) -> Backend:
+    """The first candidate that is wanted and has no objection. `gpu` stands in for this machine's."""
     refusals: list[str] = []
     candidates = list(ON_HOST)
     if wanted in ("auto", TRITON.name):
         try:
-            candidates = [*_triton_candidates(forced=wanted != "auto"), *ON_HOST]
+            candidates = [
+                *(_tiles_for(gpu) if gpu else _triton_candidates(forced=wanted != "auto")),
+                *ON_HOST,
+            ]
         except NoGpu as missing:
             refusals.append(f"{TRITON}: {missing}")
     for backend in candidates:
@@ -118,4 +121,8 @@ def _triton_candidates(forced: bool) -> list[Backend]:
     except NoGpu as missing:
         hint = " (TRITON_INTERPRET=1 runs it without a GPU, slowly)" if forced else ""
         raise NoGpu(f"{missing}{hint}") from None
+    return _tiles_for(gpu)
+
+
+def _tiles_for(gpu: Gpu) -> list[Backend]:
     return [replace(TRITON, family=family, gpu=gpu) for family in families_for(gpu.capability)]

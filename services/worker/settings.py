@@ -1,6 +1,9 @@
 """The worker's flags."""
 
+import contextlib
+import re
 from dataclasses import dataclass
+from decimal import Decimal
 
 from fourstroke.common.settings import ModelSettings, integer, one_of, option, positive_number, switch
 from fourstroke.worker.speculation.settings import SpeculativeConfig, read_speculative_config
@@ -15,22 +18,49 @@ def _fraction(text: str) -> float:
     raise ValueError("expected a number above 0 and at most 1")
 
 
+def _tokens(text: str) -> int:
+    """As in vLLM, k and m are powers of ten, and K and M powers of two."""
+    units = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
+    if match := re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?)([kmKM])", text):
+        text = str(int(Decimal(match[1]) * units[match[2]]))
+    return integer(1)(text)
+
+
+def _context(text: str) -> int | None:
+    if text in ("auto", "-1"):
+        return None
+    with contextlib.suppress(ValueError):
+        if (tokens := _tokens(text)) > 1:
+            return tokens
+    raise ValueError("expected auto, or a number of at least 2 such as 131072 or 128K")
+
+
+def _dtype(text: str) -> str:
+    return one_of("auto", "bfloat16", "float16", "float32")(
+        {"half": "float16", "float": "float32"}.get(text, text)
+    )
+
+
+def _cache_dtype(text: str) -> str:
+    return one_of("auto", "fp8")({"fp8_e4m3": "fp8", "fp8_ds_mla": "fp8", "bfloat16": "auto"}.get(text, text))
+
+
 @dataclass(frozen=True)
 class StepSettings(ModelSettings):
     """The flags that decide which kernels a step launches."""
 
     dtype: str = option(
         "auto",
-        one_of("auto", "bfloat16", "float16", "float32"),
-        "precision of products and caches; auto is bfloat16, and float32 is for exact comparisons",
+        _dtype,
+        "of products and caches: auto (bfloat16), float16, or float32 for exact comparisons",
     )
-    kv_cache_dtype: str = option("auto", one_of("auto", "fp8"), "format of the latent cache; auto is --dtype")
+    kv_cache_dtype: str = option("auto", _cache_dtype, "of the latent cache: auto (as --dtype) or fp8")
     max_model_len: int | None = option(
-        None, integer(2), "most tokens of prompt plus output; if absent, the model's limit or what fits"
+        None, _context, "most tokens of prompt plus output; if absent or auto, the model's limit or what fits"
     )
     max_num_seqs: int = option(256, integer(1), "most requests that run at once")
     max_num_batched_tokens: int | None = option(
-        None, integer(1), "most token rows in one step; if absent, 8192 on a GPU and 512 on a CPU"
+        None, _tokens, "most token rows in one step; if absent, 8192 on a GPU and 512 on a CPU"
     )
     block_size: int = option(16, integer(16, 128), "tokens per cache block")
     score_budget_mb: int | None = option(
@@ -60,7 +90,7 @@ class WorkerSettings(StepSettings):
     attention_backend: str = option(
         "auto",
         one_of("auto", "reference", "cpu", "triton"),
-        "set of kernels; auto uses a GPU if there is one",
+        "set of kernels: auto, reference, cpu or triton; auto uses a GPU if there is one",
     )
     gpu_memory_utilization: float = option(0.9, _fraction, "share of the GPU's memory that the worker takes")
     num_gpu_blocks_override: int | None = option(

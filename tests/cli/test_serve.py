@@ -142,7 +142,7 @@ def test_it_gives_up_on_a_child_that_keeps_failing(folder):
 
 
 def test_the_banner_s_request_works_when_pasted(folder):
-    with running_server(folder, "--api-key", "opensesame") as server:
+    with running_server(folder, "--api-key", "opensesame", "--no-enable-prefix-caching") as server:
         banner = eventually(lambda: "Ctrl-C" in server.log and server.log)
         words = shlex.split(
             banner[banner.index("curl") : banner.index("Ctrl-C")].replace("$API_KEY", "opensesame")
@@ -150,3 +150,5 @@ def test_the_banner_s_request_works_when_pasted(folder):
         headers = dict(value.split(": ") for flag, value in pairwise(words) if flag == "-H")
         assert CLIENT.post(words[1], headers=headers, json=json.loads(words[-1])).json()["choices"]
         assert "opensesame" not in banner
+        again = CLIENT.post(words[1], headers=headers, json=json.loads(words[-1])).json()["usage"]
+        assert again["prompt_tokens"] > 16 and again["prompt_tokens_details"]["cached_tokens"] == 0

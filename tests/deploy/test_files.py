@@ -21,7 +21,7 @@ def settings_of(command, environment):
     }
     arguments = command[command.index("fourstroke") + 1 :]
     assert arguments[0] in COMMANDS
-    return read_settings(arguments, dict(environment))[1]
+    return read_settings(arguments, dict(environment)).settings
 
 
 @pytest.mark.parametrize("overrides", [(), ("compose.gpu.yaml",)])

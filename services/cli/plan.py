@@ -1,0 +1,106 @@
+"""`fourstroke plan`: whether a model fits, and what it would hold, before anything is downloaded."""
+
+import json
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from fourstroke.cli.serve.settings import ServeSettings
+from fourstroke.common.checkpoint import Checkpoint
+from fourstroke.common.errors import StartupError
+from fourstroke.common.settings import one_of, option, switch
+from fourstroke.worker.gpu.cards import CARDS
+from fourstroke.worker.layout import Layout
+from fourstroke.worker.memory import GIB, cache_bytes_per_token, rank_cache_bytes_per_token
+from fourstroke.worker.plan import Planner
+
+
+@dataclass(frozen=True)
+class PlanSettings(ServeSettings):
+    gpu: str | None = option(None, one_of(*CARDS), f"one of {', '.join(CARDS)}; if absent, this machine")
+    json: bool = option(False, switch, "print JSON")
+
+
+def run(settings: PlanSettings) -> None:
+    if settings.model is None:
+        raise StartupError("Name a model: a Hugging Face id, or a folder that holds its config.json.")
+    logging.getLogger("fourstroke").setLevel(logging.WARNING)
+    report = _report(Planner(Checkpoint.open(settings), settings, settings.gpu), settings.model)
+    print(json.dumps(report, indent=2) if settings.json else _as_text(report))
+
+
+def _report(planner: Planner, model: str) -> dict[str, Any]:
+    fit, gpu, bound = planner.fit(), planner.backend.gpu, planner.decode_bound()
+    return {
+        "model": model,
+        "parameters": planner.parameters,
+        "device": gpu.name if gpu else "CPU",
+        "ranks": planner.layout.ranks,
+        "backend": str(planner.backend).removeprefix("the "),
+        "weight_bytes_per_rank": fit.weight_bytes_per_rank,
+        "cache_bytes_per_token": cache_bytes_per_token(planner.config, planner.formats),
+        "cache_bytes_per_token_per_rank": rank_cache_bytes_per_token(
+            planner.config, planner.formats, planner.layout
+        ),
+        "fits": fit.problem is None,
+        "problem": fit.problem,
+        "cache_tokens": fit.cache_tokens * planner.layout.data,
+        "longest_context": fit.longest_context,
+        "concurrency": [
+            {"tokens": length, "requests": count} for length, count in planner.concurrency(fit).items()
+        ],
+        "estimated_decode_bound_tokens_per_second": bound and round(bound),
+        "layouts_that_fit": [
+            {"ranks": layout.ranks, "flags": _flags(layout), "longest_context": other.longest_context}
+            for layout, other in (planner.layouts_that_fit() if fit.problem else ())
+        ],
+    }
+
+
+def _flags(layout: Layout) -> str:
+    sizes = {
+        "tensor": layout.tensor,
+        "pipeline": layout.pipeline,
+        "data": layout.data,
+        "decode-context": layout.context,
+    }
+    flags = [f"--{kind}-parallel-size {size}" for kind, size in sizes.items() if size > 1]
+    return (
+        " ".join([*flags, *["--enable-expert-parallel"] * layout.expert_parallel])
+        or "--tensor-parallel-size 1"
+    )
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    rank = "rank" if report["device"] == "CPU" else "GPU"
+    rows = [
+        ("Model", f"{report['model']}, {report['parameters']:,} parameters"),
+        ("Hardware", f"{report['ranks']} x {report['device']}, {report['backend']}"),
+        ("Weights", f"{report['weight_bytes_per_rank'] / GIB:,.1f} GiB per {rank}"),
+        (
+            "Cache per token",
+            f"{report['cache_bytes_per_token']:,} bytes; "
+            f"{report['cache_bytes_per_token_per_rank']:,} per {rank}",
+        ),
+    ]
+    if not report["fits"]:
+        rows.append(("Does not fit", report["problem"]))
+        for layout in report["layouts_that_fit"]:
+            rows.append(
+                (f"On {layout['ranks']} GPUs", f"{layout['flags']} (context {layout['longest_context']:,})")
+            )
+    else:
+        at_once = (f"{each['requests']} of {each['tokens']:,} tokens" for each in report["concurrency"])
+        rows += [
+            ("Cache", f"about {report['cache_tokens']:,} tokens"),
+            ("Longest context", f"{report['longest_context']:,} tokens"),
+            ("Requests at once", ", or ".join(at_once)),
+        ]
+        if bound := report["estimated_decode_bound_tokens_per_second"]:
+            rows.append(
+                (
+                    "Decode",
+                    f"under {bound:,} steps/s for one request: an estimate from bandwidth",
+                )
+            )
+    return "\n".join(f"{name:<18}{text}" for name, text in rows)

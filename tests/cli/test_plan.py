@@ -1,0 +1,85 @@
+import json
+import subprocess
+
+import pytest
+
+from fourstroke.cli import plan
+from fourstroke.cli.main import read_settings
+from fourstroke.common.errors import StartupError
+from tests.support.server import FOURSTROKE, clean_environment, free_port
+from tests.worker.triton.glm import FP8, write_config
+
+GIB = 1 << 30
+RECIPE = [
+    "-tp",
+    "8",
+    "--kv-cache-dtype",
+    "fp8",
+    "--speculative-config",
+    '{"method":"mtp","num_speculative_tokens":5}',
+]
+
+
+@pytest.fixture(scope="module")
+def glm(tmp_path_factory):
+    return str(write_config(tmp_path_factory.mktemp("glm"), num_nextn_predict_layers=1, **FP8))
+
+
+@pytest.fixture
+def report(glm, capsys):
+    def report(*flags):
+        plan.run(read_settings(["plan", glm, "--json", *flags], {}).settings)
+        return json.loads(capsys.readouterr().out)
+
+    return report
+
+
+def test_glm_on_eight_h200(report):
+    found = report(*RECIPE, "--gpu", "h200")
+    assert (found["parameters"], found["cache_bytes_per_token"]) == (753_329_940_480, 54_728)
+    assert found["fits"] and found["backend"] == "triton backend with sm90 tiles"
+    assert 89 * GIB < found["weight_bytes_per_rank"] < 91 * GIB
+    assert found["longest_context"] == found["cache_tokens"] < 1 << 20
+    assert found["concurrency"][0] == {"tokens": 32768, "requests": found["cache_tokens"] // 32768}
+    # A token reads 41.4 GB of FP8 weights; what every rank holds whole makes that more than an eighth each.
+    assert 0.6 < found["estimated_decode_bound_tokens_per_second"] / (4800 / (41.4 / 8)) < 1
+
+
+def test_the_draft_layer_counts_in_the_cache_only_when_it_is_used(report):
+    found = report("-tp", "8", "-dcp", "8", "--gpu", "h200")
+    assert (found["parameters"], found["cache_bytes_per_token"]) == (753_329_940_480, 78 * 1152 + 21 * 132)
+    assert found["longest_context"] == 1 << 20
+
+
+@pytest.mark.parametrize(
+    ("flags", "words", "ranks"),
+    [
+        (["--gpu", "h100"], "Not enough GPU memory", 16),
+        (["--gpu", "h200", "--max-model-len", "1M"], "does not fit a cache", 8),
+    ],
+)
+def test_a_layout_that_is_named_does_fit(report, flags, words, ranks):
+    found = report(*RECIPE, *flags)
+    assert not found["fits"] and words in found["problem"]
+    assert {layout["ranks"] for layout in found["layouts_that_fit"]} == {ranks}
+    assert report(*RECIPE[2:], *flags, *found["layouts_that_fit"][0]["flags"].split())["fits"]
+
+
+def test_an_impossible_layout_is_refused(report):
+    with pytest.raises(StartupError, match="does not divide the model's 64 attention heads"):
+        report("-tp", "7", "--gpu", "b200")
+
+
+def test_the_command_labels_its_estimate_and_serve_agrees_with_it(glm):
+    def run(*arguments):
+        return subprocess.run(
+            [*FOURSTROKE, *arguments, glm], env=clean_environment(), capture_output=True, text=True
+        )
+
+    assert "an estimate" in run("plan", *RECIPE, "--gpu", "b200").stdout
+    on_cpu = ["--attention-backend", "cpu"]
+    planned, served = run("plan", *on_cpu), run("serve", "--port", str(free_port()), *on_cpu)
+    assert planned.returncode == 0 and served.returncode == 2
+    assert all(
+        "Not enough memory: the model needs 1,385.1 GiB" in text for text in (planned.stdout, served.stderr)
+    )
