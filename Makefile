@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST = $(BIN)/pytest --numprocesses 2 --dist loadfile
 PROTOS := $(wildcard protos/fourstroke/v1/*.proto)
 PROTOC = PATH="$(abspath $(BIN)):$$PATH" python -m grpc_tools.protoc -I protos $(PROTOS) \
 	--python_out=$(1) --grpc_python_out=$(1) --mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1)
@@ -11,10 +12,10 @@ serve: $(VENV)/.run  ## Start the server; pass a model and flags as ARGS="..."
 	@exec $(BIN)/fourstroke serve $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-all: $(VENV)/.eval
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 soak: $(VENV)/.dev  ## Kill a random process 100 times under load
 	$(BIN)/python -m tests.recovery.soak $(ARGS)

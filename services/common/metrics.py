@@ -52,7 +52,7 @@ class _Vitals(Collector):
 
     def collect(self) -> Iterator[Metric]:
         process, times = self._process, self._process.cpu_times()
-        tasks = len(asyncio.all_tasks(self._loop)) if self._loop else threading.active_count()
+        tasks = len(asyncio.all_tasks(self._loop)) if self._loop else _busy_threads()
         for kind, name, description, value in (
             (
                 CounterMetricFamily,
@@ -67,7 +67,12 @@ class _Vitals(Collector):
                 process.memory_info().rss,
             ),
             (GaugeMetricFamily, "process_start_time_seconds", "Start, in Unix time.", process.create_time()),
-            (GaugeMetricFamily, "fourstroke_tasks", "Asyncio tasks or, in a worker, Python threads.", tasks),
+            (
+                GaugeMetricFamily,
+                "fourstroke_tasks",
+                "Asyncio tasks or, in a worker, threads outside pools.",
+                tasks,
+            ),
             (
                 GaugeMetricFamily,
                 "fourstroke_open_requests",
@@ -78,6 +83,11 @@ class _Vitals(Collector):
             family = kind(name, description, labels=["service"])
             family.add_metric([self._service], value)
             yield family
+
+
+def _busy_threads() -> int:
+    """A pool keeps its idle threads, but has a bound."""
+    return sum(not thread.name.startswith("ThreadPoolExecutor") for thread in threading.enumerate())
 
 
 def export_metrics(service: str, open_requests: Callable[[], int], address: str | None = None) -> None:
