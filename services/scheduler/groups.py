@@ -143,7 +143,8 @@ class Groups:
         self._check(limits)
         outbox.put_nowait(RunRequest(fence=self._fence))
         results = aiter(stub.Run(_drain(outbox), metadata=self.dialer.metadata))
-        if (greeting := await anext(results, None)) is None:
+        greeting = await anext(results, None)
+        if greeting is None or greeting.incarnation != limits.incarnation:  # it has restarted since
             return
         lanes = await self._open_lanes(limits, greeting, address)
         group = Group(stub, limits, lanes, outbox, greeting.step)
@@ -182,9 +183,7 @@ class Groups:
         names = [f"{limits.incarnation}/{pool}" for pool in range(limits.pools)]
         for name in set(self._lost_lanes.pop(address, ())).difference(names):
             self._committer.forget_lane(name)
-        await (
-            self._committer.committed()
-        )  # so that Redis has the latest notes, if this worker was here before
+        await self._committer.committed()  # Redis needs the latest notes, if this worker was here before
         notes = [await self._store.notes(name) for name in names]
         self._check(limits)
         self._committer.identity = limits.identity

@@ -243,8 +243,11 @@ class RunResponse(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     RESULTS_FIELD_NUMBER: _builtins.int
     ASSIGNED_AT_FIELD_NUMBER: _builtins.int
+    INCARNATION_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     """In the first response: the last step received on earlier streams."""
+    incarnation: _builtins.str
+    """In the first response."""
     @_builtins.property
     def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___BatchResult]:
         """One per pool."""
@@ -261,10 +264,11 @@ class RunResponse(_message.Message):
         step: _builtins.int = ...,
         results: _abc.Iterable[Global___BatchResult] | None = ...,
         assigned_at: _abc.Iterable[_builtins.bytes] | None = ...,
+        incarnation: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assigned_at", b"assigned_at", "results", b"results", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assigned_at", b"assigned_at", "incarnation", b"incarnation", "results", b"results", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -43,6 +43,7 @@ class Inbox:
     def __init__(self, description: DescribeResponse) -> None:
         self.steps: SimpleQueue[Step | None] = SimpleQueue()  # bounded by the scheduler's steps in flight
         self.fence = 0
+        self._description = description
         self._block_size = description.block_size
         self._lock = threading.Lock()
         self._driver: Replies | None = None
@@ -80,7 +81,9 @@ class Inbox:
                 previous.put(None)
             if self.occupied:
                 self._queue(Batch(vacated_slots=self.occupied), self._last_step, SimpleQueue())
-            replies.put(RunResponse(step=self._last_step, assigned_at=[self._assigned_at.tobytes()]))
+            greeting = RunResponse(step=self._last_step, incarnation=self._description.incarnation)
+            greeting.assigned_at.append(self._assigned_at.tobytes())
+            replies.put(greeting)
 
     def _receive(self, requests: Iterator[RunRequest], replies: Replies) -> None:
         try:

@@ -1,6 +1,10 @@
-"""The real worker, except that a prompt's first token can make it run out of memory or hang."""
+"""The real worker, except that a prompt's first token can make it run out of memory or hang.
+
+An argument adds that many seconds to its loading.
+"""
 
 import ctypes
+import sys
 import time
 from queue import SimpleQueue
 
@@ -25,6 +29,12 @@ class FaultyQueue(SimpleQueue):
         return step
 
 
+def load_slowly(event, arguments):
+    if event == "import" and arguments[0] == "fourstroke.worker.startup":
+        time.sleep(float(sys.argv[1]) if sys.argv[1:] else 0)
+
+
 if __name__ == "__main__":
     inbox.SimpleQueue = FaultyQueue
+    sys.addaudithook(load_slowly)
     main(["worker"])

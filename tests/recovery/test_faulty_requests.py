@@ -1,5 +1,6 @@
 """E2 and E3: requests that make a real worker fail."""
 
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -63,3 +64,15 @@ def test_a_hung_worker_ends_itself_and_clients_hear_of_it(cluster, fault):
     assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
     cluster.start_all().settle()
     assert send(cluster, 1).result().status_code == 200
+
+
+@pytest.mark.slow
+def test_loading_counts_as_progress(cluster, bodies, undisturbed):
+    cluster.start("gateway0", recovery_timeout=8)
+    streams = start_streams(cluster.start_all().settle().url, bodies)
+    cluster.signal("worker0", signal.SIGKILL)
+    cluster.start("worker0", [*FAULTY, "12"])
+    eventually(lambda: "loading the model" in CLIENT.get(f"{cluster.url}/ready").text)
+    assert cluster.health("worker0") is False
+    assert results(streams) == undisturbed
+    assert max(stream.longest_pause for stream in streams[3:]) > 12
