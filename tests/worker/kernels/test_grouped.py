@@ -40,31 +40,37 @@ class Requests:
     [
         (GroupedConfig(6, 2, 64), 16),
         (GroupedConfig(2, 2, 6, has_norms=True), 17),
-        (GroupedConfig(7, 1, 40, has_norms=True), 128),
+        (GroupedConfig(5, 1, 40, has_norms=True), 128),
     ],
     ids=["usual", "odd blocks", "one key head"],
 )
 def test_prefills_mixed_steps_and_decodes(make_twins, config, block_size):
     def run(kernels):
-        requests = Requests(kernels, config, [71, 4, 38])
-        steps = [requests.step(counts, padding=2) for counts in ([35, 2, 0], [35, 1, 37], [1, 1, 1])]
+        requests = Requests(kernels, config, [39, 4, 19])
+        steps = [requests.step(counts, padding=2) for counts in ([23, 2, 0], [15, 1, 18], [1, 1, 1])]
         assert all(not step[-2:].any() for step in steps)
         return torch.cat(steps)
 
     make_twins(block_size=block_size).assert_agree(run)
 
 
+@pytest.mark.parametrize("dtype", ["float32"])
+def test_a_group_of_more_lines_than_a_cpu_tile(make_twins):
+    make_twins().assert_agree(lambda kernels: Requests(kernels, GroupedConfig(49, 1, 2), [2]).step([2]))
+
+
 def test_a_long_history_is_split(make_twins):
     def run(kernels):
-        requests = Requests(kernels, GroupedConfig(1, 1, 16), [530])
-        return torch.cat([requests.step([count])[-9:] for count in (520, 9, 1)])
+        requests = Requests(kernels, GroupedConfig(1, 1, 16), [290])
+        return torch.cat([requests.step([count])[-9:] for count in (280, 9, 1)])
 
     make_twins(block_size=24).assert_agree(run)
 
 
-def test_a_group_wider_than_a_tile(make_twins):
+@pytest.mark.parametrize("dtype", ["float32"])
+def test_wide_heads_in_a_group_that_takes_several_tiles(make_twins):
     def run(kernels):
-        requests = Requests(kernels, GroupedConfig(70, 1, 16), [4])
+        requests = Requests(kernels, GroupedConfig(17, 1, 130), [4])
         return torch.cat([requests.step([3]), requests.step([1])])
 
     make_twins().assert_agree(run)

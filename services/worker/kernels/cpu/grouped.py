@@ -6,6 +6,7 @@ order, and a key that a line does not see adds an exact zero. So a line's bits a
 whether one thread takes its whole history or several share it.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -21,10 +22,20 @@ from fourstroke.worker.kernels.cpu.grouped_cache import (
     store_head,
 )
 from fourstroke.worker.kernels.cpu.machine import Array, Machine, as_vector
-from fourstroke.worker.kernels.cpu.simd import LANES, Pointer, as_floats, as_words, load, splat, start, store
+from fourstroke.worker.kernels.cpu.simd import (
+    LANES,
+    Floats,
+    Pointer,
+    as_floats,
+    as_words,
+    load,
+    splat,
+    start,
+    store,
+)
 from fourstroke.worker.kernels.cpu.target import kernel, routine
 from fourstroke.worker.kernels.cpu.threads import FEW_ROWS, share
-from fourstroke.worker.kernels.cpu.tiles import PAIRED, PANEL, RUN_FIELDS, TILE_ROWS
+from fourstroke.worker.kernels.cpu.tiles import PAGED_ROWS, PAIRED, PANEL, RUN_FIELDS
 from fourstroke.worker.kernels.formats import round_up
 from fourstroke.worker.kernels.interface import GroupedAttention, Rows
 
@@ -32,6 +43,8 @@ SPLIT_TOKENS = 256
 TILE_LINES = 48  # each key and value that is fetched serves this many queries
 TASKS_PER_THREAD = 3
 MOST_SHARED_WORDS = 16 << 20
+LN_2 = math.log(2)
+LEAST_POWER = -100.0  # below it a share is zero, which keeps subnormal numbers out of the products
 NO_SCORE = -1e30  # a running maximum starts finite, because inf - inf is NaN
 MASS, MIX = LANES, 2 * LANES  # a part is [top score in each lane | sums of shares by lane | mixed values]
 
@@ -224,9 +237,9 @@ def _multiply(
 ) -> None:  # fmt: skip
     """Writes whole vectors, so up to 15 values of junk follow each line's `columns`."""
     for column in range(0, columns, LANES):
-        for line in range(0, lines, TILE_ROWS):
+        for line in range(0, lines, PAGED_ROWS):
             tiles.paged_tile(
-                kind, min(TILE_ROWS, lines - line), as_words(left) + line * stride, stride, runs, count,
+                kind, min(PAGED_ROWS, lines - line), as_words(left) + line * stride, stride, runs, count,
                 column, pitch, out + line * out_stride + column, out_stride,
             )  # fmt: skip
 
@@ -234,7 +247,7 @@ def _multiply(
 @routine
 def _softmax(scores: Pointer, seen: int, width: int, heads: Heads, part: Pointer) -> None:
     """Turn a line's first `seen` scores into unnormalised shares in place, with zeros up to `width`."""
-    end, scale = -(-width // PANEL) * PANEL, np.float32(1 / np.sqrt(heads.dim))
+    end, scale = -(-width // PANEL) * PANEL, np.float32(1 / (LN_2 * np.sqrt(heads.dim)))
     for at in range(seen, end, LANES):
         store(scores + at, splat(-np.inf), LANES)
     if heads.pitch != heads.block_size:
@@ -246,13 +259,27 @@ def _softmax(scores: Pointer, seen: int, width: int, heads: Heads, part: Pointer
         tops = arithmetic.maximum(tops, both)
     top, mass = splat(simd.lane_max(tops)), splat(0.0)
     for at in range(0, end, LANES):
-        shares = arithmetic.exp((load(scores + at, LANES) - top) * scale)
+        shares = _power_of_two((load(scores + at, LANES) - top) * scale)
         store(scores + at, shares, LANES)
         mass = mass + shares
     if heads.kind == PAIRED:
         arithmetic.put_operand(scores, end, as_words(scores), end // 2, True)
     store(part, top * scale, LANES)
     store(part + MASS, mass, LANES)
+
+
+@routine
+def _power_of_two(x: Floats) -> Floats:
+    """Within 3e-7 of 2^x, for x <= 0. Its chain of dependent steps is half as long as `arithmetic.exp`'s."""
+    shifted = x + arithmetic.ROUNDER
+    rest = x - (shifted - arithmetic.ROUNDER)
+    square = rest * rest
+    low = simd.fma(rest, splat(LN_2), splat(1.0))
+    middle = simd.fma(rest, splat(LN_2**3 / 6), splat(LN_2**2 / 2))
+    high = simd.fma(square, splat(LN_2**6 / 720), simd.fma(rest, splat(LN_2**5 / 120), splat(LN_2**4 / 24)))
+    series = simd.fma(square * square, high, simd.fma(square, middle, low))
+    power = as_floats(as_words(series) + (as_words(shifted) << 23))
+    return simd.if_less(x, splat(LEAST_POWER), splat(0.0), power)
 
 
 @routine
@@ -265,7 +292,7 @@ def _clear(total: Pointer, words: int) -> None:
 def _fold(total: Pointer, part: Pointer, words: int) -> None:
     old_top, new_top = load(total, LANES), load(part, LANES)
     top = arithmetic.maximum(old_top, new_top)
-    old, new = arithmetic.exp(old_top - top), arithmetic.exp(new_top - top)
+    old, new = _power_of_two(old_top - top), _power_of_two(new_top - top)
     store(total, top, LANES)
     for at in range(MASS, words, LANES):
         store(total + at, simd.fma(load(part + at, LANES), new, load(total + at, LANES) * old), LANES)

@@ -220,6 +220,7 @@ def mix_tile(*_: Any) -> Any:
     return types.void(_INT, _INT, _WORD_POINTER, _ADDRESSES, _INT, _INT, _FLOAT_POINTER, _INT), emit
 
 
+PAGED_ROWS = 12 if HAS_AVX512 else 4  # with 16 registers, a taller tile spills its sums
 RUN_FIELDS = 3  # the address of a run's first line, its steps, and the address to prefetch from
 
 
@@ -235,13 +236,16 @@ def paged_tile(*_: Any) -> Any:
         offset: Value, pitch: Value, out: Value, out_stride: Value,
     ) -> None:  # fmt: skip
         for kind in _cases(b, kinds, (PLAIN, PAIRED if HAS_BF16_DOT else WIDENED)):
-            for height in _cases(b, rows, range(1, TILE_ROWS + 1)):
+            for height in _cases(b, rows, range(1, PAGED_ROWS + 1)):
                 tile, cursor = _Tile(b, height, 1), cgutils.alloca_once_value(b, left)
                 with _loop(b, count) as index:
                     run = _at(b, runs, b.mul(index, I64(RUN_FIELDS)))
-                    lines, ahead = (_at(b, _key(b, run, I64(field)), offset) for field in (0, 2))
-                    with _loop(b, b.load(_at(b, run, I64(1)))) as step:
-                        simd.emit_prefetch(b, _at(b, ahead, b.mul(step, pitch)))
+                    lines, steps = _at(b, _key(b, run, I64(0)), offset), b.load(_at(b, run, I64(1)))
+                    ahead = _at(
+                        b, _key(b, run, I64(2)), b.mul(offset, steps)
+                    )  # in order: memory is faster so
+                    with _loop(b, steps) as step:
+                        simd.emit_prefetch(b, _at(b, ahead, b.mul(step, I64(LANES))))
                         vector, first = _vector(b, _at(b, lines, b.mul(step, pitch))), b.load(cursor)
                         scalars = [_at(b, first, b.mul(stride, I64(row))) for row in range(height)]
                         if kind == WIDENED:

@@ -32,7 +32,6 @@ from fourstroke.worker.kernels.triton.numerics import (
 from fourstroke.worker.models.config import GroupedConfig
 
 KEY_TILE_BYTES = 16 * KIB  # with its values and a second stage, this fits the smallest shared memory
-PREFILL_LINES = 64
 PROGRAMS_PER_PROCESSOR = 2
 
 
@@ -72,10 +71,11 @@ def _key_offsets(
 
 
 @kernel
-def store_keys_values(
+def prepare_heads(
     projected: tl.tensor,
-    norm: tl.tensor,
+    norms: tl.tensor,
     turns: tl.tensor,
+    queries: tl.tensor,
     cache: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
@@ -87,22 +87,26 @@ def store_keys_values(
     BLOCK_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    rows = (tl.program_id(0) * TILE.rows + tl.arange(0, TILE.rows)).to(tl.int64)
-    kv_head = tl.program_id(1)
+    """Normalise and rotate one head of some rows: a query into `queries`, or a key into the cache."""
+    DTYPE: tl.constexpr = cache.dtype.element_ty
+    rows, head = (tl.program_id(0) * TILE.rows + tl.arange(0, TILE.rows)).to(tl.int64), tl.program_id(1)
     real, pages, places = locate_rows(rows, count, positions, slots, tables, table_width, BLOCK_SIZE)
-    projected += rows * STRIDE + (H.heads + kv_head) * H.dim
-    cache += _key_offsets(pages, places, kv_head, H, BLOCK_SIZE)
-    keys = _load_heads(projected, real, norm, turns + rows * H.dim, H)
-    store_rows(cache, real, keys.to(cache.dtype.element_ty), H.dim)
-    values = load_rows(projected + H.kv_heads * H.dim, real, H.dim, H.padded_dim)
-    store_rows(cache + BLOCK_SIZE * H.dim, real, values, H.dim)
+    projected += rows * STRIDE + head * H.dim
+    if norms is not None:
+        norms += tl.where(head < H.heads, 0, H.dim)
+    rotated = _load_heads(projected, real, norms, turns + rows * H.dim, H).to(DTYPE)
+    if head < H.heads:
+        store_rows(queries + (rows * H.heads + head) * H.dim, rows < count, rotated, H.dim)
+    else:
+        keys = cache + _key_offsets(pages, places, head - H.heads, H, BLOCK_SIZE)
+        store_rows(keys, real, rotated, H.dim)
+        values = load_rows(projected + H.kv_heads * H.dim, real, H.dim, H.padded_dim)
+        store_rows(keys + BLOCK_SIZE * H.dim, real, values, H.dim)
 
 
 @kernel
 def grouped_attention(
-    projected: tl.tensor,
-    norm: tl.tensor,
-    turns: tl.tensor,
+    queries: tl.tensor,
     cache: tl.tensor,
     tiles: tl.tensor,
     out: tl.tensor,
@@ -113,7 +117,6 @@ def grouped_attention(
     tables: tl.tensor,
     table_width: int,
     first_row: int,
-    STRIDE: tl.constexpr,
     H: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     TILE: tl.constexpr,
@@ -130,8 +133,7 @@ def grouped_attention(
     members = tl.program_id(1) % PROGRAMS * MEMBERS + lanes % MEMBERS
     real = (lanes // MEMBERS < count) & (members < H.group)
     rows, heads = (row + lanes // MEMBERS).to(tl.int64), kv_head * H.group + members
-    queries = _load_heads(projected + rows * STRIDE + heads * H.dim, real, norm, turns + rows * H.dim, H)
-    queries = queries.to(DTYPE)
+    query = load_rows(queries + (rows * H.heads + heads) * H.dim, real, H.dim, H.padded_dim)
 
     position = tl.load(positions + row)
     share = tl.cdiv(position + count, tl.num_programs(2) * TILE.columns) * TILE.columns
@@ -142,12 +144,12 @@ def grouped_attention(
     top = tl.full((TILE.rows,), NO_SCORE, tl.float32)
     mass = tl.full((TILE.rows,), 0, tl.float32)
     mixed = tl.full((TILE.rows, H.padded_dim), 0, tl.float32)
-    for start in range(first, end, TILE.columns):
+    for start in tl.range(first, end, TILE.columns, disable_licm=True):
         history = start + tl.arange(0, TILE.columns)
         exists = history < end
         pages, places = locate(table, history, exists, BLOCK_SIZE)
         keys = cache + _key_offsets(pages, places, kv_head, H, BLOCK_SIZE)
-        scores = product(queries, tl.trans(load_rows(keys, exists, H.dim, H.padded_dim)), None)
+        scores = product(query, tl.trans(load_rows(keys, exists, H.dim, H.padded_dim)), None)
         scores = tl.where(history[None, :] <= last_seen[:, None], scores * (H.scale * LOG2_E), -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         shares, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
@@ -206,37 +208,35 @@ class Tiler:
             yield Run(rows, self.device.upload(np.array(tiles[::-1], np.int32)))
 
 
+def _choose_tile(heads: _Heads, dtype: torch.dtype) -> Tile:
+    """Lines x keys. Wide heads leave room for fewer of both."""
+    keys = KEY_TILE_BYTES // (heads.padded_dim * dtype.itemsize)
+    return Tile(64, 64, warps=4, stages=3) if keys >= 64 else Tile(16, max(keys, 16), warps=8, stages=2)
+
+
 class TritonGroupedAttention(GroupedAttention[Tensor]):
     def __init__(self, tiler: Tiler, config: GroupedConfig, norms: Tensor | None, eps: float) -> None:
         self.tiler = tiler
         self.device = device = tiler.device
         dim = config.dim
         self.heads = _Heads(config.heads, config.kv_heads, config.group, dim, padded(dim), dim**-0.5, eps)
-        self.query_norm, self.key_norm = (
-            None if norms is None else norms[index].to(device.place, torch.float32, copy=True)
-            for index in range(2)
-        )
-        keys = min(max(KEY_TILE_BYTES // (padded(dim) * device.dtype.itemsize), 16), 64)
-        roomy = keys == 64
-        lines = PREFILL_LINES if keys > 16 else 16
-        self.prefill_tile = Tile(lines, keys, warps=4 if roomy else 8, stages=3 if roomy else 2)
-        self.decode_tile = replace(self.prefill_tile, rows=min(padded(config.group), lines))
+        self.norms = None if norms is None else norms.to(device.place, torch.float32, copy=True)
+        self.prefill_tile = tile = _choose_tile(self.heads, device.dtype)
+        self.decode_tile = replace(tile, rows=min(padded(config.group), tile.rows))
 
     def __call__(self, projected: Tensor, turns: Tensor, cache: Tensor, rows: Rows[Tensor]) -> Tensor:
         device, heads, count, tile = self.device, self.heads, len(projected), self.device.tiles.store
+        queries, out = (device.empty(count, heads.heads * heads.dim) for _ in range(2))
         device.launch(
-            store_keys_values, (ceil_div(count, tile.rows), heads.kv_heads), tile,
-            projected, self.key_norm, turns, cache, *paging(rows), count,
+            prepare_heads, (ceil_div(count, tile.rows), heads.heads + heads.kv_heads), tile,
+            projected, self.norms, turns, queries, cache, *paging(rows), count,
             projected.stride(0), heads, cache.shape[3], tile,
         )  # fmt: skip
-        out = device.empty(count, heads.heads * heads.dim)
         for run in self.tiler.runs(rows, max(self.prefill_tile.rows // heads.group, 1)):
-            self._attend(projected, turns, cache, rows, run, out)
+            self._attend(queries, cache, rows, run, out)
         return out
 
-    def _attend(
-        self, projected: Tensor, turns: Tensor, cache: Tensor, rows: Rows[Tensor], run: Run, out: Tensor
-    ) -> None:
+    def _attend(self, queries: Tensor, cache: Tensor, rows: Rows[Tensor], run: Run, out: Tensor) -> None:
         device, heads, first_row = self.device, self.heads, run.rows.start
         tile, count = self.decode_tile, len(run.rows)
         if run.tiles is not None:
@@ -248,8 +248,7 @@ class TritonGroupedAttention(GroupedAttention[Tensor]):
         parts = device.empty(lines, heads.dim, dtype=torch.float32), device.empty(lines, dtype=torch.float32)
         device.launch(
             grouped_attention, (count, head_programs, splits), tile,
-            projected, self.query_norm, turns, cache, run.tiles, out, *parts, *paging(rows), first_row,
-            projected.stride(0), heads, cache.shape[3], tile,
+            queries, cache, run.tiles, out, *parts, *paging(rows), first_row, heads, cache.shape[3], tile,
         )  # fmt: skip
         if splits > 1:
             merge_tile = replace(MERGE_TILE, columns=heads.padded_dim)
