@@ -3,6 +3,7 @@
 import logging
 import os
 import time
+from codecs import BOM_UTF8
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -69,7 +70,7 @@ class Checkpoint:
         """The file's object, or an empty one if the checkpoint has no such file."""
         path = self.folder / name
         try:
-            content = orjson.loads(path.read_bytes()) if path.exists() else {}
+            content = orjson.loads(path.read_bytes().removeprefix(BOM_UTF8)) if path.exists() else {}
         except (OSError, ValueError) as error:
             raise StartupError(f"Cannot read {path}: {error}.") from None
         if not isinstance(content, dict):

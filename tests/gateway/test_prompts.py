@@ -312,3 +312,12 @@ def test_a_template_that_objects_or_leaves_the_sandbox_fails_the_request(toy_fol
 def test_a_bad_template_stops_the_start(toy_folder, template, cause):
     with pytest.raises(StartupError, match=cause):
         Front(toy_folder, chat_template=template)
+
+
+def test_files_saved_with_a_byte_order_mark_mean_the_same(tmp_path):
+    write_chat_files(tmp_path)
+    plain = Front(tmp_path)
+    for path in map(tmp_path.joinpath, ("chat_template.jinja", "config.json", "tokenizer_config.json")):
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    chat = plain.chat([user("Hi")])
+    assert Front(tmp_path).ids(chat) == plain.ids(chat)

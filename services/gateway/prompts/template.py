@@ -138,7 +138,7 @@ def _find_source(checkpoint: Checkpoint, chosen: str | None) -> str | None:
     path = Path(chosen).expanduser() if chosen else checkpoint.folder / "chat_template.jinja"
     if chosen or path.exists():
         try:
-            return path.read_text(encoding="utf-8")
+            return path.read_text(encoding="utf-8-sig")  # a byte order mark would begin every prompt
         except (OSError, UnicodeError) as error:
             raise StartupError(f"Cannot read the chat template {path}: {error}.") from None
     source: Any = checkpoint.tokenizer_config.get("chat_template")
