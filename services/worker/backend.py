@@ -24,7 +24,6 @@ class Workload:
 
     formats: Formats
     heads: int
-    context_ranks: int = 1
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,6 @@ class Backend:
     fp8_latents: bool = True
     block_sizes: range = range(16, 129)
     most_heads: int | None = None
-    context_parallel: bool = False
     family: Family | None = None  # Triton's tiles, which need its compute capability and shared memory
     gpu: Gpu | None = None
 
@@ -55,8 +53,6 @@ class Backend:
             yield f"it takes blocks of {sizes} tokens, not {formats.block_size}"
         if self.most_heads and workload.heads > self.most_heads:
             yield f"it takes {self.most_heads} heads on a rank, not {workload.heads}"
-        if workload.context_ranks > 1 and not self.context_parallel:
-            yield "it has no context parallelism"
         if family and gpu and gpu.capability < family.capability:
             yield (
                 f"it needs compute capability {family.capability / 10:.1f}, "

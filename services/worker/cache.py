@@ -4,21 +4,24 @@ from typing import Generic
 
 from fourstroke.worker.kernels.interface import A, Kernels
 from fourstroke.worker.layers.attention import LayerCache
-from fourstroke.worker.models.config import GroupedConfig, ModelConfig
+from fourstroke.worker.models.config import GroupedConfig
+from fourstroke.worker.parallel.share import Share
 
 
 class PagedCache(Generic[A]):
-    def __init__(self, config: ModelConfig, blocks: int, kernels: Kernels[A]) -> None:
+    def __init__(self, share: Share, blocks: int, kernels: Kernels[A]) -> None:
+        config = share.own_config
+        owners = [config.owns_indexer[layer] for layer in share.layers]
         if isinstance(config.attention, GroupedConfig):
-            self.arrays = [kernels.grouped_cache(config.attention, config.layers, blocks)]
+            self.arrays = [kernels.grouped_cache(config.attention, len(owners), blocks)]
         else:
-            self.arrays = [kernels.latent_cache(config.attention, config.layers, blocks)]
-        if config.indexer:
-            self.arrays.append(kernels.index_cache(config.indexer, sum(config.owns_indexer), blocks))
+            self.arrays = [kernels.latent_cache(config.attention, len(owners), blocks)]
+        if config.indexer and any(owners):
+            self.arrays.append(kernels.index_cache(config.indexer, sum(owners), blocks))
         index_keys = iter(self.arrays[-1])
         self.layers = [
             LayerCache(latents, next(index_keys) if owner else None)
-            for latents, owner in zip(self.arrays[0], config.owns_indexer, strict=True)
+            for latents, owner in zip(self.arrays[0], owners, strict=True)
         ]
 
     def copy(self, sources: A, targets: A) -> None:

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
@@ -20,6 +20,7 @@ from fourstroke.v1.worker_pb2 import Batch, BatchResult, DescribeResponse, RunRe
 log = logging.getLogger(__name__)
 
 Replies = SimpleQueue[RunResponse | None]
+Answer = Callable[[Sequence[BatchResult]], None]  # takes a result for each pool
 
 _MODEL_SECONDS = STAGE_SECONDS.labels("model")
 _IDLE_SECONDS = Counter(
@@ -35,12 +36,20 @@ class Step:
     reply: Callable[[BatchResult], None]
 
 
+HandOut = Callable[[Sequence[Batch], Answer], Step]  # gives this rank's part of a step
+
+
+def keep_whole(batches: Sequence[Batch], answer: Answer) -> Step:
+    [batch] = batches
+    return Step(batch, lambda result: answer([result]))
+
+
 class Fenced(Exception):
     """Another scheduler has shown a higher fence."""
 
 
 class Inbox:
-    def __init__(self, description: DescribeResponse) -> None:
+    def __init__(self, description: DescribeResponse, hand_out: HandOut = keep_whole) -> None:
         self.steps: SimpleQueue[Step | None] = SimpleQueue()  # bounded by the scheduler's steps in flight
         self.fence = 0
         self._description = description
@@ -48,10 +57,15 @@ class Inbox:
         self._lock = threading.Lock()
         self._driver: Replies | None = None
         self._last_step = 0
-        self.occupied: set[int] = set()
-        self._assigned_at = np.zeros(description.num_blocks, "<u8")
+        self._hand_out = hand_out
+        self._occupied: list[set[int]] = [set() for _ in range(description.pools or 1)]  # slots
+        self._assigned_at = np.zeros((len(self._occupied), description.num_blocks), "<u8")
         self._queued = self._answered = 0
         self._answered_at = 0.0
+
+    @property
+    def running(self) -> int:
+        return sum(map(len, self._occupied))
 
     def serve(self, requests: Iterator[RunRequest]) -> Iterator[RunResponse]:
         if (claim := next(requests, None)) is None:
@@ -79,10 +93,11 @@ class Inbox:
             previous, self._driver, self.fence = self._driver, replies, fence
             if previous is not None:
                 previous.put(None)
-            if self.occupied:
-                self._queue(Batch(vacated_slots=self.occupied), self._last_step, SimpleQueue())
+            if self.running:
+                batches = [Batch(vacated_slots=slots) for slots in self._occupied]
+                self._queue(batches, self._last_step, SimpleQueue())
             greeting = RunResponse(step=self._last_step, incarnation=self._description.incarnation)
-            greeting.assigned_at.append(self._assigned_at.tobytes())
+            greeting.assigned_at.extend(pool.tobytes() for pool in self._assigned_at)
             replies.put(greeting)
 
     def _receive(self, requests: Iterator[RunRequest], replies: Replies) -> None:
@@ -91,30 +106,33 @@ class Inbox:
                 with self._lock:
                     if self._driver is not replies:
                         break
-                    [batch] = request.batches
-                    self._queue(batch, request.step, replies)
+                    self._queue(request.batches, request.step, replies)
         except grpc.RpcError:
             log.debug("The link to a scheduler has ended")
         finally:
             replies.put(None)
 
-    def _queue(self, batch: Batch, step: int, replies: Replies) -> None:
+    def _queue(self, batches: Sequence[Batch], step: int, replies: Replies) -> None:
         self._last_step, now = step, time.perf_counter()
-        if self.occupied and self._answered == self._queued:
+        if self._answered == self._queued and self.running:
             _IDLE_SECONDS.inc(max(now - self._answered_at, 0))
-        self.occupied.difference_update(batch.vacated_slots)
-        assigned = [*batch.new_blocks, *batch.copy_targets]
-        for arrival in batch.arrivals:
-            self.occupied.add(arrival.slot)
-            log_request(arrival.request.trace_id, "Running from position %d", arrival.computed_tokens)
-            assigned += arrival.blocks[arrival.computed_tokens // self._block_size :]
-        if assigned:
-            self._assigned_at[assigned] = step
+        for pool, (batch, occupied) in enumerate(zip(batches, self._occupied, strict=True)):
+            occupied.difference_update(batch.vacated_slots)
+            assigned = [*batch.new_blocks, *batch.copy_targets]
+            for arrival in batch.arrivals:
+                occupied.add(arrival.slot)
+                log_request(arrival.request.trace_id, "Running from position %d", arrival.computed_tokens)
+                assigned += arrival.blocks[arrival.computed_tokens // self._block_size :]
+            if assigned:
+                self._assigned_at[pool, assigned] = step
         self._queued += 1
-        self.steps.put(Step(batch, partial(self._reply, replies, step, now if batch.slots else None)))
+        queued_at = now if any(batch.slots for batch in batches) else None
+        self.steps.put(self._hand_out(batches, partial(self._reply, replies, step, queued_at)))
 
-    def _reply(self, replies: Replies, step: int, queued_at: float | None, result: BatchResult) -> None:
-        replies.put(RunResponse(step=step, results=[result]))
+    def _reply(
+        self, replies: Replies, step: int, queued_at: float | None, results: Sequence[BatchResult]
+    ) -> None:
+        replies.put(RunResponse(step=step, results=results))
         now = time.perf_counter()
         if queued_at is not None:
             _MODEL_SECONDS.observe(now - max(queued_at, self._answered_at))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fourstroke.common.errors import StartupError
-from fourstroke.worker.models.config import ModelConfig
+from fourstroke.worker.models.config import GroupedConfig, ModelConfig
 from fourstroke.worker.settings import StepSettings
 
 
@@ -60,6 +60,11 @@ class Layout:
         tensor, experts = f"--tensor-parallel-size {self.tensor}", config.experts
         if config.attention.heads % self.tensor:
             yield f"{tensor} does not divide the model's {config.attention.heads} attention heads"
+        if isinstance(config.attention, GroupedConfig):
+            if (kv_heads := config.attention.kv_heads) % self.tensor and self.tensor % kv_heads:
+                yield f"{tensor} is no divisor or multiple of the model's {kv_heads} key/value heads"
+            if self.context > 1:
+                yield "--decode-context-parallel-size needs latent attention, which this model lacks"
         if self.tensor % self.context:
             yield (
                 f"--decode-context-parallel-size {self.context} does not divide {tensor}: "

@@ -7,13 +7,16 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+import numpy as np
+import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from fourstroke.common.errors import StartupError
 from fourstroke.worker.models.config import ModelConfig
 from fourstroke.worker.models.tensors import Shapes
+from fourstroke.worker.parallel.share import Cut, Share, scale_block
+from fourstroke.worker.shard import Shard
 from fourstroke.worker.weights import Weight
 
 SCALE_SUFFIX = "_scale_inv"  # despite the name, codes are multiplied by it
@@ -23,47 +26,59 @@ NAMES_SHOWN = 5
 
 class CheckpointWeights:
     def __init__(
-        self, files: dict[str, Any], config: ModelConfig, expected: Shapes, progress: "tqdm[Any]"
+        self, files: dict[str, Shard], share: Share, expected: Shapes, progress: "tqdm[Any]"
     ) -> None:
-        self._files = files  # the open file of each tensor
-        self._block = config.fp8_block
+        self._files = files  # of each tensor
+        self._share = share
+        self._shapes = expected
         self._unread = set(expected)
         self._progress = progress
 
     def vector(self, name: str) -> Tensor:
-        tensor: Tensor = self._files[name].get_tensor(name)
+        tensor = self._files[name].read(name, self._cut(name))
         if name in self._unread:
             self._unread.remove(name)
             self._progress.update(tensor.numel())
         return tensor
 
     def matrix(self, module: str) -> Weight:
-        name = f"{module}.weight"
-        if self._block and name + SCALE_SUFFIX in self._files:
-            return Weight(self.vector(name), self.vector(name + SCALE_SUFFIX).float(), self._block)
-        return Weight(self.vector(name))
+        name, stored_block = f"{module}.weight", self._share.config.fp8_block
+        if stored_block is None or name + SCALE_SUFFIX not in self._files:
+            return Weight(self.vector(name))
+        cut = self._cut(name)
+        block = scale_block(cut, self._shapes[name], stored_block)
+        rows, columns = (
+            np.arange(run.start, run.stop, step) // stored
+            for run, step, stored in zip(cut, block, stored_block, strict=True)
+        )
+        scales = self._files[name + SCALE_SUFFIX].read(name + SCALE_SUFFIX).float().numpy()
+        return Weight(self.vector(name), torch.from_numpy(scales[np.ix_(rows, columns)]), block)
+
+    def _cut(self, name: str) -> Cut:
+        cut = self._share.cut(name, self._shapes[name])
+        assert cut is not None, f"{name} belongs to other ranks."
+        return cut
 
 
 @contextmanager
-def open_weights(paths: Sequence[Path], config: ModelConfig, expected: Shapes) -> Iterator[CheckpointWeights]:
+def open_weights(paths: Sequence[Path], share: Share, expected: Shapes) -> Iterator[CheckpointWeights]:
+    """Every rank checks the whole checkpoint, and reads only its share."""
     with ExitStack() as stack:
-        files: dict[str, Any] = {}
+        files: dict[str, Shard] = {}
         for path in paths:
-            try:
-                # Mapped pages would stay resident beside the kernels' own copy.
-                file = stack.enter_context(safe_open(path, "pt", backend="pread"))
-            except (OSError, SafetensorError) as error:
-                raise StartupError(f"Cannot read {path}: {error}.") from None
-            files |= dict.fromkeys(file.keys(), file)
-        _verify({name: file.get_slice(name) for name, file in files.items()}, config, expected)
-        total = sum(map(math.prod, expected.values()))
+            shard = Shard(path, stack)
+            files |= dict.fromkeys(shard.names(), shard)
+        verify({name: shard.describe(name) for name, shard in files.items()}, share.config, expected)
+        cuts = (share.cut(name, shape) for name, shape in expected.items())
+        total = sum(math.prod(map(len, cut)) for cut in cuts if cut)
+        quiet: dict[str, Any] = {"disable": True} if share.rank else {}
         progress = stack.enter_context(
-            tqdm(desc="Loading weights", total=total, unit=" parameters", unit_scale=True)
+            tqdm(desc="Loading weights", total=total, unit=" parameters", unit_scale=True, **quiet)
         )
-        yield CheckpointWeights(files, config, expected, progress)
+        yield CheckpointWeights(files, share, expected, progress)
 
 
-def _verify(stored: dict[str, Any], config: ModelConfig, expected: Shapes) -> None:
+def verify(stored: dict[str, Any], config: ModelConfig, expected: Shapes) -> None:
     expected = expected | _expected_scales(stored, config, expected)
     present = [name for name in expected if name in stored]
     _refuse("lacks tensors", [name for name in expected if name not in stored])

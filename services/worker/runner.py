@@ -16,6 +16,8 @@ from fourstroke.worker.cache import PagedCache
 from fourstroke.worker.inbox import Step
 from fourstroke.worker.kernels.interface import A, Rows, Span
 from fourstroke.worker.models.glm import GlmModel
+from fourstroke.worker.parallel.lockstep import Lockstep
+from fourstroke.worker.parallel.team import Team
 from fourstroke.worker.rules import LogitRules
 from fourstroke.worker.scoring import ScoreTable, score
 from fourstroke.worker.slots import PENDING, Resident, Slots
@@ -43,7 +45,13 @@ class Outcome:
 
 class Runner(Generic[A]):
     def __init__(
-        self, model: GlmModel[A], cache: PagedCache[A], slots: Slots, rules: LogitRules, text_tokens: int
+        self,
+        model: GlmModel[A],
+        cache: PagedCache[A],
+        slots: Slots,
+        rules: LogitRules,
+        text_tokens: int,
+        decode_rows: int = 0,
     ) -> None:
         self.model = model
         self.kernels = model.kernels
@@ -52,6 +60,9 @@ class Runner(Generic[A]):
         self.rules = rules
         self.text_tokens = min(text_tokens, model.config.vocab_size)
         self.speculate: Callable[[Batch], BatchResult] | None = None  # runs steps instead, if set
+        pools = model.peers.data_on_host if model.config.experts else Team()  # they share nothing else
+        self._lockstep: Lockstep[A] = Lockstep(pools, slots.block_tables)
+        self._main_pass = self.feeder(lambda rows: self.model.forward(rows, self.cache), decode_rows)
 
     def run(self, steps: SimpleQueue[Step | None]) -> None:
         """Answer each step, in order, until None arrives."""
@@ -61,13 +72,26 @@ class Runner(Generic[A]):
     @torch.inference_mode()
     def execute(self, batch: Batch) -> BatchResult:
         if self.speculate:
-            return self.speculate(batch)
+            result = self.speculate(batch)
+            self._lockstep.finish()
+            return result
+        if not self.model.share.is_last:
+            return self.leave_sampling(self.forward(batch))
         return self.collect(self.sample(batch, self.forward(batch)), BatchResult())
 
     def forward(self, batch: Batch) -> Hidden[A] | None:
         """May run before the previous step is collected."""
         self.prepare(batch)
-        return self.compute(list(batch.slots), list(batch.counts))
+        hidden = self.compute(list(batch.slots), list(batch.counts))
+        self._lockstep.finish()
+        return hidden
+
+    def leave_sampling(self, hidden: Hidden[A] | None) -> BatchResult:
+        """On a pipeline stage before the last, which only notes whose tokens are being drawn."""
+        for span in hidden.spans if hidden else ():
+            if (resident := self.slots.residents[span.slot]).samples:
+                resident.tokens.append(PENDING)
+        return BatchResult()
 
     def sample(self, batch: Batch, hidden: Hidden[A] | None) -> Outcome:
         """Must follow the previous step's `collect`, because penalties and grammars need its tokens."""
@@ -89,7 +113,7 @@ class Runner(Generic[A]):
         if not slots:
             return None
         rows = self.slots.advance(slots, counts)
-        return Hidden(self._run_model(rows), rows.spans)
+        return Hidden(self._main_pass(rows), rows.spans)
 
     def update_rules(self, batch: Batch) -> None:
         for slot in batch.vacated_slots:
@@ -150,7 +174,7 @@ class Runner(Generic[A]):
 
     def feeder(self, forward: Callable[[Rows[A]], A], most_rows: int) -> Feeder[A]:
         """Runs `forward` on rows from the host. A GPU replays it for up to `most_rows`, and may pad them."""
-        return lambda host: forward(self._upload(host))
+        return self._lockstep.enlist(self._feed(forward, most_rows))
 
     def fetch(self, tensors: Sequence[Tensor]) -> list[list[int]]:
         return [tensor.tolist() for tensor in tensors]
@@ -164,13 +188,13 @@ class Runner(Generic[A]):
     def _update_tables(self, written: list[tuple[int, range]]) -> None:
         """On the host, kernels read the block tables where they lie."""
 
-    def _run_model(self, host: Rows[NDArray[np.int32]]) -> A:
-        return self.model.forward(self._upload(host), self.cache)
+    def _feed(self, forward: Callable[[Rows[A]], A], most_rows: int) -> Feeder[A]:
+        return lambda host: forward(self._upload(host))
 
     def _upload(self, host: Rows[NDArray[np.int32]]) -> Rows[A]:
         arrays = map(self.kernels.array, (host.tokens, host.positions, host.slots, host.block_tables))
         tokens, positions, slots, block_tables = arrays
-        return Rows(tokens, positions, slots, block_tables, host.spans, host.longest)
+        return Rows(tokens, positions, slots, block_tables, host.spans, host.longest, host.widest)
 
     def _pick_tokens(self, logits: Tensor, slots: list[int]) -> Tensor:
         return self.kernels.sample(logits, self.slots.draws(slots))

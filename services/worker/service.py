@@ -22,7 +22,9 @@ from fourstroke.v1.worker_pb2 import (
     RunResponse,
 )
 from fourstroke.v1.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
-from fourstroke.worker.inbox import Fenced, Inbox
+from fourstroke.worker.inbox import Fenced, HandOut, Inbox, keep_whole
+from fourstroke.worker.layout import Layout
+from fourstroke.worker.parallel.launch import Seat
 from fourstroke.worker.settings import WorkerSettings
 
 _THREADS = 32  # one for each stream of steps; the others compile grammars
@@ -41,9 +43,7 @@ class WorkerService(WorkerServiceServicer):
         server = grpc.server(ThreadPoolExecutor(_THREADS), options=SERVER_OPTIONS)
         add_WorkerServiceServicer_to_server(self, server)
         self.door.open(server, settings.worker_listen)
-        export_metrics(
-            "worker", lambda: len(self._inbox.occupied) if self._inbox else 0, settings.metrics_listen
-        )
+        export_metrics("worker", lambda: self._inbox.running if self._inbox else 0, settings.metrics_listen)
         server.start()
         return server
 
@@ -85,26 +85,47 @@ class WorkerService(WorkerServiceServicer):
 
 
 def run(settings: WorkerSettings) -> None:
+    """Torch takes a while to import, so that waits until rank 0 is listening."""
+    seat = Seat.take(Layout.of(settings))
+    if seat.rank > 0:
+        from fourstroke.worker.parallel.group import Follower
+
+        Follower(seat, settings).follow()
     service = WorkerService(settings)
     server = service.start(settings)
     try:
-        from fourstroke.worker.demo import ensure_demo  # these import torch, which takes a while
-        from fourstroke.worker.startup import start_runner
+        if seat.layout.ranks == 1:
+            from fourstroke.worker.startup import open_checkpoint, start_runner
 
-        if settings.model is None:
-            ensure_demo()
-        checkpoint = Checkpoint.open(settings)
-        runner, description = start_runner(checkpoint, settings)
-        description.identity.MergeFrom(_identify(checkpoint, settings))
-        description.identity.block_size = description.block_size
-        inbox = Inbox(description)
-        for stop in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(stop, lambda *_: inbox.steps.put(None))
-        threading.Thread(target=inbox.watch, args=(settings.step_timeout,), daemon=True).start()
-        service.ready(description, inbox, runner.rules.prepare)
-        runner.run(inbox.steps)
+            checkpoint = open_checkpoint(settings)
+            runner, description = start_runner(checkpoint, settings)
+            inbox = _open_inbox(checkpoint, description, settings, keep_whole)
+            service.ready(description, inbox, runner.rules.prepare)
+            runner.run(inbox.steps)
+        else:
+            from fourstroke.worker.parallel.group import Leader
+
+            leader = Leader(seat, settings)
+            with leader.to_the_end():
+                checkpoint, description = leader.start()
+                inbox = _open_inbox(checkpoint, description, settings, leader.hand_out)
+                service.ready(description, inbox, leader.prepare)
+                leader.run_steps(inbox.steps)
     finally:
         server.stop(grace=None)
+
+
+def _open_inbox(
+    checkpoint: Checkpoint, description: DescribeResponse, settings: WorkerSettings, hand_out: HandOut
+) -> Inbox:
+    """Also completes the description."""
+    description.identity.MergeFrom(_identify(checkpoint, settings))
+    description.identity.block_size = description.block_size
+    inbox = Inbox(description, hand_out)
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, lambda *_: inbox.steps.put(None))
+    threading.Thread(target=inbox.watch, args=(settings.step_timeout,), daemon=True).start()
+    return inbox
 
 
 def _identify(checkpoint: Checkpoint, settings: WorkerSettings) -> Identity:

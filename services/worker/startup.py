@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import replace
 from typing import Any
 
 from fourstroke.common.checkpoint import Checkpoint
@@ -10,8 +11,13 @@ from fourstroke.v1.request_pb2 import Request, Sampling
 from fourstroke.v1.worker_pb2 import Arrival, Batch, DescribeResponse
 from fourstroke.worker.blueprint import draw_blueprint
 from fourstroke.worker.cache import PagedCache
+from fourstroke.worker.demo import ensure_demo
+from fourstroke.worker.layout import Layout
 from fourstroke.worker.loader import open_weights
 from fourstroke.worker.models.glm import GlmModel
+from fourstroke.worker.parallel.agreement import check_alike, smallest_cache
+from fourstroke.worker.parallel.network import Network
+from fourstroke.worker.parallel.peers import ALONE, Peers
 from fourstroke.worker.rules import LogitRules
 from fourstroke.worker.runner import Runner
 from fourstroke.worker.settings import WorkerSettings
@@ -21,17 +27,32 @@ from fourstroke.worker.speculation.setup import add_speculation, describe_specul
 log = logging.getLogger(__name__)
 
 
-def start_runner(checkpoint: Checkpoint, settings: WorkerSettings) -> tuple[Runner[Any], DescribeResponse]:
-    blueprint = draw_blueprint(checkpoint, settings)
+def open_checkpoint(settings: WorkerSettings) -> Checkpoint:
+    if settings.model is None:
+        ensure_demo()
+    return Checkpoint.open(settings)
+
+
+def start_runner(
+    checkpoint: Checkpoint, settings: WorkerSettings, network: Network | None = None
+) -> tuple[Runner[Any], DescribeResponse]:
+    """With a `network`, all ranks of the group call this together."""
+    blueprint, layout, peers = draw_blueprint(checkpoint, settings), Layout.of(settings), ALONE
+    if network is not None:
+        check_alike(blueprint, layout, network.everyone(layout.ranks))
+        peers = Peers.of(layout, network.rank, network.connect, on_gpu=blueprint.backend.gpu is not None)
+    assert peers.layout.ranks == layout.ranks
+    blueprint = replace(blueprint, cache=smallest_cache(blueprint.cache, peers))
     config, size = blueprint.config, blueprint.cache
+    block_tokens = settings.block_size * layout.context
     text_tokens = checkpoint.count_text_tokens()
     kernels = blueprint.backend.load(blueprint.formats, blueprint.step.score_budget)
     log.info("Using %s", kernels.describe())
     rules = LogitRules(checkpoint, config.vocab_size, kernels.device)
 
     def load_model() -> GlmModel[Any]:
-        with open_weights(checkpoint.weight_files(), config, blueprint.tensors) as weights:
-            return blueprint.architecture.model_class()(config, weights, kernels)
+        with open_weights(checkpoint.weight_files(), peers.share(config), blueprint.tensors) as weights:
+            return blueprint.architecture.model_class()(config, weights, kernels, peers)
 
     runner: Runner[Any]
     if blueprint.backend.family:
@@ -39,20 +60,23 @@ def start_runner(checkpoint: Checkpoint, settings: WorkerSettings) -> tuple[Runn
 
         runner, size = start_gpu_runner(blueprint, settings, load_model, rules, text_tokens)
     else:
-        slots = Slots(settings.max_num_seqs, -(-size.max_model_len // settings.block_size))
-        runner = Runner(load_model(), PagedCache(config, size.blocks, kernels), slots, rules, text_tokens)
+        slots = Slots(settings.max_num_seqs, -(-size.max_model_len // block_tokens))
+        model = load_model()
+        runner = Runner(model, PagedCache(model.share, size.blocks, kernels), slots, rules, text_tokens)
         add_speculation(runner, blueprint.step, size.max_model_len)
         started = time.monotonic()
         _warm_up(runner, size.max_model_len)
         log.info("Warmed up in %.1f s", time.monotonic() - started)
 
-    log.info("The cache holds %d blocks of %d tokens", size.blocks, settings.block_size)
+    peers.all_on_host.compare(0)  # pools that share nothing may still be warming up
+    log.info("The cache holds %d blocks of %d tokens", size.blocks, block_tokens)
     if not settings.max_model_len and size.max_model_len < config.max_positions:
         log.warning("The context is %d tokens, all that the cache holds", size.max_model_len)
     description = DescribeResponse(
-        pools=1,
+        pools=layout.data,
+        pipeline_stages=layout.pipeline,
         num_blocks=size.blocks,
-        block_size=settings.block_size,
+        block_size=block_tokens,
         max_num_seqs=settings.max_num_seqs,
         max_num_batched_tokens=blueprint.step.rows,
         max_model_len=size.max_model_len,
@@ -69,7 +93,7 @@ def _warm_up(runner: Runner[Any], context: int) -> None:
     request = Request(
         prompt=pack_ids([0] * length), max_tokens=4, sampling=Sampling(temperature=1), logprobs=1
     )
-    blocks = [0] * -(-length // runner.kernels.formats.block_size)
+    blocks = [0] * -(-length // runner.model.block_tokens)
     arrival = Arrival(request=request, computed_tokens=length - 1, blocks=blocks)
     for array in runner.cache.arrays:
         array[:, 0] = 0

@@ -1,5 +1,6 @@
 """Weights as a checkpoint stores them, before a set of kernels gives them its own layout."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -25,11 +26,19 @@ class Weight:
 
     def above(self, lower: "Weight") -> "Weight":
         """One matrix that gives this one's outputs and then `lower`'s. FP8 stays FP8 if blocks line up."""
-        if self.scales is not None and lower.scales is not None and len(self.values) % self.block[0] == 0:
-            return Weight(
-                torch.cat([self.values, lower.values]), torch.cat([self.scales, lower.scales]), self.block
-            )
+        block = math.gcd(self.block[0], lower.block[0]), self.block[1]
+        if self.scales is not None and lower.scales is not None and len(self.values) % block[0] == 0:
+            scales = [self._scales_for(block[0]), lower._scales_for(block[0])]
+            return Weight(torch.cat([self.values, lower.values]), torch.cat(scales), block)
         return Weight(torch.cat([self.dense(), lower.dense()]))
+
+    def _scales_for(self, block_rows: int) -> Tensor:
+        """For blocks with fewer rows, as a neighbour that was cut elsewhere has."""
+        assert self.scales is not None
+        if block_rows == self.block[0]:
+            return self.scales
+        finer = self.scales.repeat_interleave(self.block[0] // block_rows, 0)
+        return finer[: -(-len(self.values) // block_rows)]
 
 
 class MlpWeights(NamedTuple):
@@ -43,7 +52,7 @@ ExpertReader = Callable[[int], MlpWeights]
 
 
 class Weights(Protocol):
-    """What a model is built from. Names are those of the checkpoint."""
+    """What a model is built from. Names are those of the checkpoint, and a rank gets its own slices."""
 
     def vector(self, name: str) -> Tensor: ...
 

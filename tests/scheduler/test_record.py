@@ -72,7 +72,7 @@ class Succession(Rig):
     def step(self):
         while len(self.lane.flights) < 2 and (batches := self.core.plan([self.lane])):
             self.steps += 1
-            self.inbox._queue(batches[0], self.steps, self.replies)
+            self.inbox._queue(batches, self.steps, self.replies)
         if not self.lane.flights:
             return False
         self.run_worker()

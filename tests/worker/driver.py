@@ -20,9 +20,9 @@ class Answer:
 
 
 class Driver:
-    def __init__(self, folder, **flags):
+    def __init__(self, folder, start=start_runner, **flags):
         settings = WorkerSettings(model=str(folder), **{"num_gpu_blocks_override": 128} | flags)
-        self.runner, self.limits = start_runner(Checkpoint.open(settings), settings)
+        self.runner, self.limits = start(Checkpoint.open(settings), settings)
 
     def generate(self, prompts, new_tokens, chunk=None, **sampling):
         """Run the prompts side by side on shuffled blocks, never block 0, with `chunk` rows of each in a step."""

@@ -68,20 +68,21 @@ class Feed:
     def run(self, host: Rows[NDArray[np.int32]]) -> Tensor:
         """Final hidden states, perhaps with padding rows at the end. They last until the next call."""
         inputs, count = np.stack([host.tokens, host.positions, host.slots]), len(host.tokens)
-        if not self._sizes or count > self._sizes[-1]:
+        widest = max(count, host.widest)  # pools replay graphs of one size, or none of them does
+        if not self._sizes or widest > self._sizes[-1]:
             self._stage(inputs)
-            return self._forward(count, host.spans, host.longest)
-        size = self._sizes[bisect_left(self._sizes, count)]
+            return self._forward(count, host.spans, host.longest, widest)
+        size = self._sizes[bisect_left(self._sizes, widest)]
         self._stage(np.hstack([inputs, np.repeat(PADDING_ROW, size - count, axis=1)]))
         return self._graphs[size, self._lengths[bisect_left(self._lengths, host.longest)]]()
 
     def _stage(self, inputs: NDArray[np.int32]) -> None:
         self._inputs[:, : inputs.shape[1]] = self.device.upload(inputs)
 
-    def _forward(self, count: int, spans: Sequence[Span], longest: int) -> Tensor:
+    def _forward(self, count: int, spans: Sequence[Span], longest: int, widest: int = 0) -> Tensor:
         tokens, positions, slots = self._inputs[:, :count].unbind()
         tokens = torch.where(tokens == PENDING, self._tables.last_tokens.index_select(0, slots), tokens)
-        return self._model(Rows(tokens, positions, slots, self._tables.blocks, spans, longest))
+        return self._model(Rows(tokens, positions, slots, self._tables.blocks, spans, longest, widest))
 
 
 def _graph_lengths(indexer: IndexerConfig | None, longest: int) -> list[int]:

@@ -38,6 +38,15 @@ def has_driver() -> bool:
     return True
 
 
+def select_gpu(number: int) -> None:
+    """Make it this process's own. If there is no such GPU, the blueprint says so."""
+    if has_driver() and not interpreting():
+        import torch
+
+        if number < torch.cuda.device_count():
+            torch.cuda.set_device(number)
+
+
 def find_gpu() -> Gpu:
     if not has_driver():
         raise NoGpu("there is no NVIDIA driver")

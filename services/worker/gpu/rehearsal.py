@@ -26,7 +26,7 @@ def rehearse(runner: GpuRunner, limits: StepLimits, context: int) -> None:
         array[:, 0].zero_()
     for scene in _scenes(runner, limits, context):
         with runner.kernels.router.overruled(scene.expand):
-            batch = _batch(scene, limits, context, runner.kernels.formats.block_size)
+            batch = _batch(scene, limits, context, runner.model.block_tokens)
             runner.execute(batch)
             if scene.decode and limits.speculation:
                 runner.execute(_with_drafts(runner, limits, context))
@@ -44,11 +44,11 @@ def _with_drafts(runner: GpuRunner, limits: StepLimits, context: int) -> Batch:
 
 
 def _scenes(runner: GpuRunner, limits: StepLimits, context: int) -> Iterator[Scene]:
-    config = runner.model.config
+    config, stripes = runner.model.share.own_config, runner.model.peers.context.size
     top_k = config.indexer.top_k if config.indexer else context
     sparse = top_k + 1 if config.indexer else 1
     requests = min(limits.requests, limits.rows)
-    long = max(longest_in_one_round(top_k) + 1, limits.score_budget // (4 * limits.rows))
+    long = stripes * max(longest_in_one_round(top_k) + 1, limits.score_budget // (4 * limits.rows))
 
     yield Scene(limits.rows, long if config.indexer else 1)
     yield from (Scene(rows, sparse) for rows in _halvings(limits.rows))

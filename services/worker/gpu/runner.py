@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from fourstroke.v1.worker_pb2 import BatchResult
@@ -45,15 +43,16 @@ class GpuRunner(Runner[Tensor]):
         text_tokens: int,
         limits: StepLimits,
     ) -> None:
-        super().__init__(model, cache, slots, rules, text_tokens)
-        self.tables = Tables(self.kernels.gpu, *slots.block_tables.shape)
+        self.tables = Tables(cast(TritonKernels, model.kernels).gpu, *slots.block_tables.shape)
         self.feeds: list[Feed] = []
         self._most_rows = limits.rows
-        self._main_feed = self.feeder(lambda rows: self.model.forward(rows, self.cache), limits.decode_rows)
+        super().__init__(model, cache, slots, rules, text_tokens, limits.decode_rows)
 
     @torch.inference_mode()
     def run(self, steps: SimpleQueue[Step | None]) -> None:
-        if self.speculate:  # a step's rows depend on how many drafts the last one accepted
+        # A step's rows depend on how many drafts the last one accepted, and an earlier stage may be
+        # unable to send them until the last step has been answered.
+        if self.speculate or self.model.peers.pipeline.size > 1:
             super().run(steps)
             return
         flight: _Flight | None = None
@@ -81,7 +80,7 @@ class GpuRunner(Runner[Tensor]):
             (fence or self.kernels.gpu.fence()).synchronize()
         return super().collect(outcome, result)
 
-    def feeder(self, forward: Callable[[Rows[Tensor]], Tensor], most_rows: int) -> Feeder[Tensor]:
+    def _feed(self, forward: Callable[[Rows[Tensor]], Tensor], most_rows: int) -> Feeder[Tensor]:
         self.feeds.append(Feed(self.tables, forward, self._most_rows, most_rows))
         return self.feeds[-1].run
 
@@ -95,9 +94,6 @@ class GpuRunner(Runner[Tensor]):
 
     def _update_tables(self, written: list[tuple[int, range]]) -> None:
         self.tables.update(self.slots.block_tables, written)
-
-    def _run_model(self, host: Rows[NDArray[np.int32]]) -> Tensor:
-        return self._main_feed(host)
 
     def _pick_tokens(self, logits: Tensor, slots: list[int]) -> Tensor:
         tokens = super()._pick_tokens(logits, slots)

@@ -16,6 +16,7 @@ from fourstroke.worker.gpu.rehearsal import rehearse
 from fourstroke.worker.gpu.runner import GpuRunner
 from fourstroke.worker.memory import GIB, CacheSize, gpu_share, size_cache
 from fourstroke.worker.models.glm import GlmModel
+from fourstroke.worker.parallel.agreement import smallest_cache
 from fourstroke.worker.rules import LogitRules
 from fourstroke.worker.settings import WorkerSettings
 from fourstroke.worker.slots import Slots
@@ -43,6 +44,7 @@ def start_gpu_runner(
             _release_memory()
             room = _room_for_cache(gpu, settings, limits, free_at_start, free)
             size = size_cache(blueprint.config, blueprint.formats, settings, room, on_gpu=True)
+            size = smallest_cache(size, model.peers)
             log.info("Compiled the kernels and measured a step in %.1f s", time.monotonic() - started)
         started = time.monotonic()
         runner = assemble_runner(model, size, limits, rules, text_tokens)
@@ -59,8 +61,8 @@ def start_gpu_runner(
 def assemble_runner(
     model: GlmModel[Tensor], size: CacheSize, limits: StepLimits, rules: LogitRules, text_tokens: int
 ) -> GpuRunner:
-    slots = Slots(limits.requests, -(-size.max_model_len // model.kernels.formats.block_size))
-    cache = PagedCache(model.config, size.blocks, model.kernels)
+    slots = Slots(limits.requests, -(-size.max_model_len // model.block_tokens))
+    cache = PagedCache(model.share, size.blocks, model.kernels)
     runner = GpuRunner(model, cache, slots, rules, text_tokens, limits)
     add_speculation(runner, limits, size.max_model_len)
     return runner

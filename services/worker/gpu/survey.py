@@ -15,9 +15,12 @@ from fourstroke.worker.gpu.startup import assemble_runner, capture_graphs
 from fourstroke.worker.kernels.triton.families import Family
 from fourstroke.worker.kernels.triton.operators import TritonKernels
 from fourstroke.worker.kernels.triton.recorder import Launch, Recorder
+from fourstroke.worker.layout import Layout
 from fourstroke.worker.memory import CacheSize, held_in_fp8, wanted_context
 from fourstroke.worker.models.config import ModelConfig
 from fourstroke.worker.models.tensors import Shapes
+from fourstroke.worker.parallel.peers import ALONE, Peers
+from fourstroke.worker.parallel.share import Cut, scale_block
 from fourstroke.worker.rules import LogitRules
 from fourstroke.worker.settings import StepSettings
 from fourstroke.worker.weights import Weight
@@ -26,20 +29,27 @@ from fourstroke.worker.weights import Weight
 class ShapeOnlyWeights:
     """BF16, or FP8 where the published checkpoints have it."""
 
-    def __init__(self, config: ModelConfig, shapes: Shapes) -> None:
+    def __init__(self, config: ModelConfig, shapes: Shapes, peers: Peers = ALONE) -> None:
         self._config = config
         self._shapes = shapes
+        self._share = peers.share(config)
 
     def vector(self, name: str) -> Tensor:
-        return torch.empty(self._shapes[name], dtype=torch.bfloat16, device="meta")
+        return torch.empty(*map(len, self.cut(name)), dtype=torch.bfloat16, device="meta")
 
     def matrix(self, module: str) -> Weight:
-        rows, columns = self._shapes[f"{module}.weight"]
-        block = self._config.fp8_block
+        name, block = f"{module}.weight", self._config.fp8_block
         if block is None or not held_in_fp8(self._config, module):
-            return Weight(self.vector(f"{module}.weight"))
+            return Weight(self.vector(name))
+        cut = self.cut(name)
+        (rows, columns), block = map(len, cut), scale_block(cut, self._shapes[name], block)
         codes = torch.empty(rows, columns, dtype=torch.float8_e4m3fn, device="meta")
         return Weight(codes, torch.empty(-(-rows // block[0]), -(-columns // block[1]), device="meta"), block)
+
+    def cut(self, name: str) -> Cut:
+        cut = self._share.cut(name, self._shapes[name])
+        assert cut is not None, f"{name} belongs to other ranks."
+        return cut
 
 
 class NoRules(LogitRules):
@@ -72,12 +82,14 @@ def survey(checkpoint: Checkpoint, settings: StepSettings, family: Family) -> li
 
 def shape_only_runner(checkpoint: Checkpoint, settings: StepSettings, recorder: Recorder) -> GpuRunner:
     architecture, config = read_model(checkpoint, settings)
+    layout = Layout.of(settings)
+    layout.check(config)
     config = _one_layer_of_each_kind(config)
     limits = StepLimits.of(settings, on_gpu=True)
     kernels = TritonKernels(choose_formats(settings), limits.score_budget, recorder)
-    model = architecture.model_class()(
-        config, ShapeOnlyWeights(config, architecture.tensors(config)), kernels
-    )
+    peers = Peers.of(replace(layout, pipeline=1), 0)  # stages launch the same kernels
+    weights = ShapeOnlyWeights(config, architecture.tensors(config), peers)
+    model = architecture.model_class()(config, weights, kernels, peers)
     size = CacheSize(1, wanted_context(config, settings))
     return assemble_runner(model, size, limits, NoRules(), config.vocab_size)
 

@@ -57,6 +57,7 @@ class Rows(Generic[A]):
     block_tables: A  # [slots, blocks] int32; entries past a request's length are junk
     spans: Sequence[Span]
     longest: int  # no row sees more tokens than this
+    widest: int = 0  # the most rows that any data-parallel pool has in this pass, if there are others
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,10 @@ class Indexer(ABC, Generic[A]):
         Among equal scores the later position wins.
         """
 
+    @abstractmethod
+    def nominate(self, queries: A, weights: A, turns: A, cache: A, rows: Rows[A]) -> tuple[A, Tensor]:
+        """What `select` gives, and the float32 score of each pick. Padding may have any score."""
+
 
 class Attention(ABC, Generic[A]):
     @abstractmethod
@@ -117,6 +122,13 @@ class Attention(ABC, Generic[A]):
 
         A row sees its first min(position + 1, top_k) picks or, without picks, its whole history.
         A padding row gives zeros.
+        """
+
+    @abstractmethod
+    def attend_part(self, queries: A, picks: A | None, turns: A, cache: A, rows: Rows[A]) -> tuple[A, Tensor]:
+        """What `attend` gives, and each softmax's log-sum-exp, [rows, heads] float32.
+
+        A row that sees nothing gets -inf, and any values.
         """
 
 
@@ -197,8 +209,12 @@ class Kernels(ABC, Generic[A]):
         bias: Tensor,
         routed: ExpertReader,
         shared: MlpWeights | None,
+        held: range | None = None,
     ) -> Callable[[A], A]:
-        """Routing, the chosen experts and the shared one. Among equal scores the lower expert wins."""
+        """Routing, the chosen experts and the shared one. Among equal scores the lower expert wins.
+
+        If a rank has only the experts `held`, the others add nothing, and rows of zeros cost next to nothing.
+        """
 
     @abstractmethod
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:

@@ -6,7 +6,9 @@ from typing import Generic, NamedTuple
 import torch
 
 from fourstroke.worker.kernels.interface import A, Kernels, Rows
-from fourstroke.worker.models.config import AttentionConfig, IndexerConfig, ModelConfig
+from fourstroke.worker.models.config import AttentionConfig, IndexerConfig
+from fourstroke.worker.parallel.share import Share
+from fourstroke.worker.parallel.stripes import Stripe, StripedAttention, StripedIndexer
 from fourstroke.worker.weights import Weight, Weights
 
 
@@ -16,14 +18,22 @@ class LayerCache(NamedTuple, Generic[A]):
 
 
 class IndexerLayer(Generic[A]):
-    def __init__(self, config: IndexerConfig, weights: Weights, prefix: str, kernels: Kernels[A]) -> None:
+    def __init__(
+        self,
+        config: IndexerConfig,
+        weights: Weights,
+        prefix: str,
+        kernels: Kernels[A],
+        stripe: Stripe[A] | None,
+    ) -> None:
         self.top_k = config.top_k
         self.to_queries = kernels.linear(weights.matrix(f"{prefix}.wq_b"))
         self.to_keys = kernels.linear(weights.matrix(f"{prefix}.wk"))
         self.to_head_weights = kernels.linear(weights.matrix(f"{prefix}.weights_proj"))
-        self.indexer = kernels.indexer(
+        indexer = kernels.indexer(
             config, weights.vector(f"{prefix}.k_norm.weight"), weights.vector(f"{prefix}.k_norm.bias")
         )
+        self.indexer = StripedIndexer(indexer, stripe, kernels.score_budget) if stripe else indexer
 
     def __call__(self, x: A, query_latents: A, turns: A, cache: A, rows: Rows[A]) -> A | None:
         self.indexer.store(self.to_keys(x), turns, cache, rows)
@@ -35,14 +45,18 @@ class IndexerLayer(Generic[A]):
 
 
 class AttentionLayer(Generic[A]):
-    def __init__(self, config: ModelConfig, layer: int, weights: Weights, kernels: Kernels[A]) -> None:
+    def __init__(
+        self, share: Share, layer: int, weights: Weights, kernels: Kernels[A], stripe: Stripe[A] | None
+    ) -> None:
+        """Its output is this rank's heads' part of a sum."""
+        config = share.own_config
         prefix, dims = f"model.layers.{layer}.self_attn", config.attention
         assert isinstance(dims, AttentionConfig)
         downs = [f"{prefix}.q_a_proj"] * bool(dims.query_rank) + [f"{prefix}.kv_a_proj_with_mqa"]
         down_bias = out_bias = None
         if dims.has_bias:
             down_bias = torch.cat([weights.vector(f"{module}.bias") for module in downs])
-            out_bias = weights.vector(f"{prefix}.o_proj.bias")
+            out_bias = weights.vector(f"{prefix}.o_proj.bias") if share.adds_output_bias else None
 
         self.query_rank = dims.query_rank
         self.down = kernels.linear(reduce(Weight.above, map(weights.matrix, downs)), down_bias)
@@ -51,16 +65,17 @@ class AttentionLayer(Generic[A]):
             self.query_norm = kernels.norm(weights.vector(f"{prefix}.q_a_layernorm.weight"), config.norm_eps)
         to_queries = f"{prefix}.q_b_proj" if dims.query_rank else f"{prefix}.q_proj"
         self.to_queries = kernels.linear(weights.matrix(to_queries))
-        self.attention = kernels.attention(
+        attention = kernels.attention(
             dims,
             weights.vector(f"{prefix}.kv_a_layernorm.weight"),
             config.norm_eps,
             weights.matrix(f"{prefix}.kv_b_proj"),
         )
+        self.attention = StripedAttention(attention, stripe) if stripe else attention
         self.out = kernels.linear(weights.matrix(f"{prefix}.o_proj"), out_bias)
         self.indexer = None
         if config.indexer and config.owns_indexer[layer]:
-            self.indexer = IndexerLayer(config.indexer, weights, f"{prefix}.indexer", kernels)
+            self.indexer = IndexerLayer(config.indexer, weights, f"{prefix}.indexer", kernels, stripe)
 
     def __call__(
         self, x: A, picks: A | None, turns: A, cache: LayerCache[A], rows: Rows[A], frozen: bool = False

@@ -7,12 +7,14 @@ import torch
 
 from fourstroke.worker.kernels.interface import A, Kernels, Rows
 from fourstroke.worker.layers.attention import LayerCache
-from fourstroke.worker.models.config import GroupedConfig, ModelConfig
+from fourstroke.worker.models.config import GroupedConfig
+from fourstroke.worker.parallel.share import Share
 from fourstroke.worker.weights import Weight, Weights
 
 
 class GroupedAttentionLayer(Generic[A]):
-    def __init__(self, config: ModelConfig, layer: int, weights: Weights, kernels: Kernels[A]) -> None:
+    def __init__(self, share: Share, layer: int, weights: Weights, kernels: Kernels[A]) -> None:
+        config = share.own_config
         prefix, dims = f"model.layers.{layer}.self_attn", config.attention
         assert isinstance(dims, GroupedConfig)
         modules = [f"{prefix}.{part}_proj" for part in "qkv"]
@@ -22,7 +24,8 @@ class GroupedAttentionLayer(Generic[A]):
         if dims.has_norms:
             norms = torch.stack([weights.vector(f"{prefix}.{part}_norm.weight") for part in "qk"])
         self.attention = kernels.grouped_attention(dims, norms, config.norm_eps)
-        out_bias = weights.vector(f"{prefix}.o_proj.bias") if dims.has_out_bias else None
+        biased = dims.has_out_bias and share.adds_output_bias
+        out_bias = weights.vector(f"{prefix}.o_proj.bias") if biased else None
         self.out = kernels.linear(weights.matrix(f"{prefix}.o_proj"), out_bias)
 
     def __call__(

@@ -43,7 +43,7 @@ class DraftLayer(Generic[A]):
         frozen: bool,
     ) -> tuple[A, A | None]:
         """States for the main model's head, and picks. If `frozen`, it reads `picks` and writes no cache."""
-        layer, residual = self.layer, self.from_embedding(self.embedding_norm(embeddings))
-        x = layer.attention_norm.add(self.from_state(self.state_norm(states)), residual)
-        x, picks = layer.attention(x, picks, turns, cache, rows, frozen)
-        return self.norm.add(layer.mlp(layer.mlp_norm.add(x, residual)), residual), picks
+        residual = self.from_embedding(self.embedding_norm(embeddings))
+        x = self.from_state(self.state_norm(states))
+        x, picks = self.layer(x, residual, picks, turns, cache, rows, frozen)
+        return self.norm.add(x, residual), picks

@@ -3,57 +3,100 @@
 from typing import Generic
 
 from fourstroke.worker.cache import PagedCache
-from fourstroke.worker.kernels.interface import A, Kernels, Rows
-from fourstroke.worker.layers.attention import AttentionLayer
+from fourstroke.worker.kernels.interface import A, Kernels, Rows, Vocabulary
+from fourstroke.worker.layers.attention import AttentionLayer, LayerCache
 from fourstroke.worker.layers.grouped import GroupedAttentionLayer
 from fourstroke.worker.layers.mlp import feed_forward
 from fourstroke.worker.layers.rope import rotary_frequencies
 from fourstroke.worker.models.config import GroupedConfig, ModelConfig
 from fourstroke.worker.models.draft import DraftLayer, Reuse
+from fourstroke.worker.parallel.handover import Handover
+from fourstroke.worker.parallel.peers import ALONE, Peers
+from fourstroke.worker.parallel.share import Share
+from fourstroke.worker.parallel.stripes import Stripe
+from fourstroke.worker.parallel.vocabulary import SplitVocabulary
 from fourstroke.worker.weights import Weights
 
 
 class DecoderLayer(Generic[A]):
-    def __init__(self, config: ModelConfig, layer: int, weights: Weights, kernels: Kernels[A]) -> None:
-        prefix = f"model.layers.{layer}"
-        self.attention_norm = kernels.norm(
-            weights.vector(f"{prefix}.input_layernorm.weight"), config.norm_eps
-        )
-        kind = GroupedAttentionLayer[A] if isinstance(config.attention, GroupedConfig) else AttentionLayer[A]
-        self.attention = kind(config, layer, weights, kernels)
-        self.mlp_norm = kernels.norm(
-            weights.vector(f"{prefix}.post_attention_layernorm.weight"), config.norm_eps
-        )
-        self.mlp = feed_forward(config, layer, weights, kernels)
+    def __init__(
+        self,
+        share: Share,
+        layer: int,
+        weights: Weights,
+        kernels: Kernels[A],
+        peers: Peers,
+        stripe: Stripe[A] | None,
+    ) -> None:
+        prefix, eps = f"model.layers.{layer}", share.config.norm_eps
+        self.attention_norm = kernels.norm(weights.vector(f"{prefix}.input_layernorm.weight"), eps)
+        self.attention: GroupedAttentionLayer[A] | AttentionLayer[A]
+        if isinstance(share.config.attention, GroupedConfig):
+            self.attention = GroupedAttentionLayer(share, layer, weights, kernels)
+        else:
+            self.attention = AttentionLayer(share, layer, weights, kernels, stripe)
+        self.mlp_norm = kernels.norm(weights.vector(f"{prefix}.post_attention_layernorm.weight"), eps)
+        self.mlp = feed_forward(share, layer, weights, kernels, peers.data)
+        self.lanes = peers.tensor
+
+    def __call__(
+        self,
+        x: A | None,
+        residual: A,
+        picks: A | None,
+        turns: A,
+        cache: LayerCache[A],
+        rows: Rows[A],
+        frozen: bool = False,
+    ) -> tuple[A, A | None]:
+        """`x`, like the result, is still to be added to `residual`."""
+        x = self.attention_norm(residual) if x is None else self.attention_norm.add(x, residual)
+        x, picks = self.attention(x, picks, turns, cache, rows, frozen)
+        x = self.mlp(self.mlp_norm.add(self.lanes.sum(x), residual), rows)
+        return self.lanes.sum(x), picks
 
 
 class GlmModel(Generic[A]):
-    def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels[A]) -> None:
+    """One rank's share of it. Only the last pipeline stage has `norm`, `head` and `draft`."""
+
+    def __init__(
+        self, config: ModelConfig, weights: Weights, kernels: Kernels[A], peers: Peers = ALONE
+    ) -> None:
         self.config = config
         self.kernels = kernels
-        self.embedding = kernels.vocabulary(weights.matrix("model.embed_tokens"))
+        self.peers = peers
+        self.share = share = peers.share(config)
+        self.block_tokens = kernels.formats.block_size * peers.context.size  # as the scheduler counts
+        stripe: Stripe[A] | None = Stripe(peers.context) if peers.context.size > 1 else None
+        if share.embeds:
+            self.embedding = self._vocabulary(weights, "model.embed_tokens")
+        if peers.pipeline.size > 1:
+            self.handover = Handover(share, kernels, peers.pipeline)
         self.rotary = kernels.rotary(*rotary_frequencies(config.rope, config.attention.rope_dim))
-        self.layers = [DecoderLayer(config, layer, weights, kernels) for layer in range(config.main_layers)]
-        self.norm = kernels.norm(weights.vector("model.norm.weight"), config.norm_eps)
-        self.head = (
-            self.embedding if config.tied_embeddings else kernels.vocabulary(weights.matrix("lm_head"))
-        )
+        self.layers = [
+            DecoderLayer(share, layer, weights, kernels, peers, stripe) for layer in share.main_layers
+        ]
         self.draft = None
+        if not share.is_last:
+            return
+        self.norm = kernels.norm(weights.vector("model.norm.weight"), config.norm_eps)
+        self.head = self.embedding if config.tied_embeddings else self._vocabulary(weights, "lm_head")
         if config.drafting:
-            layer = DecoderLayer(config, config.main_layers, weights, kernels)
+            layer = DecoderLayer(share, config.main_layers, weights, kernels, peers, stripe)
             self.draft = DraftLayer(config, layer, weights, kernels)
 
     def forward(self, rows: Rows[A], cache: PagedCache[A]) -> A:
-        """Fill the cache for `rows`, and return their final hidden states, ready for `head`."""
-        turns = self.rotary(rows.positions)
-        residual = self.embedding.embed(rows.tokens)
-        x = picks = None
+        """Fill the cache for `rows`. The last stage returns their final hidden states, for `head`."""
+        turns, x = self.rotary(rows.positions), None
+        residual, picks = (
+            (self.embedding.embed(rows.tokens), None) if self.share.is_first else self.handover.receive(rows)
+        )
         for layer, layer_cache in zip(self.layers, cache.layers[: len(self.layers)], strict=True):
-            x = layer.attention_norm(residual) if x is None else layer.attention_norm.add(x, residual)
-            x, picks = layer.attention(x, picks, turns, layer_cache, rows)
-            x = layer.mlp(layer.mlp_norm.add(x, residual))
+            x, picks = layer(x, residual, picks, turns, layer_cache, rows)
         assert x is not None
-        return self.norm.add(x, residual)
+        if self.share.is_last:
+            return self.norm.add(x, residual)
+        return self.handover.send(x, residual, picks, rows)
 
     def forward_draft(
         self, rows: Rows[A], states: A, cache: PagedCache[A], reuse: Reuse[A] | None = None
@@ -63,3 +106,7 @@ class GlmModel(Generic[A]):
         picks, positions = reuse or (None, rows.positions)
         embeddings, turns = self.embedding.embed(rows.tokens), self.rotary(positions)
         return self.draft(embeddings, states, picks, turns, cache.layers[-1], rows, frozen=reuse is not None)
+
+    def _vocabulary(self, weights: Weights, module: str) -> Vocabulary[A]:
+        own, lanes = self.kernels.vocabulary(weights.matrix(module)), self.peers.tensor
+        return SplitVocabulary(own, self.config.vocab_size, lanes) if lanes.size > 1 else own

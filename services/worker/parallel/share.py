@@ -1,12 +1,12 @@
 """What one rank holds of a model. The loader, the layers and the memory plan all ask here. Needs no torch."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from fourstroke.worker.layout import Layout
-from fourstroke.worker.models.config import ModelConfig
+from fourstroke.worker.models.config import GroupedConfig, ModelConfig
 
 Cut = tuple[range, ...]  # of each dimension of a tensor
 
@@ -26,7 +26,7 @@ WHOLE = Part(0, 1)
 @dataclass(frozen=True)
 class Share:
     config: ModelConfig
-    layout: Layout = Layout()
+    layout: Layout = field(default_factory=Layout)
     rank: int = 0
 
     @cached_property
@@ -65,6 +65,18 @@ class Share:
         return Part(self.channels.number // self.layout.context, self.channels.of // self.layout.context)
 
     @cached_property
+    def key_heads(self) -> Part:
+        """Of grouped-query attention. If ranks outnumber them, neighbours hold the same one."""
+        assert isinstance(self.config.attention, GroupedConfig)
+        parts = min(self.config.attention.kv_heads, self.channels.of)
+        return Part(self.channels.number * parts // self.channels.of, parts)
+
+    @property
+    def adds_output_bias(self) -> bool:
+        """The ranks' outputs are summed, so only one may."""
+        return self.channels.number == 0
+
+    @cached_property
     def experts(self) -> range:
         part = self._of_stage if self.layout.expert_parallel else WHOLE
         return part.cut(self.config.experts.count if self.config.experts else 0)
@@ -78,6 +90,8 @@ class Share:
         """With the heads and the experts' width that this rank's kernels see."""
         attention, experts = self.config.attention, self.config.experts
         attention = replace(attention, heads=attention.heads // self.attended_heads.of)
+        if isinstance(attention, GroupedConfig):
+            attention = replace(attention, kv_heads=attention.kv_heads // self.key_heads.of)
         if experts:
             experts = replace(experts, width=len(self.expert_channels.cut(experts.width)))
         return replace(self.config, attention=attention, experts=experts)
@@ -98,6 +112,8 @@ class Share:
         return Part(self.rank % self.layout.stage_ranks, self.layout.stage_ranks)
 
     def _holds(self, path: list[str]) -> bool:
+        if path[-2:] == ["o_proj", "bias"] and not self.adds_output_bias:
+            return False
         if path[1] == "layers":
             return int(path[2]) in self.layers and (path[4] != "experts" or int(path[5]) in self.experts)
         return self.embeds if path[1] == "embed_tokens" else self.is_last
@@ -112,6 +128,8 @@ class Share:
                 return channels, 1
             case "kv_b_proj":
                 return self.attended_heads, 0
+            case "k_proj" | "v_proj":
+                return self.key_heads, 0
         return WHOLE, 0
 
 

@@ -14,7 +14,7 @@ def add_speculation(runner: Runner[A], limits: StepLimits, context: int) -> None
     if (config := limits.speculation) is None:
         return
     drafter: Drafter[A] = NgramDrafter(runner.slots, config)
-    if config.method == "mtp":
+    if runner.model.draft is not None:  # a pipeline's earlier stages are told the drafts
         drafter = MtpDrafter(runner, limits.rows, limits.decode_rows)
     runner.speculate = Verifier(runner, drafter, config.drafts, context).execute
 

@@ -26,14 +26,16 @@ class Verifier(Generic[A]):
     def execute(self, batch: Batch) -> BatchResult:
         runner = self._runner
         runner.prepare(batch)
-        runner.update_rules(batch)
         counts, drafts = self._lay_out(batch)
         hidden = runner.compute(list(counts), list(counts.values()))
         for slot, guesses in drafts.items():  # their cache entries lie past `computed`, and get overwritten
             resident = self._residents[slot]
             del resident.tokens[-len(guesses) :]
             resident.computed -= len(guesses)
+        if not runner.model.share.is_last:
+            return runner.leave_sampling(hidden)
 
+        runner.update_rules(batch)
         result = BatchResult()
         if hidden is not None:
             runner.collect(runner.score_prompts(hidden), result)

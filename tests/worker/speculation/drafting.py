@@ -49,11 +49,11 @@ def speculative(method, drafts=4, **fields):
 
 
 class Engine(Rig):
-    def __init__(self, folder, speculation=None, **flags):
+    def __init__(self, folder, speculation=None, start=start_runner, **flags):
         config = speculation and read_speculative_config(speculation)
         flags = {"num_gpu_blocks_override": 64, "max_num_seqs": 8, "max_num_batched_tokens": 48} | flags
         settings = WorkerSettings(model=str(folder), speculative_config=config, **flags)
-        self.runner, description = start_runner(Checkpoint.open(settings), settings)
+        self.runner, description = start(Checkpoint.open(settings), settings)
         super().__init__(description, workers=0)
         self.lane = self.core.add_lane("real/0", description, 0, [])
         self.workers[self.lane], self.queues[self.lane] = self.runner, deque()

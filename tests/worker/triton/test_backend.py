@@ -113,7 +113,6 @@ def test_a_driver_is_not_enough(plug_in, monkeypatch):
             "blocks of 16 to 128 tokens, not 8",
         ),
         ("triton", replace(USUAL, heads=70_000), "65535 heads on a rank"),
-        ("triton", replace(USUAL, context_ranks=2), "no context parallelism"),
     ],
 )
 def test_a_forced_backend_gives_its_reasons(plug_in, wanted, workload, reason):

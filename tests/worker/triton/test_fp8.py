@@ -108,9 +108,9 @@ def test_experts(integer_fp8):
 
         return run
 
-    expected = ReferenceExperts(config, gate.dense(), bias, list(map(plain_mlp, routed)), plain_mlp(shared))(
-        x
-    )
+    expected = ReferenceExperts(
+        config, gate.dense(), bias, dict(enumerate(map(plain_mlp, routed))), plain_mlp(shared)
+    )(x)
     actual = kernels.experts(config, gate, bias, routed.__getitem__, shared)(put(kernels, x))
     assert_near(actual, expected, "bfloat16")
 

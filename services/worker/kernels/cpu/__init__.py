@@ -105,9 +105,13 @@ class CpuKernels(Kernels[Array]):
         bias: Tensor,
         routed: ExpertReader,
         shared: MlpWeights | None,
+        held: range | None = None,
     ) -> Callable[[Array], Array]:
-        experts = CpuMlps(self.machine, routed, config.count)
-        return CpuExperts(self.machine, config, gate, bias, experts, self.mlp(shared) if shared else None)
+        numbers = held or range(config.count)
+        experts = CpuMlps(self.machine, lambda index: routed(numbers[index]), len(numbers))
+        return CpuExperts(
+            self.machine, config, gate, bias, experts, self.mlp(shared) if shared else None, held
+        )
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         threads = min(self.machine.threads, len(logits))

@@ -5,7 +5,10 @@ sum of shares, and its mix of values. Parts are folded in ascending order, so th
 whether one thread takes the whole row or, when rows are few, all threads share it.
 """
 
+import math
+
 import numpy as np
+import torch
 from torch import Tensor
 
 from fourstroke.worker.kernels.cpu import arithmetic, simd, tiles
@@ -25,6 +28,7 @@ SPLIT = (22 if HAS_BF16_DOT else 16) * TILE_ROWS
 SHARED_ROWS_PER_THREAD = 4  # with more rows than this, whole rows keep the threads busy
 MOST_SHARED_PARTS = 1024
 NO_PICKS = np.zeros((0, 0), np.int32)
+NO_LOG_SUMS = np.zeros((0, 0), np.float32)
 
 
 class CpuAttention(Attention[Array]):
@@ -55,6 +59,23 @@ class CpuAttention(Attention[Array]):
     def attend(
         self, queries: Array, picks: Array | None, turns: Array, cache: Array, rows: Rows[Array]
     ) -> Array:
+        return self._run(queries, picks, turns, cache, rows, NO_LOG_SUMS)
+
+    def attend_part(
+        self, queries: Array, picks: Array | None, turns: Array, cache: Array, rows: Rows[Array]
+    ) -> tuple[Array, Tensor]:
+        log_sums = np.full((len(queries), self.config.heads), -np.inf, np.float32)
+        return self._run(queries, picks, turns, cache, rows, log_sums), torch.from_numpy(log_sums)
+
+    def _run(
+        self,
+        queries: Array,
+        picks: Array | None,
+        turns: Array,
+        cache: Array,
+        rows: Rows[Array],
+        log_sums: Array,
+    ) -> Array:
         count, threads = len(queries), self.machine.threads
         heads = queries.reshape(count * self.config.heads, -1)
         absorbed = self.absorb(heads)
@@ -68,7 +89,7 @@ class CpuAttention(Attention[Array]):
             absorbed, heads, turns, NO_PICKS if picks is None else picks, rows.positions, rows.slots,
             rows.block_tables, cache, self.latent, self.config.softmax_scale, self.machine.paired,
             shared_splits, self.machine.scratch(threads * thread_words + shared_words), thread_words,
-            self.part_words, threads,
+            self.part_words, threads, log_sums,
         )  # fmt: skip
         return self.value_up(absorbed).reshape(count, -1)
 
@@ -77,14 +98,14 @@ class CpuAttention(Attention[Array]):
 def _attend(
     absorbed: Array, queries: Array, turns: Array, picks: Array, positions: Array, slots: Array,
     block_tables: Array, cache: Array, latent: Latent, scale: float, paired: bool, shared_splits: int,
-    scratch: Array, thread_words: int, part_words: int, threads: int,
+    scratch: Array, thread_words: int, part_words: int, threads: int, log_sums: Array,
 ) -> None:  # fmt: skip
     tickets = np.zeros(1, np.int64)
     shared = scratch[threads * thread_words :]
     share(
         _take_tasks, threads, len(positions) * shared_splits > 1,
         absorbed, queries, turns, picks, positions, slots, block_tables, cache, latent, scale, paired,
-        shared_splits, scratch, thread_words, shared, part_words, tickets,
+        shared_splits, scratch, thread_words, shared, part_words, tickets, log_sums,
     )  # fmt: skip
     if shared_splits > 1:
         heads = len(absorbed) // len(positions)
@@ -94,6 +115,7 @@ def _attend(
             for split in range(1, -(-seen // SPLIT)):
                 _fold(total, total + split * part_words, heads, latent.rank)
             _finish(total, heads, latent.rank, seen, start(absorbed[row * heads]))
+            _note_log_sums(total, seen, log_sums, row)
 
 
 @routine
@@ -106,6 +128,7 @@ def _take_tasks(
     thread: int, absorbed: Array, queries: Array, turns: Array, picks: Array, positions: Array, slots: Array,
     block_tables: Array, cache: Array, latent: Latent, scale: float, paired: bool, shared_splits: int,
     scratch: Array, thread_words: int, shared: Array, part_words: int, tickets: Array,
+    log_sums: Array,
 ) -> None:  # fmt: skip
     """A task is one split of a row if splits are shared, else a whole row."""
     heads = len(absorbed) // len(positions)
@@ -140,6 +163,14 @@ def _take_tasks(
                 _fold(own_total, own_part, heads, latent.rank)
         if shared_splits == 1:
             _finish(own_total, heads, latent.rank, seen, start(absorbed[row * heads]))
+            _note_log_sums(own_total, seen, log_sums, row)
+
+
+@routine
+def _note_log_sums(total: Pointer, seen: int, log_sums: Array, row: int) -> None:
+    heads = log_sums.shape[1]
+    for head in range(heads if seen else 0):
+        log_sums[row, head] = total[head] + math.log(total[-(-heads // LANES) * LANES + head])
 
 
 @routine

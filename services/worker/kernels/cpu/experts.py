@@ -51,12 +51,13 @@ class CpuExperts:
         bias: Tensor,
         routed: CpuMlps,
         shared: CpuMlps | None,
+        held: range | None,
     ) -> None:
         self.config = config
         self.gate = Matrix(machine, lambda _: gate.dense())
         self.bias = as_vector(bias)
         self.rule = Rule(*(getattr(config, name) for name in Rule._fields))
-        self.routed, self.shared = routed, shared
+        self.routed, self.shared, self.held = routed, shared, held
 
     def __call__(self, x: Array) -> Array:
         config = self.config
@@ -65,11 +66,28 @@ class CpuExperts:
             np.empty((len(x), config.chosen), np.float32),
         )
         _route(self.gate(x), self.bias, self.rule, chosen, weights)
-        grouping = Grouping(np.empty(chosen.size, np.int32), np.zeros(config.count + 1, np.int32))
-        _sort_by_expert(chosen.ravel(), grouping.order, grouping.starts)
         total = self.shared(x) if self.shared else np.zeros_like(x)
-        _combine(weights, self.routed(x, grouping, config.chosen), total)
+        if self.held is None:
+            outputs = self.routed(x, _group(chosen, config.count), config.chosen)
+        else:
+            outputs = self._run_held(x, chosen - np.int32(self.held.start), len(self.held))
+        _combine(weights, outputs, total)
         return total
+
+    def _run_held(self, x: Array, chosen: Array, count: int) -> Array:
+        """Products that are not this rank's form one more group, which is never multiplied."""
+        foreign = (chosen < 0) | (chosen >= count) | ~x.any(axis=1, keepdims=True)
+        chosen[foreign] = count
+        order, starts = _group(chosen, count + 1)
+        outputs = self.routed(x, Grouping(order, starts[:-1]), self.config.chosen)
+        outputs[foreign.ravel()] = 0
+        return outputs
+
+
+def _group(chosen: Array, experts: int) -> Grouping:
+    grouping = Grouping(np.empty(chosen.size, np.int32), np.zeros(experts + 1, np.int32))
+    _sort_by_expert(chosen.ravel(), grouping.order, grouping.starts)
+    return grouping
 
 
 @kernel

@@ -7,6 +7,7 @@ Two pages decode into one panel, so scoring is the matmul's tile with the heads 
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fourstroke.worker.kernels.cpu import arithmetic, simd, tiles
@@ -69,22 +70,39 @@ class CpuIndexer(Indexer[Array]):
         )  # fmt: skip
 
     def select(self, queries: Array, weights: Array, turns: Array, cache: Array, rows: Rows[Array]) -> Array:
-        index, machine = self.index, self.machine
-        picks = np.empty((len(queries), index.top_k), np.int32)
+        return self._pick(queries, weights, turns, cache, rows, self.index, None)
+
+    def nominate(
+        self, queries: Array, weights: Array, turns: Array, cache: Array, rows: Rows[Array]
+    ) -> tuple[Array, Tensor]:
+        words = np.empty((len(queries), self.index.top_k), np.uint32)
+        picks = self._pick(queries, weights, turns, cache, rows, self.index._replace(top_k=0), words)
+        bits = np.where(words >> 31, words & 0x7FFFFFFF, ~words)  # undoes `_put_scores`
+        return picks, torch.from_numpy(bits.view(np.float32))
+
+    def _pick(
+        self, queries: Array, weights: Array, turns: Array, cache: Array, rows: Rows[Array], index: Index,
+        picked_scores: Array | None,
+    ) -> Array:  # fmt: skip
+        """Histories within `index.top_k` are not scored."""
+        machine = self.machine
+        picks = np.empty((len(queries), self.index.top_k), np.int32)
         history = round_up(rows.longest, index.block_size)
         head_words = -(-index.dim // 2) if machine.paired else index.dim
         # A row's scratch is [scores | query heads | head weights].
         row_words = history + index.heads * (head_words + 1)
         at_once = min(max(self.budget // (4 * row_words), 1), len(queries))
         scratch = machine.scratch(at_once * row_words + machine.threads * history)
+        work = scratch[: at_once * row_words].reshape(at_once, -1)
         for first in range(0, len(queries), at_once):
             chunk = slice(first, first + at_once)
             _select(
                 queries[chunk], weights[chunk], turns[chunk], rows.positions[chunk], rows.slots[chunk],
-                rows.block_tables, cache, index, machine.paired,
-                scratch[: at_once * row_words].reshape(at_once, -1), scratch[at_once * row_words :], history,
-                picks[chunk], machine.threads,
+                rows.block_tables, cache, index, machine.paired, work, scratch[at_once * row_words :],
+                history, picks[chunk], machine.threads,
             )  # fmt: skip
+            if picked_scores is not None:
+                picked_scores[chunk] = np.take_along_axis(work[: len(picks[chunk])], picks[chunk], axis=1)
         return picks
 
 

@@ -96,8 +96,9 @@ class ReferenceKernels(Kernels[Tensor]):
         bias: Tensor,
         routed: ExpertReader,
         shared: MlpWeights | None,
+        held: range | None = None,
     ) -> Callable[[Tensor], Tensor]:
-        experts = [self.mlp(routed(expert)) for expert in range(config.count)]
+        experts = {expert: self.mlp(routed(expert)) for expert in held or range(config.count)}
         return ReferenceExperts(config, gate.dense(), bias, experts, self.mlp(shared) if shared else None)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:

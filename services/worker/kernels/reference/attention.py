@@ -30,12 +30,17 @@ class ReferenceAttention(Attention[Tensor]):
     def attend(
         self, queries: Tensor, picks: Tensor | None, turns: Tensor, cache: Tensor, rows: Rows[Tensor]
     ) -> Tensor:
+        return self.attend_part(queries, picks, turns, cache, rows)[0]
+
+    def attend_part(
+        self, queries: Tensor, picks: Tensor | None, turns: Tensor, cache: Tensor, rows: Rows[Tensor]
+    ) -> tuple[Tensor, Tensor]:
         config = self.config
         nope, rope = queries.unflatten(1, (config.heads, -1)).split([config.nope_dim, config.rope_dim], dim=2)
         absorbed = torch.einsum("rhn,hnl->rhl", nope, self.key_up)
         wide = torch.cat([absorbed.float(), basics.rotate(rope, turns, config.interleaved)], dim=2)
 
-        mixed = torch.zeros_like(absorbed)
+        mixed, log_sums = torch.zeros_like(absorbed), torch.full(absorbed.shape[:2], -torch.inf)
         for span in rows.spans:
             history = torch.arange(span.first_position + span.rows)
             seen = len(history) if picks is None else picks.shape[1]
@@ -50,7 +55,8 @@ class ReferenceAttention(Attention[Tensor]):
                     unseen[:, None], -torch.inf
                 )
                 mixed[chunk] = scores.softmax(dim=2) @ keys[..., : config.latent_rank]
-        return torch.einsum("rhl,hvl->rhv", mixed, self.value_up).flatten(1)
+                log_sums[chunk] = scores.logsumexp(dim=2)
+        return torch.einsum("rhl,hvl->rhv", mixed, self.value_up).flatten(1), log_sums
 
 
 def pack_latents(latent: Tensor, rope_key: Tensor, config: AttentionConfig) -> Tensor:

@@ -1,6 +1,6 @@
 """Gated MLPs, and routing among them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -24,7 +24,12 @@ class ReferenceMlp:
 
 class ReferenceExperts:
     def __init__(
-        self, config: ExpertsConfig, gate: Tensor, bias: Tensor, experts: Sequence[Mlp], shared: Mlp | None
+        self,
+        config: ExpertsConfig,
+        gate: Tensor,
+        bias: Tensor,
+        experts: Mapping[int, Mlp],
+        shared: Mlp | None,
     ) -> None:
         self.config = config
         self.gate, self.bias = gate.float(), bias.float()  # BF16 logits would choose other experts
@@ -34,7 +39,7 @@ class ReferenceExperts:
     def __call__(self, x: Tensor) -> Tensor:
         chosen, weights = route(functional.linear(x.float(), self.gate), self.bias, self.config)
         total = self.shared(x).float() if self.shared else torch.zeros(x.shape)
-        for expert in chosen.unique().tolist():
+        for expert in filter(self.experts.__contains__, chosen.unique().tolist()):
             rows, ranks = torch.where(chosen == expert)
             total[rows] += self.experts[expert](x[rows]) * weights[rows, ranks, None]
         return total.to(x.dtype)

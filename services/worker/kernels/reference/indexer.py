@@ -34,6 +34,11 @@ class ReferenceIndexer(Indexer[Tensor]):
     def select(
         self, queries: Tensor, weights: Tensor, turns: Tensor, cache: Tensor, rows: Rows[Tensor]
     ) -> Tensor:
+        return self.nominate(queries, weights, turns, cache, rows)[0]
+
+    def nominate(
+        self, queries: Tensor, weights: Tensor, turns: Tensor, cache: Tensor, rows: Rows[Tensor]
+    ) -> tuple[Tensor, Tensor]:
         config = self.config
         queries = self._rotate(queries.unflatten(1, (config.heads, config.dim)), turns)
         weights = weights.float() * (config.heads * config.dim) ** -0.5
@@ -42,6 +47,7 @@ class ReferenceIndexer(Indexer[Tensor]):
             queries, weights = codes.float(), weights * scales[..., 0]
 
         picks = torch.full((len(queries), config.top_k), -1, dtype=torch.int32)
+        picked_scores = torch.zeros(picks.shape)
         for span in rows.spans:
             history = torch.arange(span.first_position + span.rows)
             keys = self._decode(basics.read_pages(cache, rows.block_tables[span.slot], history))
@@ -49,7 +55,8 @@ class ReferenceIndexer(Indexer[Tensor]):
                 scores = torch.einsum("rh,rhs->rs", weights[chunk], (queries[chunk] @ keys.T).relu_())
                 best = top_positions(scores, rows.positions[chunk], config.top_k)
                 picks[chunk, : best.shape[1]] = best
-        return picks
+                picked_scores[chunk, : best.shape[1]] = scores.gather(1, best.clamp(min=0))
+        return picks, picked_scores
 
     def _rotate(self, heads: Tensor, turns: Tensor) -> Tensor:
         rope_dim = self.config.rope_dim

@@ -127,6 +127,16 @@ class TritonAttention(Attention[Tensor]):
                 multiply(self.device, Operand(mixed), self.value_up, out, tile, route)
         return out.view(len(queries), -1)
 
+    def attend_part(
+        self, queries: Tensor, picks: Tensor | None, turns: Tensor, cache: Tensor, rows: Rows[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """Always absorbed: the expanded route needs a span's positions to be consecutive."""
+        device, run = self.device, range(len(queries))
+        out = device.empty(len(run), self.config.heads, self.config.value_dim)
+        mixed, log_sums = self.mix(queries, picks, turns, cache, rows, run)
+        multiply(device, Operand(mixed), self.value_up, out, choose_tile(device.tiles, len(run)), run)
+        return out.view(len(run), -1), log_sums
+
     def mix(
         self,
         queries: Tensor,

@@ -49,14 +49,17 @@ def _in_best_groups(merit: tl.tensor, experts: tl.tensor, C: tl.constexpr) -> tl
 def route(
     logits: tl.tensor,
     bias: tl.tensor,
+    live: tl.tensor,
     weights: tl.tensor,
     counts: tl.tensor,
     pairs: tl.tensor,
     rows: int,
+    first_held: int,
+    held: int,
     C: tl.constexpr,
     EXPERTS: tl.constexpr,
 ) -> None:
-    """Choose a row's experts, and add the row to the list of each: `pairs` is [experts, rows]."""
+    """Choose a row's experts, and add the row to the list of each that is held: `pairs` is [held, rows]."""
     row = tl.program_id(0)
     experts = tl.arange(0, EXPERTS)
     free = experts < C.count
@@ -77,10 +80,14 @@ def route(
     chosen = ranks >= 0
     if C.normalise:
         scores /= tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20
-    tl.store(weights + row * C.chosen + ranks, scores * C.scale, mask=chosen)
+    experts -= first_held
+    here = chosen & (experts >= 0) & (experts < held)
+    if live is not None:
+        here &= tl.load(live + row) != 0
+    tl.store(weights + row * C.chosen + ranks, tl.where(here, scores * C.scale, 0.0), mask=chosen)
     # The order within a list varies from run to run, but no row's result depends on its neighbours.
-    places = tl.atomic_add(counts + experts, 1, mask=chosen, sem="relaxed")
-    tl.store(pairs + experts.to(tl.int64) * rows + places, row * C.chosen + ranks, mask=chosen)
+    places = tl.atomic_add(counts + experts, 1, mask=here, sem="relaxed")
+    tl.store(pairs + experts.to(tl.int64) * rows + places, row * C.chosen + ranks, mask=here)
 
 
 @kernel
@@ -107,15 +114,17 @@ class Experts:
         bias: Tensor,
         routed: ExpertReader,
         shared: MlpWeights | None,
+        held: range | None = None,
     ) -> None:
         self.device = device
         self.config = config
+        self.held, self.skips_zeros = held or range(config.count), held is not None
         # Rounding the router's weights or its logits would choose other experts.
         router = gate.dense()
         exact = device.dtype if router.dtype == device.dtype else torch.float32
         self.router = Linear(device, Matrices.of(device, Weight(router), exact), result=torch.float32)
         self.bias = bias.to(device.place, torch.float32, copy=True)
-        self.gate_up, self.down = _stack_experts(device, config.count, routed)
+        self.gate_up, self.down = _stack_experts(device, self.held, routed)
         self.shared: Callable[[Tensor], Tensor] | None = Mlp(device, shared) if shared else None
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -147,28 +156,27 @@ class Experts:
         )
 
     def _route(self, x: Tensor, tile: Tile) -> tuple[Schedule, Tensor]:
-        device, config, rows = self.device, self.config, len(x)
+        device, config, held, rows = self.device, self.config, self.held, len(x)
         experts, pair_count = padded(config.count, 32), rows * config.chosen
-        most_tiles = (pair_count + min(config.count, pair_count) * (tile.rows - 1)) // tile.rows
+        most_tiles = (pair_count + min(len(held), pair_count) * (tile.rows - 1)) // tile.rows
         zeros = device.empty(experts + 3 * most_tiles, dtype=torch.int32).zero_()
         counts, tiles = zeros[:experts], zeros[experts:].view(most_tiles, 3)
-        pairs = device.empty(config.count, rows, dtype=torch.int32)
+        pairs = device.empty(len(held), rows, dtype=torch.int32)
         weights = device.empty(rows, config.chosen, dtype=torch.float32)
-        logits = self.router(x)
-        device.launch(
-            route, (rows,), ONE_WARP, logits, self.bias, weights, counts, pairs, rows, config, experts
-        )
-        device.launch(cut_tiles, (config.count,), ONE_WARP, counts, tiles, rows, tile.rows, experts)
+        live = x.any(dim=1).view(torch.uint8) if self.skips_zeros else None
+        arrays = self.router(x), self.bias, live, weights, counts, pairs
+        device.launch(route, (rows,), ONE_WARP, *arrays, rows, held.start, len(held), config, experts)
+        device.launch(cut_tiles, (len(held),), ONE_WARP, counts, tiles, rows, tile.rows, experts)
         return Schedule(tiles, pairs, config.chosen), weights
 
 
-def _stack_experts(device: Device, count: int, routed: ExpertReader) -> list[Matrices]:
+def _stack_experts(device: Device, held: range, routed: ExpertReader) -> list[Matrices]:
     """[gate above up, down], filled one expert at a time."""
     stacks: list[Matrices] = []
-    for expert in range(count):
-        weights = routed(expert)
+    for expert, number in enumerate(held):
+        weights = routed(number)
         matrices = [Matrices.of(device, weight) for weight in (weights.gate.above(weights.up), weights.down)]
-        stacks = stacks or [_room_for(count, matrix) for matrix in matrices]
+        stacks = stacks or [_room_for(len(held), matrix) for matrix in matrices]
         for stack, matrix in zip(stacks, matrices, strict=True):
             if stack.values.dtype != matrix.values.dtype:
                 raise StartupError("The routed experts of a layer must be all FP8 or all unquantised.")

@@ -1,7 +1,7 @@
 """The indexer: cache keys, score histories straight from the pages, and keep the best positions."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -230,6 +230,29 @@ class TritonIndexer(Indexer[Tensor]):
     def select(
         self, queries: Tensor, weights: Tensor, turns: Tensor, cache: Tensor, rows: Rows[Tensor]
     ) -> Tensor:
+        prepared = self._prepare(queries, weights, turns)
+        picks = self.device.empty(len(queries), self.config.top_k, dtype=torch.int32)
+        for chunk in cut_chunks(rows, self.budget):
+            scores = self._score(*prepared, cache, rows, chunk, self.config)
+            top_positions(self.device, scores, rows.positions, picks, chunk.rows.start)
+            del scores  # the budget holds one chunk's
+        return picks
+
+    def nominate(
+        self, queries: Tensor, weights: Tensor, turns: Tensor, cache: Tensor, rows: Rows[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        prepared = self._prepare(queries, weights, turns)
+        picks = self.device.empty(len(queries), self.config.top_k, dtype=torch.int32)
+        picked_scores = self.device.empty(*picks.shape, dtype=torch.float32)
+        for chunk in cut_chunks(rows, self.budget):
+            scores = self._score(*prepared, cache, rows, chunk, replace(self.config, top_k=0))
+            top_positions(self.device, scores, rows.positions, picks, chunk.rows.start)
+            run = slice(chunk.rows.start, chunk.rows.stop)
+            picked_scores[run] = scores.gather(1, picks[run].clamp(min=0).long())
+            del scores
+        return picks, picked_scores
+
+    def _prepare(self, queries: Tensor, weights: Tensor, turns: Tensor) -> tuple[Tensor, Tensor]:
         device, config, page, count = self.device, self.config, self.page, len(queries)
         prepared = (
             device.empty(count, page.padded_heads, page.padded_dim, dtype=self.values),
@@ -237,24 +260,25 @@ class TritonIndexer(Indexer[Tensor]):
         )
         constants = queries.stride(0), weights.stride(0), (config.heads * config.dim) ** -0.5, config, page
         device.launch(prepare_index_queries, (count,), Tile(), queries, weights, turns, *prepared, *constants)
-        picks = device.empty(count, config.top_k, dtype=torch.int32)
-        for chunk in cut_chunks(rows, self.budget):
-            top_positions(
-                device, self._score(*prepared, cache, rows, chunk), rows.positions, picks, chunk.rows.start
-            )
-        return picks
+        return prepared
 
     def _score(
-        self, queries: Tensor, weights: Tensor, cache: Tensor, rows: Rows[Tensor], chunk: Chunk
+        self,
+        queries: Tensor,
+        weights: Tensor,
+        cache: Tensor,
+        rows: Rows[Tensor],
+        chunk: Chunk,
+        config: IndexerConfig,
     ) -> Tensor:
-        """[rows, longest]. A row is left unwritten if all of its history will be picked anyway."""
+        """[rows, longest]. A row is left unwritten if its history is within `config.top_k`."""
         device, count = self.device, len(chunk.rows)
         tile = device.tiles.prefill_scores if chunk.prefill else device.tiles.decode_scores
         together = max(tile.columns // self.page.padded_heads, 1)
         parts = min(ceil_div(WAVES * device.family.processors, count), ceil_div(chunk.longest, tile.rows))
         scores = device.empty(count, chunk.longest, dtype=torch.float32)
         arrays = queries, weights, cache.view(self.values), scores, *paging(rows)
-        constants = together, self.config, self.page, tile
+        constants = together, config, self.page, tile
         device.launch(
             score_history, (count, parts), tile, *arrays, chunk.rows.start, chunk.longest, *constants
         )

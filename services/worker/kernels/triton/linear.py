@@ -59,11 +59,14 @@ def combine(
     if extra is not None:
         total += tl.load(extra + row * EXTRA_STRIDE + columns, mask=inside, other=0.0).to(tl.float32)
     for part in tl.static_range(PARTS):
-        values = tl.load(parts + (row * PARTS + part) * WIDTH + columns, mask=inside, other=0.0).to(
-            tl.float32
-        )
+        written = inside
         if weights is not None:
-            values *= tl.load(weights + row * PARTS + part)
+            weight = tl.load(weights + row * PARTS + part)
+            written = inside & (weight != 0.0)  # another rank's expert weighs nothing, and wrote nothing
+        values = tl.load(parts + (row * PARTS + part) * WIDTH + columns, mask=written, other=0.0)
+        values = values.to(tl.float32)
+        if weights is not None:
+            values *= weight
         total += values
     tl.store(out + row * WIDTH + columns, total, mask=inside)
 

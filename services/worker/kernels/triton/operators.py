@@ -116,8 +116,9 @@ class TritonKernels(Kernels[Tensor]):
         bias: Tensor,
         routed: ExpertReader,
         shared: MlpWeights | None,
+        held: range | None = None,
     ) -> Callable[[Tensor], Tensor]:
-        return Experts(self.gpu, config, gate, bias, routed, shared)
+        return Experts(self.gpu, config, gate, bias, routed, shared, held)
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         return sampling.sample(self.gpu, logits, draws)
