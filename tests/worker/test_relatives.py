@@ -11,10 +11,12 @@ from fourstroke.common.errors import StartupError
 from fourstroke.worker.gpu.probe import has_triton
 from fourstroke.worker.kernels.cpu import grouped
 from fourstroke.worker.models import find_architecture
-from tests.support.checkpoints import edit_config, random_tokens, read_tensors, write_tensors
+from tests.scheduler.paper import output_of
+from tests.support.checkpoints import edit_config, random_tokens, read_tensors, write_model, write_tensors
 from tests.support.oracle import Oracle
 from tests.support.relatives import RELATIVES, K, write_relative
 from tests.worker.driver import Driver
+from tests.worker.speculation.drafting import Engine, speculative
 
 PUBLISHED = Path(__file__).parents[3] / "shared" / "relatives"
 PROMPTS = [random_tokens(0, 4 * K + 5), random_tokens(1, 3)]
@@ -91,6 +93,28 @@ def test_tensors_that_published_checkpoints_hold_in_excess_are_skipped(tmp_path)
     }
     write_tensors(tmp_path, read_tensors(tmp_path) | excess)
     assert answers(tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "method"), [("GLM-4.7-Flash", "mtp"), ("DeepSeek-V3.2", "mtp"), ("Llama", "ngram")]
+)
+def test_speculation_changes_no_token(tmp_path, name, method):
+    """The draft layer is stored as the published ones are: with copies of the embedding and the head."""
+    config = RELATIVES[name] | {"num_nextn_predict_layers": 1}
+    tensors = read_tensors(write_model(tmp_path, config))
+    if method == "mtp":
+        architecture, generator = find_architecture(config), torch.Generator().manual_seed(1)
+        shapes = architecture.tensors(architecture.read_config(config).with_draft_layer())
+        copies = [f"model.layers.2.{copy}.weight" for copy in ("embed_tokens", "shared_head.head")]
+        shapes |= dict.fromkeys(copies, shapes["lm_head.weight"])
+        draft = {name: torch.randn(shape, generator=generator) / 8 for name, shape in shapes.items()}
+        write_tensors(tmp_path, draft | tensors)
+    plain, drafting = (
+        Engine(tmp_path, each, attention_backend="cpu") for each in (None, speculative(method))
+    )
+    request = random_tokens(0, 7) * 5, 24, {}
+    assert output_of(*drafting.generate(request)) == output_of(*plain.generate(request))
+    assert drafting.counts.draft_tokens > 0
 
 
 def test_grouped_attention_compiles_once(tmp_path):
