@@ -70,7 +70,7 @@ def start_runner(
 
     peers.all_on_host.compare(0)  # pools that share nothing may still be warming up
     log.info("The cache holds %d blocks of %d tokens", size.blocks, block_tokens)
-    if not settings.max_model_len and size.max_model_len < config.max_positions:
+    if peers.rank == 0 and not settings.max_model_len and size.max_model_len < config.max_positions:
         log.warning("The context is %d tokens, all that the cache holds", size.max_model_len)
     description = DescribeResponse(
         pools=layout.data,

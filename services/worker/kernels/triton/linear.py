@@ -62,7 +62,8 @@ def combine(
         written = inside
         if weights is not None:
             weight = tl.load(weights + row * PARTS + part)
-            written = inside & (weight != 0.0)  # another rank's expert weighs nothing, and wrote nothing
+            # Another rank's expert weighs nothing, and wrote nothing.
+            written = columns < tl.where(weight != 0.0, WIDTH, 0)
         values = tl.load(parts + (row * PARTS + part) * WIDTH + columns, mask=written, other=0.0)
         values = values.to(tl.float32)
         if weights is not None:
