@@ -41,7 +41,7 @@ class Planner:
         self._card = CARDS[card] if card else None
         named = CARDS[card].as_gpu(card, max(*_GROUP_SIZES, self.layout.ranks)) if card else None
         heads = self.config.attention.heads // self.layout.tensor * self.layout.context
-        workload = Workload(self.formats, heads, self.layout.context)
+        workload = Workload(self.formats, heads)
         self.backend = choose_backend(settings.attention_backend, workload, named)
 
     @property

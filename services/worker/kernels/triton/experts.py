@@ -83,7 +83,7 @@ def route(
     experts -= first_held
     here = chosen & (experts >= 0) & (experts < held)
     if live is not None:
-        here &= tl.load(live + row) != 0
+        here &= experts < tl.where(tl.load(live + row) != 0, EXPERTS, 0)
     tl.store(weights + row * C.chosen + ranks, tl.where(here, scores * C.scale, 0.0), mask=chosen)
     # The order within a list varies from run to run, but no row's result depends on its neighbours.
     places = tl.atomic_add(counts + experts, 1, mask=here, sem="relaxed")
