@@ -11,6 +11,8 @@ from fourstroke.worker.gpu import probe
 from fourstroke.worker.gpu.probe import Gpu, NoGpu
 from fourstroke.worker.kernels.formats import Formats
 from fourstroke.worker.kernels.triton.families import INTERPRETER, KIB, Family, families_for
+from fourstroke.worker.layout import Layout
+from fourstroke.worker.models.config import ModelConfig
 
 if TYPE_CHECKING:
     from fourstroke.worker.kernels.interface import Kernels
@@ -24,6 +26,12 @@ class Workload:
 
     formats: Formats
     heads: int
+    context_ranks: int = 1
+
+    @classmethod
+    def of(cls, config: ModelConfig, formats: Formats, layout: Layout) -> "Workload":
+        """Over a striped cache, a rank attends with the heads of all that share it."""
+        return cls(formats, config.attention.heads // layout.tensor * layout.context, layout.context)
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,7 @@ class Backend:
     fp8_latents: bool = True
     block_sizes: range = range(16, 129)
     most_heads: int | None = None
+    context_parallel: bool = True
     family: Family | None = None  # Triton's tiles, which need its compute capability and shared memory
     gpu: Gpu | None = None
 
@@ -53,6 +62,8 @@ class Backend:
             yield f"it takes blocks of {sizes} tokens, not {formats.block_size}"
         if self.most_heads and workload.heads > self.most_heads:
             yield f"it takes {self.most_heads} heads on a rank, not {workload.heads}"
+        if workload.context_ranks > 1 and not self.context_parallel:
+            yield "it has no context parallelism"
         if family and gpu and gpu.capability < family.capability:
             yield (
                 f"it needs compute capability {family.capability / 10:.1f}, "

@@ -73,8 +73,7 @@ def draw_blueprint(checkpoint: Checkpoint, settings: WorkerSettings) -> Blueprin
     formats = choose_formats(settings)
     layout = Layout.of(settings)
     layout.check(config)
-    heads = config.attention.heads // layout.tensor * layout.context
-    backend = choose_backend(settings.attention_backend, Workload(formats, heads))
+    backend = choose_backend(settings.attention_backend, Workload.of(config, formats, layout))
     if backend.gpu:
         room = gpu_room_for_cache(config, tensors, formats, settings, backend.gpu)
     else:

@@ -40,8 +40,7 @@ class Planner:
         self._settings = settings
         self._card = CARDS[card] if card else None
         named = CARDS[card].as_gpu(card, max(*_GROUP_SIZES, self.layout.ranks)) if card else None
-        heads = self.config.attention.heads // self.layout.tensor * self.layout.context
-        workload = Workload(self.formats, heads)
+        workload = Workload.of(self.config, self.formats, self.layout)
         self.backend = choose_backend(settings.attention_backend, workload, named)
 
     @property

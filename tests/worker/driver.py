@@ -25,7 +25,7 @@ class Driver:
         self.runner, self.limits = start(Checkpoint.open(settings), settings)
 
     def generate(self, prompts, new_tokens, chunk=None, **sampling):
-        """Run the prompts side by side on shuffled blocks, never block 0, with `chunk` rows of each in a step."""
+        """Run prompts side by side on shuffled blocks, never block 0, `chunk` rows of each in a step."""
         free = (np.random.default_rng(0).permutation(self.limits.num_blocks - 1) + 1).tolist()
         batch, answers, computed = Batch(), [Answer(list(prompt)) for prompt in prompts], defaultdict(int)
         for slot, prompt in enumerate(prompts):

@@ -135,3 +135,10 @@ def test_choosing_imports_no_torch():
         "sys.exit('torch' in sys.modules or 'triton' in sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, env={"PYTHONPATH": ":".join(sys.path)})
+
+
+def test_a_candidate_is_held_to_what_it_declares():
+    modest = Backend("modest", "", fp8_latents=False, context_parallel=False)
+    demanding = replace(USUAL, formats=replace(USUAL.formats, fp8_latents=True), context_ranks=2)
+    assert list(modest.objections(USUAL)) == []
+    assert list(modest.objections(demanding)) == ["it has no FP8 cache", "it has no context parallelism"]

@@ -54,7 +54,7 @@ class _Item:
             item |= {"call_id": self.part.call_id, "name": self._origin.name, self.field: text}
             return item | ({"namespace": self._origin.namespace} if self._origin.namespace else {})
         item["content"] = [self.content(text)] if text else []
-        return item | ({"role": "assistant"} if self.type == "message" else {"summary": []})
+        return item | {"role": "assistant"} if self.type == "message" else item | {"summary": []}
 
 
 class ResponsesWriter(Writer):
