@@ -26,6 +26,12 @@ from tests.worker.triton.stand_ins import Journal, MemoryMeter, NoHiddenCopies
 
 CONTEXT = 1 << 20
 FEW_EXPERTS = {"n_routed_experts": 16}  # the meta device is slow to stack 256
+MIXED_LAYOUT = {
+    "tensor_parallel_size": 4,
+    "decode_context_parallel_size": 4,
+    "data_parallel_size": 2,
+    "enable_expert_parallel": True,
+}
 
 
 def meta_runner(folder, config=FEW_EXPERTS, **flags):
@@ -61,9 +67,11 @@ def random_requests(generator, most_rows, context):
     return requests
 
 
-@pytest.mark.parametrize("eager", [False, True])
-def test_a_decode_step_never_waits_for_the_device(tmp_path, eager):
-    runner, device, limits = meta_runner(tmp_path, enforce_eager=eager, max_num_seqs=4, kv_cache_dtype="fp8")
+@pytest.mark.parametrize(
+    "flags", [{}, {"enforce_eager": True}, MIXED_LAYOUT], ids=["graphs", "eager", "mixed"]
+)
+def test_a_decode_step_never_waits_for_the_device(tmp_path, flags):
+    runner, device, limits = meta_runner(tmp_path, max_num_seqs=4, kv_cache_dtype="fp8", **flags)
     write_chat_files(tmp_path)
     runner.rules = LogitRules(Checkpoint("glm", tmp_path), runner.model.config.vocab_size, device.place)
     sampling = {"temperature": 1, "top_p": 0.9, "presence_penalty": 1, "grammar": 'start: "yes" | "no"'}
@@ -92,7 +100,7 @@ def test_a_wait_would_be_noticed(tmp_path, fault):
     runner, _, _ = meta_runner(tmp_path, {"num_hidden_layers": 1}, enforce_eager=True, max_num_seqs=1)
     mlp = runner.model.layers[0].mlp
     step(runner, [(5, 1)])
-    runner.model.layers[0].mlp = lambda x: (fault(x), mlp(x))[1]
+    runner.model.layers[0].mlp = lambda x, rows: (fault(x), mlp(x, rows))[1]
     with NoHiddenCopies(), pytest.raises((RuntimeError, NotImplementedError), match=r"(?i)meta|waits"):
         step(runner, [(5, 1)])
 
@@ -116,8 +124,9 @@ def test_steps_that_share_a_graph_launch_the_same_work(tmp_path):
         ({}, {"kv_cache_dtype": "fp8"}),
         (FEW_EXPERTS | {"num_attention_heads": 8}, {"enforce_eager": True, "max_num_batched_tokens": 1000}),
         (FEW_EXPERTS | {"index_topk": None}, {"max_model_len": 5000}),
+        (FEW_EXPERTS, MIXED_LAYOUT | {"max_num_seqs": 32}),
     ],
-    ids=["whole", "eager shard", "dense"],
+    ids=["whole", "eager shard", "dense", "a rank of a mixed layout"],
 )
 def test_nothing_compiles_after_the_rehearsal(tmp_path, config, flags):
     runner, device, limits = meta_runner(tmp_path, config, **flags)
