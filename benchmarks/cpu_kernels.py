@@ -4,7 +4,6 @@ Both servers stay up, and take turns at the `single` workload. Exits 1 if a targ
 """
 
 import argparse
-import asyncio
 import json
 import statistics
 import sys
@@ -12,7 +11,6 @@ import sys
 import psutil
 
 from benchmarks.servers import Server, processor, serving
-from fourstroke.cli.bench import BenchSettings, measure
 from fourstroke.cli.bench.workloads import STANDARD, WARM_UP
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.errors import StartupError
@@ -26,10 +24,7 @@ WEIGHT_ALLOWANCE, OTHER_BYTES = 1.3, 1.2e9
 
 
 def tokens_per_second(server: Server, seed: int) -> float:
-    [result] = asyncio.run(measure(BenchSettings(url=server.url, workload=("single",), seed=seed)))
-    if not result["ok"]:
-        raise StartupError(f"The workload failed: {result['error']}.")
-    return float(result["output_tok_s"])
+    return float(server.measure("single", seed)["output_tok_s"])
 
 
 def memory_limit(checkpoint: Checkpoint, runs: int) -> float:

@@ -1,19 +1,25 @@
 """Servers for benchmarks, with the default environment."""
 
+import asyncio
 import contextlib
 import platform
+import shlex
 import socket
 import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+from fourstroke.cli.bench import BenchSettings, measure
+from fourstroke.cli.bench.report import Result
 from fourstroke.common.errors import StartupError
+
+TIMEOUT_SECONDS = 1800
 
 
 @dataclass(frozen=True)
@@ -21,11 +27,18 @@ class Server:
     url: str
     process: subprocess.Popen[bytes]
 
-    def is_ready(self) -> bool:
-        with contextlib.suppress(OSError):
-            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{self.url}/ready", timeout=5)
-            return True
-        return False
+    def read(self, route: str) -> str | None:
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with contextlib.suppress(OSError), opener.open(self.url + route, timeout=5) as reply:
+            return str(reply.read().decode())
+        return None
+
+    def measure(self, workload: str, seed: int) -> Result:
+        settings = BenchSettings(url=self.url, workload=(workload,), seed=seed, timeout=TIMEOUT_SECONDS)
+        [result] = asyncio.run(measure(settings))
+        if not result["ok"]:
+            raise StartupError(f"The workload {workload} failed: {result['error']}.")
+        return result
 
     def resident_bytes(self) -> int:
         """Pages that processes share count once for each of them."""
@@ -34,29 +47,29 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(*arguments: str) -> Iterator[Server]:
+def running(command: Sequence[str], probe: str) -> Iterator[Server]:
+    """`command` has {port} where its port goes, and is ready once the route `probe` answers."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    command = [
-        sys.executable,
-        "-m",
-        "fourstroke",
-        "serve",
-        *arguments,
-        "--port",
-        str(port),
-        "--no-log-requests",
-    ]
-    with subprocess.Popen(command, stdout=sys.stderr) as process:
+        port = str(listener.getsockname()[1])
+    try:
+        process = subprocess.Popen([word.replace("{port}", port) for word in command], stdout=sys.stderr)
+    except OSError as error:
+        raise StartupError(f"Cannot run {command[0]}: {error.strerror}.") from None
+    with process:
         try:
             server = Server(f"http://127.0.0.1:{port}", process)
-            while not server.is_ready():
+            while server.read(probe) is None:
                 if process.poll() is not None:
-                    raise StartupError(f"fourstroke serve {' '.join(arguments)} did not start.")
-                time.sleep(0.2)
+                    raise StartupError(f"This ended before it was ready: {shlex.join(command)}")
+                time.sleep(0.1)
             yield server
         finally:
             process.terminate()
+
+
+def serving(*arguments: str) -> contextlib.AbstractContextManager[Server]:
+    serve = sys.executable, "-m", "fourstroke", "serve"
+    return running([*serve, *arguments, "--port", "{port}", "--no-log-requests"], "/ready")
 
 
 def processor() -> str:

@@ -9,7 +9,7 @@ import pytest
 
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.errors import StartupError
-from fourstroke.worker.backend import Workload, choose_backend
+from fourstroke.worker.backend import Backend, Workload, choose_backend
 from fourstroke.worker.blueprint import draw_blueprint
 from fourstroke.worker.gpu import probe
 from fourstroke.worker.kernels.formats import Formats
