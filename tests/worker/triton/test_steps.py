@@ -135,7 +135,8 @@ def test_nothing_compiles_after_the_rehearsal(tmp_path, config, flags):
     capture_graphs(runner, limits, context)
     rehearsed, device.seen = device.seen, set()
     for _ in range(40):
-        step(runner, random_requests(generator, limits.rows, context), scored=generator.random() < 0.3)
+        requests = random_requests(generator, limits.rows, context)[: flags.get("max_num_seqs")]
+        step(runner, requests, scored=generator.random() < 0.3)
     assert device.seen <= rehearsed
     assert len(device.seen) > 0.8 * len(rehearsed)
 
