@@ -68,6 +68,7 @@ class Runner(Generic[A]):
         """Answer each step, in order, until None arrives."""
         while step := steps.get():
             step.reply(self.execute(step.batch))
+            self.kernels.give_way()
 
     @torch.inference_mode()
     def execute(self, batch: Batch) -> BatchResult:

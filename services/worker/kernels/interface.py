@@ -156,6 +156,9 @@ class Kernels(ABC, Generic[A]):
     def array(self, host: NDArray[Any]) -> A:
         """Integers as they are; floats in the precision of activations."""
 
+    def give_way(self) -> None:
+        """A step has been answered, so the other services are about to need the processor."""
+
     def download(self, tensor: Tensor) -> Tensor:
         """A copy on the host. A GPU only starts it: the values are there once its queue has got that far."""
         return tensor

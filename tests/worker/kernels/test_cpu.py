@@ -121,6 +121,19 @@ def test_the_pool_shrinks_while_threads_are_kept_off_their_cores_and_tries_again
     assert sizes == [2, 1, 2, 4]
 
 
+def test_the_pool_gives_way_for_a_moment_but_keeps_its_last_thread(monkeypatch):
+    sizes, seen, now = [], [], 1.0
+    monkeypatch.setattr(pool.time, "perf_counter", lambda: now)
+    threads = pool.Pool(4, sizes.append)
+    threads.give_way()
+    for _ in range(3):
+        threads.run(lambda: seen.append(sizes[-1]))
+        now += 0.6 * pool.GIVE_WAY_SECONDS
+    assert seen == [3, 3, 4]
+    pool.Pool(1, sizes.append).give_way()
+    assert sizes == [3, 4]
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("instructions", TARGETS)

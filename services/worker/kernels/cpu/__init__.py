@@ -54,6 +54,9 @@ class CpuKernels(Kernels[Array]):
         products = "BF16 dot products" if self.machine.paired else "float32 products"
         return f"cpu kernels: {target.INSTRUCTIONS}, {products}, {self.machine.threads} threads"
 
+    def give_way(self) -> None:
+        self.machine.pool.give_way()
+
     def array(self, host: Array) -> Array:
         return host.astype(np.float32) if host.dtype.kind == "f" else host
 

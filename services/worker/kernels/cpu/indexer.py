@@ -296,14 +296,9 @@ def _multiply_heads(
     for tiles_left in range(-(-count // TILE_ROWS), 0, -1):
         height = (count - head) // tiles_left
         tiles.multiply_tile(
-            PAIRED if paired else PLAIN,
-            height,
-            heads + head * words,
-            words,
-            panel,
-            words,
-            sums + head * PANEL,
-        )
+            PAIRED if paired else PLAIN, height, heads + head * words, words, panel, words,
+            sums + head * PANEL, panel, 0,
+        )  # fmt: skip
         head += height
 
 

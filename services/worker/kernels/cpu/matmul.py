@@ -159,20 +159,30 @@ def _take_tasks(
     units = count * panels
     run = -(-units // (threads * TASKS_PER_THREAD))
     sums = simd.stack(np.float32, TILE_ROWS * PANEL)
-    while True:
-        first_unit = simd.claim(start(tickets)) * run
-        if first_unit >= units:
-            return
-        for unit in range(first_unit, min(first_unit + run, units)):
-            block, panel = divmod(unit, panels)
-            weights = start(packed) + (blocks[block, 0] * panels + panel) * steps * PANEL
-            row, end = blocks[block, 1], blocks[block, 2]
-            for tiles_left in range(-((row - end) // TILE_ROWS), 0, -1):
-                rows = (end - row) // tiles_left  # even tiles: a thin one would wait on its own sums
-                tiles.multiply_tile(kind, rows, start(operand) + row * stride, stride, weights, steps, sums)
-                for each in range(rows):
-                    _finish(sums + each * PANEL, panel, bias, gated, out, order[row + each])
-                row += rows
+    unit = simd.claim(start(tickets)) * run
+    while unit < units:
+        following = unit + 1 if (unit + 1) % run else simd.claim(start(tickets)) * run
+        block, panel = divmod(unit, panels)
+        weights, ahead = _panel_of(unit, blocks, packed), _panel_of(min(following, units - 1), blocks, packed)
+        row, end = blocks[block, 1], blocks[block, 2]
+        tile_count = -((row - end) // TILE_ROWS)
+        pace = -(-LANES // tile_count)  # the tiles share the fetching of the following panel
+        for tile in range(tile_count):
+            rows = (end - row) // (tile_count - tile)  # even tiles: a thin one would wait on its own sums
+            tiles.multiply_tile(
+                kind, rows, start(operand) + row * stride, stride, weights, steps, sums,
+                ahead + steps * PANEL * tile // tile_count, pace,
+            )  # fmt: skip
+            for each in range(rows):
+                _finish(sums + each * PANEL, panel, bias, gated, out, order[row + each])
+            row += rows
+        unit = following
+
+
+@routine
+def _panel_of(unit: int, blocks: Array, packed: Array) -> Pointer:
+    _, panels, steps, _ = packed.shape
+    return start(packed) + (blocks[unit // panels, 0] * panels + unit % panels) * steps * PANEL
 
 
 @routine

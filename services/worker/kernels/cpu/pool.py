@@ -16,6 +16,7 @@ TIMED_EVERY = 7  # kernel calls; reading a thread's clock is a system call
 WINDOW_SECONDS = 0.01  # of timed calls, for one verdict
 LEAST_BUSY_SHARE = 0.5  # the calling thread works for nearly all of a kernel's time on a quiet machine
 RETRY_SECONDS = 2.0
+GIVE_WAY_SECONDS = 0.004  # about what the other services need to pass one step's tokens on
 
 
 class Pool:
@@ -23,9 +24,18 @@ class Pool:
         self.size = self.active = size
         self._resize = resize
         self._calls = 0
-        self._elapsed = self._busy = self._retry_at = 0.0
+        self._elapsed = self._busy = self._retry_at = self._giving_way_until = 0.0
+
+    def give_way(self) -> None:
+        """Leave a core to others for a moment. They would take one anyway, and stall all threads."""
+        if self.active > 1:
+            self._resize(self.active - 1)
+            self._giving_way_until = time.perf_counter() + GIVE_WAY_SECONDS
 
     def run(self, kernel: Callable[..., None], *arguments: Any) -> None:
+        if self._giving_way_until and time.perf_counter() >= self._giving_way_until:
+            self._giving_way_until = 0.0
+            self._resize(self.active)
         self._calls += 1
         if self._calls % TIMED_EVERY:
             kernel(*arguments)

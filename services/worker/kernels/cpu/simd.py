@@ -81,10 +81,10 @@ def emit_fma(builder: Builder, left: Value, right: Value, addend: Value) -> Valu
     return builder.fadd(builder.fmul(left, right), addend)
 
 
-def emit_prefetch(builder: Builder, pointer: Value) -> None:
-    for_reading, keep_near, data = I32(0), I32(3), I32(1)
+def emit_prefetch(builder: Builder, pointer: Value, cache_level: int = 1) -> None:
+    for_reading, locality, data = I32(0), I32(4 - cache_level), I32(1)
     address = builder.bitcast(pointer, I8.as_pointer())
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, keep_near, data)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, locality, data)
 
 
 def _define_operator(function: Any, for_floats: str | None, for_words: str | None) -> None:

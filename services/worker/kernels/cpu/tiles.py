@@ -23,6 +23,7 @@ PAIRED = 2  # pairs times pairs, by the BF16 dot product instruction
 
 PANEL = 2 * LANES  # columns of a tile
 TILE_ROWS = 12 if HAS_AVX512 else 6
+THIN_ROWS = 4 if HAS_AVX512 else 2  # up to here, a tile is faster than memory
 PREFETCH_WORDS = 512
 
 _BOTH_COLUMNS_UP_TO = TILE_ROWS if HAS_AVX512 else 2  # taller tiles take one column at a time
@@ -116,18 +117,15 @@ _FLOAT_POINTER, _ADDRESSES = types.CPointer(types.float32), types.CPointer(types
 
 @simd.instruction
 def multiply_tile(*_: Any) -> Any:
-    """out [rows, PANEL] = left [rows, depth] @ panel [steps, PANEL]; rows of `left` are `stride` apart."""
+    """out [rows, PANEL] = left [rows, depth] @ panel [steps, PANEL]; rows of `left` are `stride` apart.
+
+    A tall tile leaves memory idle, so it prefetches from `ahead` on, `pace` words for each line of the panel.
+    """
 
     def emit(
-        b: Builder,
-        kinds: Value,
-        rows: Value,
-        left: Value,
-        stride: Value,
-        panel: Value,
-        steps: Value,
-        out: Value,
-    ) -> None:
+        b: Builder, kinds: Value, rows: Value, left: Value, stride: Value, panel: Value, steps: Value,
+        out: Value, ahead: Value, pace: Value,
+    ) -> None:  # fmt: skip
         for kind, height, columns in _shapes(b, kinds, (PLAIN, WIDENED, *_DOT), rows):
             tile = _Tile(b, height, len(columns))
             starts = [_at(b, left, b.mul(stride, I64(row))) for row in range(height)]
@@ -135,6 +133,9 @@ def multiply_tile(*_: Any) -> Any:
                 lines = [_at(b, panel, b.mul(step, I64(PANEL)), I64(column * LANES)) for column in columns]
                 for line in lines:
                     simd.emit_prefetch(b, _at(b, line, I64(PREFETCH_WORDS)))
+                for column in columns if height > THIN_ROWS else ():
+                    read = b.add(b.mul(steps, I64(column)), step)
+                    simd.emit_prefetch(b, _at(b, ahead, b.mul(read, pace)), cache_level=2)
                 vectors = [_vector(b, line) for line in lines]
                 if kind == WIDENED:
                     evens = [_at(b, row, step, step) for row in starts]
@@ -145,7 +146,9 @@ def multiply_tile(*_: Any) -> Any:
                     tile.add(kind, [_at(b, row, step) for row in starts], vectors)
             tile.write(_at(b, out, I64(columns[0] * LANES)), I64(PANEL))
 
-    return types.void(_INT, _INT, _WORD_POINTER, _INT, _WORD_POINTER, _INT, _FLOAT_POINTER), emit
+    return types.void(
+        _INT, _INT, _WORD_POINTER, _INT, _WORD_POINTER, _INT, _FLOAT_POINTER, _WORD_POINTER, _INT
+    ), emit
 
 
 @simd.instruction
