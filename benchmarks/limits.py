@@ -69,7 +69,7 @@ def served(model: str, blueprint: Blueprint) -> None:
         server.measure("batch", 0)
         idle, busy = idle_and_model_seconds(server)
     print(f"| Memory bandwidth, GB/s | {spread([each / 1e9 for each in limits], 1)} |")
-    print(f"| Weights read by one stream, % of that | {spread(shares, 0)} |")
+    print(f"| 16-bit weights that one stream gets through, % of that | {spread(shares, 0)} |")
     print(f"| The worker waits for work, % of the time | {100 * idle / (idle + busy):.1f} |", flush=True)
 
 

@@ -20,6 +20,8 @@ from fourstroke.cli.bench.workloads import STANDARD
 from fourstroke.common.errors import StartupError
 from fourstroke.common.settings import integer
 
+REST_SECONDS = 1.5  # some servers spin for a while after their last request
+
 Starters = dict[str, Callable[[], AbstractContextManager[Server]]]
 
 
@@ -32,6 +34,7 @@ def throughputs(starters: Starters, workloads: Sequence[str], runs: int) -> Figu
             first = run % len(names)
             for workload in workloads:
                 for name in names[first:] + names[:first]:
+                    time.sleep(REST_SECONDS)
                     rate = servers[name].measure(workload, seed=run)["total_tok_s"]
                     figures[workload][name].append(rate)
                     print(f"Run {run + 1}, {workload}, {name}: {rate} tokens/s", file=sys.stderr, flush=True)

@@ -18,7 +18,7 @@ from tests.support.twins import matrix, noise, put
 
 numba = pytest.importorskip("numba")
 
-from fourstroke.worker.kernels.cpu import CpuKernels, pool, target  # noqa: E402
+from fourstroke.worker.kernels.cpu import CpuKernels, panels, pool, target  # noqa: E402
 
 ROOT = Path(__file__).parents[3]
 # (NUMBA_CPU_NAME, NUMBA_CPU_FEATURES)
@@ -62,6 +62,10 @@ def compile_instead(kernel):
             print(kernel.inspect_asm(kernel.signatures[0]))
     return call
 
+def lay_nothing(*arguments, compile=compile_instead(cpu.panels._lay)):
+    return compile(*arguments) or 0
+
+cpu.panels._lay = lay_nothing
 for module in (cpu.attention, cpu.basics, cpu.experts, cpu.indexer, cpu.matmul, cpu.sampling, cpu.grouped):
     for name, value in list(vars(module).items()):
         if hasattr(value, "targetoptions") and not value.targetoptions.get("no_cpython_wrapper"):
@@ -85,14 +89,50 @@ def test_a_row_has_the_same_bits_in_a_product_of_any_height(dtype):
 
 
 def test_float32_widens_only_the_weights_that_need_it():
-    exact, inexact = noise(0, 64, 64), noise(0, 64, 64) / 3
+    exact, inexact = noise(0, 64, 62), noise(0, 64, 62) / 3
     sizes = {
-        dtype: [cpu_kernels(dtype).linear(Weight(values)).packed.nbytes for values in (exact, inexact)]
+        dtype: [cpu_kernels(dtype).linear(Weight(each)).machine.weight_bytes for each in (exact, inexact)]
         for dtype in ("float32", "bfloat16")
     }
-    assert sizes == {"float32": [2 * 64 * 64, 4 * 64 * 64], "bfloat16": [2 * 64 * 64] * 2}
-    read_back = cpu_kernels("float32").linear(Weight(inexact))(np.eye(64, dtype=np.float32))
+    assert sizes == {"float32": [2 * 64 * 62, 4 * 64 * 62], "bfloat16": [2 * 64 * 62] * 2}
+    read_back = cpu_kernels("float32").linear(Weight(inexact))(np.eye(62, dtype=np.float32))
     assert torch.equal(torch.from_numpy(read_back).T, inexact)
+
+
+def awkward_weights():
+    """Six panels: plain noise, strays, scales far apart, two that cannot be squeezed, and zeros."""
+    weights = noise(0, 180, 1024)
+    weights[32:64:5, ::500] *= 2.0**-15
+    weights[33, :4] = torch.tensor([0.0, -0.0, 2.0**-130, -(2.0**-20)])
+    weights[64:96] *= 2.0 ** torch.arange(-96, 96, 6)[:, None]
+    weights[96:128, ::2] = 0
+    weights[128, 7] = 2.0**30
+    weights[160:] = 0
+    return weights.bfloat16()
+
+
+def test_squeezed_weights_take_12_bits_and_lose_none(dtype):
+    kernels, weights = cpu_kernels(dtype), awkward_weights()
+    weights[70, 3], weights[71, 4] = torch.inf, torch.nan
+    table = kernels.vocabulary(Weight(weights))
+    assert np.array_equal(
+        table.embed(np.arange(180, dtype=np.int32)).view("i4"), weights.float().view(torch.int32)
+    )
+    assert 12 < 8 * cpu_kernels(dtype).linear(matrix(0, 256, 1024)).machine.weight_bytes / (256 * 1024) < 12.1
+
+
+def test_products_with_squeezed_weights_count_their_strays(dtype):
+    kernels, weights = cpu_kernels(dtype), awkward_weights()
+    linear, x = kernels.linear(Weight(weights)), torch.cat([torch.eye(1024), noise(1, 30, 1024)])
+    strays = linear.entries[0, :, panels.STRAYS]
+    assert strays[1] > 16 and list(strays == panels.WHOLE) == [False, False, False, True, True, False]
+    whole = linear(put(kernels, x))
+    error = (torch.from_numpy(whole) - x.double() @ weights.double().T).abs() / weights.abs().amax(1).clamp(
+        1e-37
+    )
+    assert error[:1024].max() < 2.0**-36 and error.max() < 1e-4  # a stray is under 2^-15 of the largest
+    for rows in range(1, 14):
+        assert np.array_equal(linear(put(kernels, x[-rows:])), whole[-rows:])
 
 
 def test_a_warning_when_openmp_is_missing(caplog):

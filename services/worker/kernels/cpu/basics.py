@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fourstroke.worker.kernels.cpu import arithmetic
+from fourstroke.worker.kernels.cpu import arithmetic, panels
 from fourstroke.worker.kernels.cpu.machine import Array, as_vector
 from fourstroke.worker.kernels.cpu.matmul import Matrix
-from fourstroke.worker.kernels.cpu.simd import LANES, as_words, load, start, store
+from fourstroke.worker.kernels.cpu.simd import LANES, load, start, store
 from fourstroke.worker.kernels.cpu.target import kernel, routine
 from fourstroke.worker.kernels.cpu.threads import FEW_ROWS, share
 from fourstroke.worker.kernels.cpu.tiles import PANEL, PLAIN
@@ -23,8 +23,12 @@ class CpuVocabulary(Vocabulary[Array]):
         self.matrix = matrix
 
     def embed(self, tokens: Array) -> Array:
-        out = np.empty((len(tokens), self.matrix.depth), np.float32)
-        _embed(tokens, self.matrix.packed, self.matrix.kind, out)
+        matrix = self.matrix
+        out, spare = (
+            np.empty((len(tokens), matrix.depth), np.float32),
+            matrix.machine.scratch(matrix.steps * PANEL),
+        )
+        _embed(tokens, matrix.entries, matrix.steps, matrix.kind == PLAIN, spare, out)
         return out
 
     def logits(self, hidden: Array) -> Tensor:
@@ -32,17 +36,10 @@ class CpuVocabulary(Vocabulary[Array]):
 
 
 @kernel
-def _embed(tokens: Array, packed: Array, kind: int, out: Array) -> None:
-    share(_read_row, len(tokens), len(tokens) >= FEW_ROWS, tokens, packed, kind, out)
-
-
-@routine
-def _read_row(row: int, tokens: Array, packed: Array, kind: int, out: Array) -> None:
-    token = tokens[row]
-    column = start(packed) + token // PANEL * packed.shape[2] * PANEL + token % PANEL
-    bits = as_words(start(out) + row * out.shape[1])
-    for at in range(out.shape[1]):
-        bits[at] = column[at * PANEL] if kind == PLAIN else column[at // 2 * PANEL] >> at % 2 * 16 << 16
+def _embed(tokens: Array, entries: Array, steps: int, plain: bool, spare: Array, out: Array) -> None:
+    for row, token in enumerate(tokens):
+        entry = start(entries[0, token // PANEL])
+        panels.read_column(entry, steps, plain, token % PANEL, start(spare), out.shape[1], start(out[row]))
 
 
 class CpuNorm(Norm[Array]):

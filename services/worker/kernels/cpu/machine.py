@@ -1,6 +1,5 @@
 """What all CPU operators share: the arithmetic, the threads, and memory for weights and scratch."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -31,15 +30,21 @@ class Machine:
         self.pool, self.threads = pool, pool.size
         self.exact = exact  # weights that BF16 cannot hold stay float32
         self.paired = paired  # products round their operands to BF16 pairs
+        self.weight_bytes = 0
         self._arena = self._scratch = aligned_bytes(0)
+        self._arenas: list[Array] = []  # matrices hold bare addresses
 
-    def keep(self, shape: tuple[int, ...]) -> Array:
-        """Words for a weight. Neighbours share one allocation, and so huge pages."""
-        size = 4 * math.prod(shape)
-        if size > len(self._arena):
-            self._arena = aligned_bytes(max(size, ARENA_BYTES))
-        kept, self._arena = self._arena[:size], self._arena[round_up(size, CACHE_LINE) :]
-        return kept.view(np.uint32).reshape(shape)
+    def room(self, words: int) -> Array:
+        """Where the next weights go. Neighbours share one allocation, and so huge pages."""
+        if 4 * words > len(self._arena):
+            self._arena = aligned_bytes(max(4 * words, ARENA_BYTES))
+            self._arenas.append(self._arena)
+        return self._arena[: 4 * words].view(np.uint32)
+
+    def keep(self, words: int) -> None:
+        """The first words of `room` are taken for good."""
+        self.weight_bytes += 4 * words
+        self._arena = self._arena[round_up(4 * words, CACHE_LINE) :]
 
     def scratch(self, words: int) -> Array:
         """At least this many words, for the length of one kernel call."""

@@ -1,8 +1,4 @@
-"""One grouped product serves linear layers, experts and per-head projections.
-
-Weights are packed as [groups, panels, steps, PANEL] words: a panel is PANEL output columns, stored
-in the order that a tile reads them, and a step is one float32 or one BF16 pair of the depth.
-"""
+"""One grouped product serves linear layers, experts and per-head projections."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -13,18 +9,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fourstroke.worker.kernels.cpu import arithmetic, simd, tiles
+from fourstroke.worker.kernels.cpu import arithmetic, panels, simd, tiles
 from fourstroke.worker.kernels.cpu.machine import Array, Machine
+from fourstroke.worker.kernels.cpu.panels import ADDRESS, STRAYS, WHOLE
 from fourstroke.worker.kernels.cpu.simd import LANES, Pointer, load, splat, start, store
 from fourstroke.worker.kernels.cpu.target import kernel, routine
 from fourstroke.worker.kernels.cpu.threads import FEW_ROWS, share
-from fourstroke.worker.kernels.cpu.tiles import PAIRED, PANEL, PLAIN, TILE_ROWS, WIDENED
+from fourstroke.worker.kernels.cpu.tiles import PAIRED, PANEL, PLAIN, THIN_ROWS, TILE_ROWS, WIDENED
 from fourstroke.worker.kernels.formats import round_up
 
 BLOCK_WORDS = 96 << 10  # the operand rows that meet one panel should stay in the level-2 cache
 TASKS_PER_THREAD = 12
 FEW_WORDS = 32 << 10  # one thread multiplies this many weights before another has started
-PACKED_ROWS = 4096  # packed at a time, which bounds the copies made while loading
+LEAST_BLOCK_TILES = 6  # which share the cost of expanding a panel
 
 
 class Grouping(NamedTuple):
@@ -54,14 +51,16 @@ class Matrix:
         self.machine, self.groups, self.gated = machine, groups, gated
         plain = machine.exact and not all(_fits_bf16(read(group)) for group in range(groups))
         self.kind = PLAIN if plain else PAIRED if machine.paired else WIDENED
+        entries = []
         for group in range(groups):
             matrix = read(group)
             self.width, self.depth = len(matrix) // (1 + gated), matrix.shape[1]
+            self.steps = self.depth if plain else -(-self.depth // 2)
             matrix = _interleave_halves(matrix) if gated else matrix
-            if group == 0:
-                steps = self.depth if plain else -(-self.depth // 2)
-                self.packed = machine.keep((groups, -(-len(matrix) // PANEL), steps, PANEL))
-            _pack(matrix, torch.float32 if plain else torch.bfloat16, self.packed[group])
+            entries.append(
+                panels.pack(machine, matrix, torch.float32 if plain else torch.bfloat16, self.steps)
+            )
+        self.entries = np.stack(entries)
         self.bias = np.zeros(0, np.float32) if bias is None else bias.float().numpy().copy()
         # An odd number of cache lines, so that the rows of a tile fall into different cache sets.
         self.stride = round_up(self.depth, 4 * LANES) // (2 if self.kind == PAIRED else 1) + LANES
@@ -70,10 +69,10 @@ class Matrix:
         """Product p reads the first `depth` values of x[p // fan]. By default the groups take turns."""
         order, starts = grouping or round_robin(len(x), self.groups)
         out = np.empty((len(order), self.width), np.float32)
-        operand = self.machine.scratch(len(order) * self.stride)
+        operand = self.machine.scratch(len(order) * self.stride + self.machine.threads * self.steps * PANEL)
         self.machine.pool.run(
-            _multiply, np.ascontiguousarray(x), fan, order, starts, self.packed, self.kind, self.depth,
-            self.bias, self.gated, operand, self.stride, out, self.machine.threads,
+            _multiply, np.ascontiguousarray(x), fan, order, starts, self.entries, self.steps, self.kind,
+            self.depth, self.bias, self.gated, operand, self.stride, out, self.machine.threads,
         )  # fmt: skip
         return out
 
@@ -90,19 +89,10 @@ def _interleave_halves(matrix: Tensor) -> Tensor:
     return interleaved
 
 
-def _pack(matrix: Tensor, dtype: torch.dtype, packed: Array) -> None:
-    steps = packed.shape[1]
-    parts = torch.from_numpy(packed.view(np.int32)).split(PACKED_ROWS // PANEL)
-    for rows, panels in zip(matrix.split(PACKED_ROWS), parts, strict=True):
-        padding = (0, steps * 4 // dtype.itemsize - rows.shape[1], 0, -len(rows) % PANEL)
-        words = functional.pad(rows.to(dtype), padding).contiguous().view(torch.int32)
-        panels.copy_(words.view(-1, PANEL, steps).transpose(1, 2))
-
-
 @kernel
 def _multiply(
-    x: Array, fan: int, order: Array, starts: Array, packed: Array, kind: int, depth: int, bias: Array,
-    gated: bool, operand: Array, stride: int, out: Array, threads: int,
+    x: Array, fan: int, order: Array, starts: Array, entries: Array, steps: int, kind: int, depth: int,
+    bias: Array, gated: bool, operand: Array, stride: int, out: Array, threads: int,
 ) -> None:  # fmt: skip
     share(
         _gather,
@@ -116,13 +106,13 @@ def _multiply(
         operand,
         stride,
     )
-    block_rows = max(BLOCK_WORDS // stride // TILE_ROWS, 2) * TILE_ROWS
+    block_rows = max(BLOCK_WORDS // stride // TILE_ROWS, LEAST_BLOCK_TILES) * TILE_ROWS
     blocks = np.empty((len(starts) + len(order) // block_rows, 3), np.int64)
     count = _list_blocks(starts, block_rows, blocks)
     tickets = np.zeros(1, np.int64)
     share(
-        _take_tasks, threads, len(order) * packed[0].size >= FEW_WORDS,
-        blocks, count, tickets, threads, order, packed, kind, bias, gated, operand, stride, out,
+        _take_tasks, threads, len(order) * entries.shape[1] * steps * PANEL >= FEW_WORDS,
+        blocks, count, tickets, threads, order, entries, steps, kind, bias, gated, operand, stride, out,
     )  # fmt: skip
 
 
@@ -151,28 +141,39 @@ def _list_blocks(starts: Array, block_rows: int, blocks: Array) -> int:
 
 @routine
 def _take_tasks(
-    _thread: int, blocks: Array, count: int, tickets: Array, threads: int, order: Array, packed: Array,
-    kind: int, bias: Array, gated: bool, operand: Array, stride: int, out: Array,
+    thread: int, blocks: Array, count: int, tickets: Array, threads: int, order: Array, entries: Array,
+    steps: int, kind: int, bias: Array, gated: bool, operand: Array, stride: int, out: Array,
 ) -> None:  # fmt: skip
     """A task is a run of (block, panel) units. Threads claim them, so a delayed one holds up little."""
-    _, panels, steps, _ = packed.shape
-    units = count * panels
+    units = count * entries.shape[1]
     run = -(-units // (threads * TASKS_PER_THREAD))
     sums = simd.stack(np.float32, TILE_ROWS * PANEL)
+    expanded = start(operand) + len(order) * stride + thread * steps * PANEL
     unit = simd.claim(start(tickets)) * run
     while unit < units:
         following = unit + 1 if (unit + 1) % run else simd.claim(start(tickets)) * run
-        block, panel = divmod(unit, panels)
-        weights, ahead = _panel_of(unit, blocks, packed), _panel_of(min(following, units - 1), blocks, packed)
+        block, panel = divmod(unit, entries.shape[1])
         row, end = blocks[block, 1], blocks[block, 2]
+        stored, strays = _panel_of(unit, blocks, entries)
+        ahead, _ = _panel_of(min(following, units - 1), blocks, entries)
+        thin, whole = strays != WHOLE and end - row <= THIN_ROWS, stored
+        if strays != WHOLE and not thin:
+            panels.expand(stored, steps, expanded)
+            whole = expanded
         tile_count = -((row - end) // TILE_ROWS)
-        pace = -(-LANES // tile_count)  # the tiles share the fetching of the following panel
+        portion = panels.words_of(steps, strays) // tile_count  # of the following panel, for a tile to fetch
+        pace = -(-portion // (2 * steps))
         for tile in range(tile_count):
             rows = (end - row) // (tile_count - tile)  # even tiles: a thin one would wait on its own sums
-            tiles.multiply_tile(
-                kind, rows, start(operand) + row * stride, stride, weights, steps, sums,
-                ahead + steps * PANEL * tile // tile_count, pace,
-            )  # fmt: skip
+            left = start(operand) + row * stride
+            if thin:
+                tiles.squeezed_tile(kind, rows, left, stride, stored, steps, sums)
+            else:
+                tiles.multiply_tile(
+                    kind, rows, left, stride, whole, steps, sums, ahead + tile * portion, pace
+                )
+            if strays > 0:
+                panels.add_strays(stored, steps, strays, left, stride, kind == PAIRED, rows, sums)
             for each in range(rows):
                 _finish(sums + each * PANEL, panel, bias, gated, out, order[row + each])
             row += rows
@@ -180,9 +181,10 @@ def _take_tasks(
 
 
 @routine
-def _panel_of(unit: int, blocks: Array, packed: Array) -> Pointer:
-    _, panels, steps, _ = packed.shape
-    return start(packed) + (blocks[unit // panels, 0] * panels + unit % panels) * steps * PANEL
+def _panel_of(unit: int, blocks: Array, entries: Array) -> tuple[Pointer, int]:
+    block, panel = divmod(unit, entries.shape[1])
+    group = blocks[block, 0]
+    return simd.words_at(entries[group, panel, ADDRESS]), entries[group, panel, STRAYS]
 
 
 @routine

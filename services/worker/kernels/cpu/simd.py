@@ -151,6 +151,11 @@ def address_of(pointer: Any) -> Any:
 
 
 @instruction
+def words_at(address: Any) -> Any:
+    return types.CPointer(types.uint32)(types.int64), lambda b, a: b.inttoptr(a, I32.as_pointer())
+
+
+@instruction
 def stack(dtype: Any, count: Any) -> Any:
     """Room for `count` values of 4 or 8 bytes, until the routine returns. Never call it in a loop."""
 

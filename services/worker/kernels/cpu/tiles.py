@@ -6,6 +6,7 @@ share it. That is why a row's bits never depend on its batch.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -25,6 +26,8 @@ PANEL = 2 * LANES  # columns of a tile
 TILE_ROWS = 12 if HAS_AVX512 else 6
 THIN_ROWS = 4 if HAS_AVX512 else 2  # up to here, a tile is faster than memory
 PREFETCH_WORDS = 512
+CODES = 0x87FF87FF  # the bits of a squeezed pair; the four between sign and exponent are free
+FOURTH_SHIFTS = (11, 7, 3)
 
 _BOTH_COLUMNS_UP_TO = TILE_ROWS if HAS_AVX512 else 2  # taller tiles take one column at a time
 _DOT = (PAIRED,) if HAS_BF16_DOT else ()
@@ -63,6 +66,17 @@ class _Tile:
                         total,
                     )
 
+    def add_step(self, kind: int, rows: Sequence[Value], step: Value, vectors: Sequence[Value]) -> None:
+        b = self.builder
+        if kind != WIDENED:
+            self.add(kind, [_at(b, row, step) for row in rows], vectors)
+            return
+        evens = [_at(b, row, step, step) for row in rows]
+        self.add(PLAIN, evens, [b.shl(v, _words(16)) for v in vectors])
+        self.add(
+            PLAIN, [_at(b, even, I64(1)) for even in evens], [b.and_(v, _words(-65536)) for v in vectors]
+        )
+
     def write(self, out: Value, stride: Value, arrange: Callable[[list[Value]], list[Value]] = list) -> None:
         b = self.builder
         for row, sums in enumerate(self.sums):
@@ -75,6 +89,10 @@ def _at(b: Builder, pointer: Value, *offsets: Value) -> Value:
     for offset in offsets:
         pointer = b.gep(pointer, [offset])
     return pointer
+
+
+def _words(value: int) -> Value:
+    return WORDS([value] * LANES)
 
 
 def _vector(b: Builder, pointer: Value) -> Value:
@@ -137,18 +155,50 @@ def multiply_tile(*_: Any) -> Any:
                     read = b.add(b.mul(steps, I64(column)), step)
                     simd.emit_prefetch(b, _at(b, ahead, b.mul(read, pace)), cache_level=2)
                 vectors = [_vector(b, line) for line in lines]
-                if kind == WIDENED:
-                    evens = [_at(b, row, step, step) for row in starts]
-                    tile.add(PLAIN, evens, [b.shl(v, WORDS([16] * LANES)) for v in vectors])
-                    odds = [_at(b, even, I64(1)) for even in evens]
-                    tile.add(PLAIN, odds, [b.and_(v, WORDS([-65536] * LANES)) for v in vectors])
-                else:
-                    tile.add(kind, [_at(b, row, step) for row in starts], vectors)
+                tile.add_step(kind, starts, step, vectors)
             tile.write(_at(b, out, I64(columns[0] * LANES)), I64(PANEL))
 
     return types.void(
         _INT, _INT, _WORD_POINTER, _INT, _WORD_POINTER, _INT, _FLOAT_POINTER, _WORD_POINTER, _INT
     ), emit
+
+
+def emit_fourth(b: Builder, *lines: Value) -> Value:
+    """The free bits of three lines, moved to where a fourth has its codes. The encoder cancels the rest."""
+    moved = [b.lshr(line, _words(shift)) for line, shift in zip(lines, FOURTH_SHIFTS, strict=True)]
+    return reduce(b.xor, moved, b.shl(lines[-1], _words(1)))
+
+
+def emit_expand(b: Builder, first_line: Value, floors: Value) -> list[Value]:
+    """Four steps of BF16 pairs from three lines of a squeezed panel."""
+    lines = [_vector(b, _at(b, first_line, I64(line * PANEL))) for line in range(3)]
+    return [b.add(b.and_(line, _words(CODES)), floors) for line in (*lines, emit_fourth(b, *lines))]
+
+
+@simd.instruction
+def squeezed_tile(*_: Any) -> Any:
+    """As `multiply_tile`, for up to THIN_ROWS rows and a squeezed panel, which it expands in registers."""
+
+    def emit(
+        b: Builder, kinds: Value, rows: Value, left: Value, stride: Value, panel: Value, steps: Value,
+        out: Value,
+    ) -> None:  # fmt: skip
+        for kind in _cases(b, kinds, (WIDENED, *_DOT)):
+            for height in _cases(b, rows, range(1, THIN_ROWS + 1)):
+                halves = {half: _Tile(b, height, 1) for half in (0, LANES)}
+                starts = [_at(b, left, b.mul(stride, I64(row))) for row in range(height)]
+                with _loop(b, b.udiv(steps, I64(4))) as quad:
+                    lines = _at(b, panel, I64(PANEL), b.mul(quad, I64(3 * PANEL)))
+                    for ahead in range(PREFETCH_WORDS, PREFETCH_WORDS + 3 * PANEL, LANES):
+                        simd.emit_prefetch(b, _at(b, lines, I64(ahead)))
+                    for half, tile in halves.items():
+                        floors = _vector(b, _at(b, panel, I64(half)))
+                        for step, pairs in enumerate(emit_expand(b, _at(b, lines, I64(half)), floors)):
+                            tile.add_step(kind, starts, b.add(b.mul(quad, I64(4)), I64(step)), [pairs])
+                for half, tile in halves.items():
+                    tile.write(_at(b, out, I64(half)), I64(PANEL))
+
+    return types.void(_INT, _INT, _WORD_POINTER, _INT, _WORD_POINTER, _INT, _FLOAT_POINTER), emit
 
 
 @simd.instruction
@@ -251,12 +301,7 @@ def paged_tile(*_: Any) -> Any:
                         simd.emit_prefetch(b, _at(b, ahead, b.mul(step, I64(LANES))))
                         vector, first = _vector(b, _at(b, lines, b.mul(step, pitch))), b.load(cursor)
                         scalars = [_at(b, first, b.mul(stride, I64(row))) for row in range(height)]
-                        if kind == WIDENED:
-                            tile.add(PLAIN, scalars, [b.shl(vector, WORDS([16] * LANES))])
-                            odds = [_at(b, even, I64(1)) for even in scalars]
-                            tile.add(PLAIN, odds, [b.and_(vector, WORDS([-65536] * LANES))])
-                        else:
-                            tile.add(kind, scalars, [vector])
+                        tile.add_step(kind, scalars, I64(0), [vector])
                         b.store(_at(b, first, I64(2 if kind == WIDENED else 1)), cursor)
                 tile.write(out, out_stride)
 
