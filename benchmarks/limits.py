@@ -100,9 +100,9 @@ class LongRequest:
         self.resume(context, context - 1)
         return statistics.median(self.step(1) for _ in range(DECODE_STEPS))
 
-    def prefill_growth(self) -> int:
-        """The most resident bytes that the last chunk of LONG adds."""
-        self.resume(LONG, LONG - self.chunk)
+    def prefill_growth(self, context: int) -> int:
+        """The most resident bytes that the last chunk of a prompt adds."""
+        self.resume(context, context - self.chunk)
         process, step = psutil.Process(), threading.Thread(target=self.step, args=(self.chunk,))
         before = most = process.memory_info().rss
         step.start()
@@ -124,8 +124,11 @@ def main() -> None:
     request = LongRequest(checkpoint, settings)
     ratios = [request.decode_seconds(LONG) / request.decode_seconds(SHORT) for _ in range(RUNS)]
     print(f"| A decode step at {LONG:,} tokens over one at {SHORT:,} | {spread(ratios, 2)} |")
-    budget, growth = blueprint.step.score_budget >> 20, request.prefill_growth() >> 20
-    print(f"| MiB that a prefill step at {LONG:,} tokens adds; the budget is {budget} | {growth} |")
+    print(f"| MiB that index scores may take | {blueprint.step.score_budget >> 20} |")
+    for context in (SHORT, LONG):
+        print(
+            f"| MiB that a prefill step at {context:,} tokens adds | {request.prefill_growth(context) >> 20} |"
+        )
 
 
 if __name__ == "__main__":
