@@ -126,9 +126,8 @@ def main() -> None:
     print(f"| A decode step at {LONG:,} tokens over one at {SHORT:,} | {spread(ratios, 2)} |")
     print(f"| MiB that index scores may take | {blueprint.step.score_budget >> 20} |")
     for context in (SHORT, LONG):
-        print(
-            f"| MiB that a prefill step at {context:,} tokens adds | {request.prefill_growth(context) >> 20} |"
-        )
+        growth = request.prefill_growth(context) >> 20
+        print(f"| MiB that a prefill step at {context:,} tokens adds | {growth} |")
 
 
 if __name__ == "__main__":
