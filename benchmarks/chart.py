@@ -13,6 +13,10 @@ OURS = "fourstroke"
 OUR_COLOUR, PEER_COLOURS = "#d9480f", ("#868e96", "#4c7ab0", "#5c940d", "#845ef7")
 
 
+def best_peer(rates: dict[str, list[float]]) -> float:
+    return max(statistics.median(each) for name, each in rates.items() if name != OURS)
+
+
 def draw(results: dict[str, Figures], path: Path) -> None:
     names = dict.fromkeys(name for figures in results.values() for each in figures.values() for name in each)
     colours = {name: PEER_COLOURS[at % len(PEER_COLOURS)] for at, name in enumerate(list(names)[1:])}
@@ -30,7 +34,7 @@ def _draw_panel(axes: Axes, figures: Figures, colours: dict[str, str]) -> None:
     names = list(next(iter(figures.values())))
     width = 0.8 / len(names)
     for at, rates in enumerate(figures.values()):
-        best = max(statistics.median(each) for name, each in rates.items() if name != OURS)
+        best = best_peer(rates)
         for place, name in enumerate(names):
             middle, low, high = (pick(rates[name]) / best for pick in (statistics.median, min, max))
             bars = axes.bar(

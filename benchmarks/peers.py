@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from pathlib import Path
 
-from benchmarks.chart import OURS, Figures, draw
+from benchmarks.chart import OURS, Figures, best_peer, draw
 from benchmarks.servers import Server, processor, running, serving
 from fourstroke.cli.bench.workloads import STANDARD
 from fourstroke.common.errors import StartupError
@@ -61,7 +61,7 @@ def table(figures: Figures) -> str:
     names = list(next(iter(figures.values())))
     lines = [f"| Workload | {' | '.join(names)} | Over the best peer |", "|---" * (len(names) + 2) + "|"]
     for workload, rates in figures.items():
-        best = max(statistics.median(each) for name, each in rates.items() if name != OURS)
+        best = best_peer(rates)
         cells = " | ".join(spread(rates[name], 0) for name in names)
         lines.append(f"| `{workload}` | {cells} | {statistics.median(rates[OURS]) / best:.2f} |")
     return "\n".join(lines)
