@@ -1,16 +1,20 @@
-"""A pytest plugin: the cpu kernels take their AVX512-BF16 path, on any processor.
+"""A pytest plugin: the cpu kernels take their AVX-512 path with EMULATED_PRODUCTS, `bf16` or `integer`.
 
-LLVM splits the vectors by itself. The one instruction that it cannot, the dot product, is spelled out.
+LLVM splits the vectors by itself. The one instruction that it cannot, the BF16 dot product, is spelled out.
 Give it a FOURSTROKE_CACHE_DIR of its own: Numba's cache cannot tell these kernels from the usual ones.
 """
 
 import importlib
+import os
 import sys
 
 PACKAGE = "fourstroke.worker.kernels.cpu"
 
 target, simd = (importlib.import_module(f"{PACKAGE}.{name}") for name in ("target", "simd"))
-target.HAS_AVX512 = target.HAS_BF16_DOT = True
+target.HAS_AVX512 = True
+target.HAS_BF16_DOT, target.PREFERS_INTEGERS = (
+    os.environ["EMULATED_PRODUCTS"] == products for products in ("bf16", "integer")
+)
 
 
 def call_or_emulate(builder, name, result, *arguments, call=simd.call):
@@ -32,4 +36,4 @@ for name in [name for name in sys.modules if name.startswith(PACKAGE)]:
     if sys.modules[name] not in (target, simd):
         del sys.modules[name]
 package = importlib.import_module(PACKAGE)
-assert package.target.HAS_BF16_DOT and sys.modules[f"{PACKAGE}.tiles"].TILE_ROWS == 12
+assert package.target is target and sys.modules[f"{PACKAGE}.tiles"].TILE_ROWS == 12

@@ -123,6 +123,7 @@ def test_squeezed_weights_take_12_bits_and_lose_none(dtype):
 
 def test_products_with_squeezed_weights_count_their_strays(dtype):
     kernels, weights = cpu_kernels(dtype), awkward_weights()
+    kernels.machine.integer = False  # as integers they are zero: see test_integers.py
     linear, x = kernels.linear(Weight(weights)), torch.cat([torch.eye(1024), noise(1, 30, 1024)])
     strays = linear.entries[0, :, panels.STRAYS]
     assert strays[1] > 16 and list(strays == panels.WHOLE) == [False, False, False, True, True, False]
@@ -182,19 +183,29 @@ def test_capped_to_an_older_processor(instructions):
     if missing := {feature[1:] for feature in features.split(",") if feature} - target.FEATURES:
         pytest.skip(f"This processor lacks {', '.join(sorted(missing))}.")
     capped = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
-    assert f"{instructions}, float32 products" in python("-c", DESCRIBE, **capped)
+    products = "16-bit integer" if instructions == "AVX2" else "float32"
+    assert f"{instructions}, {products} products" in python("-c", DESCRIBE, **capped)
     python(*KERNEL_TESTS, **capped)
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(target.HAS_BF16_DOT, reason="This processor has run the real thing.")
-def test_with_emulated_bf16_dot_products(tmp_path):
-    python(*KERNEL_TESTS, "-p", "tests.worker.kernels.emulated_avx512", FOURSTROKE_CACHE_DIR=str(tmp_path))
+@pytest.mark.parametrize("products", ["bf16", "integer"])
+def test_with_emulated_avx512(tmp_path, products):
+    if target.HAS_AVX512 and {"bf16": target.HAS_BF16_DOT, "integer": target.PREFERS_INTEGERS}[products]:
+        pytest.skip("This processor has run the real thing.")
+    if products == "integer" and "avx2" not in target.FEATURES:
+        pytest.skip("This processor lacks avx2.")
+    environment = {"FOURSTROKE_CACHE_DIR": str(tmp_path), "EMULATED_PRODUCTS": products}
+    python(*KERNEL_TESTS, "-p", "tests.worker.kernels.emulated_avx512", **environment)
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="Numba compiles for its host's family only.")
-def test_every_kernel_compiles_for_avx512_bf16(tmp_path):
+@pytest.mark.parametrize(
+    ("processor", "feature", "instruction"),
+    [("cooperlake", "avx512bf16", "vdpbf16ps"), ("cascadelake", "avx512vnni", "vpdpwssd")],
+)
+def test_every_kernel_compiles_for_avx512(tmp_path, processor, feature, instruction):
     report = python(
         *(
             "-c",
@@ -202,7 +213,7 @@ def test_every_kernel_compiles_for_avx512_bf16(tmp_path):
             write_checkpoint(tmp_path / "glm"),
             write_relative(tmp_path / "llama", "Llama"),
         ),
-        NUMBA_CPU_NAME="cooperlake",
-        NUMBA_CPU_FEATURES=TARGETS["AVX-512"][1] + ",+avx512bf16",
+        NUMBA_CPU_NAME=processor,
+        NUMBA_CPU_FEATURES=TARGETS["AVX-512"][1] + f",+{feature}",
     )
-    assert "vdpbf16ps" in report and "%zmm" in report
+    assert instruction in report and "%zmm" in report

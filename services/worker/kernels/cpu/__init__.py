@@ -48,11 +48,14 @@ class CpuKernels(Kernels[Array]):
                 "OpenMP is missing, so decoding may be several times slower: install libgomp or libomp"
             )
         exact = formats.dtype == "float32"
-        self.machine = Machine(pool, exact, paired=target.HAS_BF16_DOT and not exact)
+        self.machine = Machine(
+            pool, exact, target.HAS_BF16_DOT and not exact, target.PREFERS_INTEGERS and not exact
+        )
 
     def describe(self) -> str:
-        products = "BF16 dot products" if self.machine.paired else "float32 products"
-        return f"cpu kernels: {target.INSTRUCTIONS}, {products}, {self.machine.threads} threads"
+        machine = self.machine
+        products = "BF16 dot" if machine.paired else "16-bit integer" if machine.integer else "float32"
+        return f"cpu kernels: {target.INSTRUCTIONS}, {products} products, {machine.threads} threads"
 
     def give_way(self) -> None:
         self.machine.pool.give_way()
@@ -61,7 +64,8 @@ class CpuKernels(Kernels[Array]):
         return host.astype(np.float32) if host.dtype.kind == "f" else host
 
     def latent_cache(self, config: AttentionConfig, layers: int, blocks: int) -> Array:
-        return _cache(layers, blocks, self.formats.block_size, Latent.of(config, self.formats).entry_bytes)
+        latent = Latent.of(config, self.formats, self.machine)
+        return _cache(layers, blocks, self.formats.block_size, latent.entry_bytes)
 
     def index_cache(self, config: IndexerConfig, layers: int, blocks: int) -> Array:
         index = Index.of(config, self.formats)
@@ -89,9 +93,8 @@ class CpuKernels(Kernels[Array]):
     def attention(
         self, config: AttentionConfig, norm_weight: Tensor, eps: float, up: Weight
     ) -> Attention[Array]:
-        return CpuAttention(
-            self.machine, config, Latent.of(config, self.formats), norm_weight, eps, up.dense()
-        )
+        latent = Latent.of(config, self.formats, self.machine)
+        return CpuAttention(self.machine, config, latent, norm_weight, eps, up.dense())
 
     def grouped_attention(
         self, config: GroupedConfig, norms: Tensor | None, eps: float

@@ -64,16 +64,22 @@ def copy(source: Pointer, count: int, target: Pointer, room: int) -> None:
 
 
 @routine
+def load_alternating(source: Pointer, count: int) -> tuple[Floats, Floats]:
+    """Of up to 32 values, the even-numbered ones and the odd-numbered ones."""
+    halves: tuple[Floats, Floats] = simd.alternate_lanes(
+        load(source, count), load(source + LANES, count - LANES)
+    )
+    return halves
+
+
+@routine
 def put_operand(source: Pointer, count: int, target: Pointer, room: int, paired: bool) -> None:
     """Write `count` floats as a product reads them, as pairs or as they are, into `room` words."""
     if not paired:
         copy(source, count, as_floats(target), room)
         return
     for word in range(0, room, LANES):
-        at = 2 * word
-        even, odd = simd.alternate_lanes(
-            load(source + at, count - at), load(source + at + LANES, count - at - LANES)
-        )
+        even, odd = load_alternating(source + 2 * word, count - 2 * word)
         store(target + word, pair_up(even, odd), room - word)
 
 

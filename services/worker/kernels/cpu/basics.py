@@ -24,11 +24,8 @@ class CpuVocabulary(Vocabulary[Array]):
 
     def embed(self, tokens: Array) -> Array:
         matrix = self.matrix
-        out, spare = (
-            np.empty((len(tokens), matrix.depth), np.float32),
-            matrix.machine.scratch(matrix.steps * PANEL),
-        )
-        _embed(tokens, matrix.entries, matrix.steps, matrix.kind == PLAIN, spare, out)
+        out = np.empty((len(tokens), matrix.depth), np.float32)
+        _embed(tokens, matrix.entries, matrix.steps, matrix.kind == PLAIN, out)
         return out
 
     def logits(self, hidden: Array) -> Tensor:
@@ -36,10 +33,14 @@ class CpuVocabulary(Vocabulary[Array]):
 
 
 @kernel
-def _embed(tokens: Array, entries: Array, steps: int, plain: bool, spare: Array, out: Array) -> None:
-    for row, token in enumerate(tokens):
-        entry = start(entries[0, token // PANEL])
-        panels.read_column(entry, steps, plain, token % PANEL, start(spare), out.shape[1], start(out[row]))
+def _embed(tokens: Array, entries: Array, steps: int, plain: bool, out: Array) -> None:
+    share(_embed_row, len(tokens), len(tokens) >= FEW_ROWS, tokens, entries, steps, plain, out)
+
+
+@routine
+def _embed_row(row: int, tokens: Array, entries: Array, steps: int, plain: bool, out: Array) -> None:
+    panel, column = divmod(tokens[row], PANEL)
+    panels.read_column(start(entries[0, panel]), steps, plain, column, out.shape[1], start(out[row]))
 
 
 class CpuNorm(Norm[Array]):

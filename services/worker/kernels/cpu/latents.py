@@ -4,37 +4,44 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fourstroke.worker.kernels.cpu import arithmetic, simd
-from fourstroke.worker.kernels.cpu.machine import Array
+from fourstroke.worker.kernels.cpu import arithmetic, integers, simd
+from fourstroke.worker.kernels.cpu.machine import Array, Machine
 from fourstroke.worker.kernels.cpu.simd import LANES, Pointer, as_floats, as_words, load, start, store
 from fourstroke.worker.kernels.cpu.target import kernel, routine
 from fourstroke.worker.kernels.cpu.threads import FEW_ROWS, share
-from fourstroke.worker.kernels.cpu.tiles import PANEL
+from fourstroke.worker.kernels.cpu.tiles import INTEGER, PAIRED, PANEL, PLAIN
 from fourstroke.worker.kernels.formats import FP8_GROUP, LATENT_SCALE_FLOOR, Formats, PackedLatent, round_up
 from fourstroke.worker.models.config import AttentionConfig
 
-FLOAT32, BF16, FP8 = range(3)
+FP8 = -1
 
 
 class Latent(NamedTuple):
-    """As a key, a latent is [rank | rope_dim | zeros up to width]."""
+    """As a key, a latent is [rank | rope_dim], each padded with zeros to whole panels."""
 
-    format: int
+    kind: int  # of the products that read it
+    stored_as: int  # a kind, or FP8
     rank: int
     rope_dim: int
+    padded_rank: int
     width: int
+    per_word: int  # values of a key
     interleaved: int
     scales_at: int  # byte offsets in an FP8 entry
     rope_at: int
     entry_bytes: int
 
     @classmethod
-    def of(cls, config: AttentionConfig, formats: Formats) -> "Latent":
+    def of(cls, config: AttentionConfig, formats: Formats, machine: Machine) -> "Latent":
         rank, rope_dim, packed = config.latent_rank, config.rope_dim, PackedLatent.of(config)
-        width = round_up(rank + rope_dim, PANEL)
-        stored = FP8 if formats.fp8_latents else FLOAT32 if formats.dtype == "float32" else BF16
-        size = packed.size if stored == FP8 else width * formats.value_bytes
-        return cls(stored, rank, rope_dim, width, int(config.interleaved), packed.scales, packed.rope, size)
+        width = round_up(rank, PANEL) + round_up(rope_dim, PANEL)
+        kind = PAIRED if machine.paired else INTEGER if machine.integer else PLAIN
+        stored_as = FP8 if formats.fp8_latents else PAIRED if kind == PLAIN and not machine.exact else kind
+        return cls(
+            kind, stored_as, rank, rope_dim, round_up(rank, PANEL), width, 1 if kind == PLAIN else 2,
+            int(config.interleaved), packed.scales, packed.rope,
+            packed.size if stored_as == FP8 else width * formats.value_bytes,
+        )  # fmt: skip
 
 
 @routine
@@ -66,11 +73,10 @@ def _store_row(
     rank, rope_dim = latent.rank, latent.rope_dim
     key = simd.stack(np.float32, latent.width)
     arithmetic.rms_normalise(source, start(norm_weight), rank, eps, key)
-    arithmetic.rotate(source + rank, start(turns[row]), rope_dim // 2, latent.interleaved != 0, key + rank)
-    if latent.format != FP8:
-        arithmetic.put_operand(
-            key, rank + rope_dim, as_words(entry), latent.entry_bytes // 4, latent.format == BF16
-        )
+    rope = key + latent.padded_rank
+    arithmetic.rotate(source + rank, start(turns[row]), rope_dim // 2, latent.interleaved != 0, rope)
+    if latent.stored_as != FP8:
+        put_key(key, latent, latent.stored_as, as_words(entry))
         return
     scales = as_floats(entry + latent.scales_at)
     for at in range(0, rank, FP8_GROUP):
@@ -81,14 +87,27 @@ def _store_row(
         store(
             entry + at, arithmetic.fp8_codes(load(key + at, rank - at) / scales[at // FP8_GROUP]), rank - at
         )
-    arithmetic.put_operand(key + rank, rope_dim, as_words(entry + latent.rope_at), rope_dim // 2, True)
+    arithmetic.put_operand(rope, rope_dim, as_words(entry + latent.rope_at), rope_dim // 2, True)
+
+
+@routine
+def put_key(key: Pointer, latent: Latent, kind: int, target: Pointer) -> None:
+    """Write floats as products of that kind read them."""
+    per_word, cut = 1 if kind == PLAIN else 2, latent.padded_rank
+    for first, count, room in ((0, latent.rank, cut), (cut, latent.rope_dim, latent.width - cut)):
+        if kind == INTEGER:  # with a unit for each part, because their sizes can be far apart
+            integers.put_key(key + first, count, target + first // 2, room // 2)
+        else:
+            arithmetic.put_operand(
+                key + first, count, target + first // per_word, room // per_word, per_word == 2
+            )
 
 
 @routine
 def decode(entry: Pointer, latent: Latent, key: Pointer) -> None:
     """Write a BF16 or FP8 entry as `width` floats."""
-    rank, used = latent.rank, latent.rank + latent.rope_dim
-    if latent.format == BF16:
+    rank, cut = latent.rank, latent.padded_rank
+    if latent.stored_as == PAIRED:
         arithmetic.widen_pairs(as_words(entry), latent.width // 2, key)
         return
     scales = as_floats(entry + latent.scales_at)
@@ -96,6 +115,7 @@ def decode(entry: Pointer, latent: Latent, key: Pointer) -> None:
         store(
             key + at, arithmetic.fp8_values(load(entry + at, rank - at)) * scales[at // FP8_GROUP], rank - at
         )
-    arithmetic.widen_pairs(as_words(entry + latent.rope_at), latent.rope_dim // 2, key + rank)
-    for at in range(used, latent.width):
-        key[at] = 0
+    arithmetic.widen_pairs(as_words(entry + latent.rope_at), latent.rope_dim // 2, key + cut)
+    for first, end in ((rank, cut), (cut + latent.rope_dim, latent.width)):
+        for at in range(first, end):
+            key[at] = 0

@@ -26,10 +26,11 @@ def as_vector(tensor: Tensor) -> Array:
 
 
 class Machine:
-    def __init__(self, pool: Pool, exact: bool, paired: bool) -> None:
+    def __init__(self, pool: Pool, exact: bool, paired: bool, integer: bool) -> None:
         self.pool, self.threads = pool, pool.size
         self.exact = exact  # weights that BF16 cannot hold stay float32
         self.paired = paired  # products round their operands to BF16 pairs
+        self.integer = integer  # or, where they can, to 16-bit integers
         self.weight_bytes = 0
         self._arena = self._scratch = aligned_bytes(0)
         self._arenas: list[Array] = []  # matrices hold bare addresses

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fourstroke.worker.kernels.cpu import arithmetic, panels, simd, tiles
+from fourstroke.worker.kernels.cpu import arithmetic, integers, panels, simd, tiles
+from fourstroke.worker.kernels.cpu.integers import STRETCH, STRETCH_WORDS
 from fourstroke.worker.kernels.cpu.machine import Array, Machine
 from fourstroke.worker.kernels.cpu.panels import ADDRESS, STRAYS, WHOLE
-from fourstroke.worker.kernels.cpu.simd import LANES, Pointer, load, splat, start, store
+from fourstroke.worker.kernels.cpu.simd import LANES, Pointer, as_floats, load, splat, start, store
 from fourstroke.worker.kernels.cpu.target import kernel, routine
 from fourstroke.worker.kernels.cpu.threads import FEW_ROWS, share
-from fourstroke.worker.kernels.cpu.tiles import PAIRED, PANEL, PLAIN, THIN_ROWS, TILE_ROWS, WIDENED
+from fourstroke.worker.kernels.cpu.tiles import INTEGER, PAIRED, PANEL, PLAIN, THIN_ROWS, TILE_ROWS, WIDENED
 from fourstroke.worker.kernels.formats import round_up
 
 BLOCK_WORDS = 96 << 10  # the operand rows that meet one panel should stay in the level-2 cache
@@ -62,17 +63,23 @@ class Matrix:
             )
         self.entries = np.stack(entries)
         self.bias = np.zeros(0, np.float32) if bias is None else bias.float().numpy().copy()
+        # The weights of a whole panel are too far apart in size for integers.
+        by_integers = (self.entries[:, :, STRAYS] != WHOLE) & machine.integer
+        self.stretches = -(-self.depth // STRETCH) if by_integers.any() else 0
         # An odd number of cache lines, so that the rows of a tile fall into different cache sets.
-        self.stride = round_up(self.depth, 4 * LANES) // (2 if self.kind == PAIRED else 1) + LANES
+        stride = round_up(self.depth, 4 * LANES) // (2 if self.kind == PAIRED else 1) + LANES
+        self.stride = 0 if by_integers.all() else stride
 
     def __call__(self, x: Array, grouping: Grouping | None = None, fan: int = 1) -> Array:
         """Product p reads the first `depth` values of x[p // fan]. By default the groups take turns."""
+        machine = self.machine
         order, starts = grouping or round_robin(len(x), self.groups)
         out = np.empty((len(order), self.width), np.float32)
-        operand = self.machine.scratch(len(order) * self.stride + self.machine.threads * self.steps * PANEL)
-        self.machine.pool.run(
+        operand_words = len(order) * (self.stride + self.stretches * STRETCH_WORDS)
+        scratch = machine.scratch(operand_words + machine.threads * self.steps * PANEL)
+        machine.pool.run(
             _multiply, np.ascontiguousarray(x), fan, order, starts, self.entries, self.steps, self.kind,
-            self.depth, self.bias, self.gated, operand, self.stride, out, self.machine.threads,
+            self.depth, self.bias, self.gated, scratch, self.stride, self.stretches, out, machine.threads,
         )  # fmt: skip
         return out
 
@@ -92,36 +99,35 @@ def _interleave_halves(matrix: Tensor) -> Tensor:
 @kernel
 def _multiply(
     x: Array, fan: int, order: Array, starts: Array, entries: Array, steps: int, kind: int, depth: int,
-    bias: Array, gated: bool, operand: Array, stride: int, out: Array, threads: int,
+    bias: Array, gated: bool, scratch: Array, stride: int, stretches: int, out: Array, threads: int,
 ) -> None:  # fmt: skip
+    """`scratch` is [rows as floats or BF16 pairs | rows as integers | a whole panel for each thread]."""
     share(
-        _gather,
-        len(order),
-        len(order) * depth >= FEW_ROWS * 1024,
-        x,
-        fan,
-        order,
-        depth,
-        kind,
-        operand,
-        stride,
-    )
-    block_rows = max(BLOCK_WORDS // stride // TILE_ROWS, LEAST_BLOCK_TILES) * TILE_ROWS
+        _gather, len(order), len(order) * depth >= FEW_ROWS * 1024,
+        x, fan, order, depth, kind, scratch, stride, stretches,
+    )  # fmt: skip
+    row_words = steps if stretches else stride
+    block_rows = max(BLOCK_WORDS // row_words // TILE_ROWS, LEAST_BLOCK_TILES) * TILE_ROWS
     blocks = np.empty((len(starts) + len(order) // block_rows, 3), np.int64)
     count = _list_blocks(starts, block_rows, blocks)
     tickets = np.zeros(1, np.int64)
     share(
         _take_tasks, threads, len(order) * entries.shape[1] * steps * PANEL >= FEW_WORDS,
-        blocks, count, tickets, threads, order, entries, steps, kind, bias, gated, operand, stride, out,
+        blocks, count, tickets, threads, order, entries, steps, kind, bias, gated, scratch, stride, stretches,
+        out,
     )  # fmt: skip
 
 
 @routine
 def _gather(
-    row: int, x: Array, fan: int, order: Array, depth: int, kind: int, operand: Array, stride: int
-) -> None:
+    row: int, x: Array, fan: int, order: Array, depth: int, kind: int, scratch: Array, stride: int,
+    stretches: int,
+) -> None:  # fmt: skip
     source = start(x) + order[row] // fan * x.shape[1]
-    arithmetic.put_operand(source, depth, start(operand) + row * stride, stride, kind == PAIRED)
+    arithmetic.put_operand(source, depth, start(scratch) + row * stride, stride, kind == PAIRED)
+    if stretches:
+        target = start(scratch) + len(order) * stride + row * STRETCH_WORDS
+        integers.put_stretches(source, depth, target, len(order))
 
 
 @routine
@@ -142,13 +148,14 @@ def _list_blocks(starts: Array, block_rows: int, blocks: Array) -> int:
 @routine
 def _take_tasks(
     thread: int, blocks: Array, count: int, tickets: Array, threads: int, order: Array, entries: Array,
-    steps: int, kind: int, bias: Array, gated: bool, operand: Array, stride: int, out: Array,
+    steps: int, kind: int, bias: Array, gated: bool, scratch: Array, stride: int, stretches: int, out: Array,
 ) -> None:  # fmt: skip
     """A task is a run of (block, panel) units. Threads claim them, so a delayed one holds up little."""
     units = count * entries.shape[1]
     run = -(-units // (threads * TASKS_PER_THREAD))
-    sums = simd.stack(np.float32, TILE_ROWS * PANEL)
-    expanded = start(operand) + len(order) * stride + thread * steps * PANEL
+    sums, exact_sums = simd.stack(np.float32, TILE_ROWS * PANEL), simd.stack(np.float32, TILE_ROWS * PANEL)
+    rounded = start(scratch) + len(order) * stride
+    expanded = rounded + stretches * len(order) * STRETCH_WORDS + thread * steps * PANEL
     unit = simd.claim(start(tickets)) * run
     while unit < units:
         following = unit + 1 if (unit + 1) % run else simd.claim(start(tickets)) * run
@@ -157,27 +164,62 @@ def _take_tasks(
         stored, strays = _panel_of(unit, blocks, entries)
         ahead, _ = _panel_of(min(following, units - 1), blocks, entries)
         thin, whole = strays != WHOLE and end - row <= THIN_ROWS, stored
+        integer = strays != WHOLE and stretches > 0
         if strays != WHOLE and not thin:
-            panels.expand(stored, steps, expanded)
+            tiles.expand(INTEGER if integer else kind, stored, panels.lines_from(stored, 0), steps, expanded)
             whole = expanded
         tile_count = -((row - end) // TILE_ROWS)
         portion = panels.words_of(steps, strays) // tile_count  # of the following panel, for a tile to fetch
         pace = -(-portion // (2 * steps))
         for tile in range(tile_count):
             rows = (end - row) // (tile_count - tile)  # even tiles: a thin one would wait on its own sums
-            left = start(operand) + row * stride
-            if thin:
-                tiles.squeezed_tile(kind, rows, left, stride, stored, steps, sums)
+            left, fetch = start(scratch) + row * stride, ahead + tile * portion
+            if integer:
+                for stretch in range(stretches):
+                    left = rounded + (stretch * len(order) + row) * STRETCH_WORDS
+                    first = stretch * (STRETCH // 2)
+                    own_steps = min(STRETCH // 2, steps - first)
+                    if thin:
+                        lines = panels.lines_from(stored, first)
+                        tiles.squeezed_tile(
+                            INTEGER, rows, left, STRETCH_WORDS, stored, lines, own_steps, exact_sums
+                        )
+                    else:
+                        tiles.multiply_tile(
+                            INTEGER, rows, left, STRETCH_WORDS, whole + first * PANEL, own_steps, exact_sums,
+                            fetch + 2 * first * pace, pace,
+                        )  # fmt: skip
+                    _add_stretch(exact_sums, rows, left, stored, stretch == 0, sums)
             else:
-                tiles.multiply_tile(
-                    kind, rows, left, stride, whole, steps, sums, ahead + tile * portion, pace
-                )
-            if strays > 0:
+                _multiply_floats(kind, thin, rows, left, stride, whole, steps, sums, fetch, pace)
                 panels.add_strays(stored, steps, strays, left, stride, kind == PAIRED, rows, sums)
             for each in range(rows):
                 _finish(sums + each * PANEL, panel, bias, gated, out, order[row + each])
             row += rows
         unit = following
+
+
+@routine
+def _multiply_floats(
+    kind: int, thin: bool, rows: int, left: Pointer, stride: int, panel: Pointer, steps: int, sums: Pointer,
+    fetch: Pointer, pace: int,
+) -> None:  # fmt: skip
+    if thin:
+        tiles.squeezed_tile(kind, rows, left, stride, panel, panels.lines_from(panel, 0), steps, sums)
+    else:
+        tiles.multiply_tile(kind, rows, left, stride, panel, steps, sums, fetch, pace)
+
+
+@routine
+def _add_stretch(
+    exact: Pointer, rows: int, left: Pointer, header: Pointer, first: bool, sums: Pointer
+) -> None:
+    for half in (0, LANES):
+        column_units = panels.units_of(header + half)
+        for row in range(rows):
+            at, unit = row * PANEL + half, as_floats(left[row * STRETCH_WORDS + STRETCH // 2])
+            total = splat(0.0) if first else load(sums + at, LANES)
+            store(sums + at, simd.fma(integers.load_sums(exact + at) * unit, column_units, total), LANES)
 
 
 @routine

@@ -242,6 +242,11 @@ def fma(left: Any, right: Any, addend: Any) -> Any:
 
 
 @instruction
+def from_integers(vector: Any) -> Any:
+    return floats(words), lambda b, v: b.sitofp(v, FLOATS)
+
+
+@instruction
 def if_less(left: Any, right: Any, then: Any, otherwise: Any) -> Any:
     def emit(builder: Builder, a: Value, b: Value, yes: Value, no: Value) -> Value:
         compare = builder.fcmp_ordered if left == floats else builder.icmp_unsigned

@@ -16,6 +16,8 @@ _triple, _, _features = cpu_target.target_context.codegen().magic_tuple()
 FEATURES = frozenset(feature[1:] for feature in _features.split(",") if feature.startswith("+"))
 HAS_AVX512 = {"avx512f", "avx512bw"} <= FEATURES
 HAS_BF16_DOT = HAS_AVX512 and "avx512bf16" in FEATURES
+# AVX-512 multiplies integers faster than floats only with VNNI.
+PREFERS_INTEGERS = not HAS_BF16_DOT and ("avx512vnni" if HAS_AVX512 else "avx2") in FEATURES
 HAS_FMA = "fma" in FEATURES or not _triple.startswith("x86")
 INSTRUCTIONS = "AVX-512" if HAS_AVX512 else "AVX2" if "avx2" in FEATURES else "portable vectors"
 

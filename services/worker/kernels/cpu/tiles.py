@@ -15,12 +15,13 @@ from numba.core import cgutils
 
 from fourstroke.worker.kernels.cpu import simd
 from fourstroke.worker.kernels.cpu.simd import FLOATS, I32, I64, LANES, WORDS, Builder, Value
-from fourstroke.worker.kernels.cpu.target import HAS_AVX512, HAS_BF16_DOT
+from fourstroke.worker.kernels.cpu.target import FEATURES, HAS_AVX512, HAS_BF16_DOT, PREFERS_INTEGERS
 
 # What the words of the two operands hold.
 PLAIN = 0  # float32 times float32
 WIDENED = 1  # float32 times BF16 pairs, widened in registers
 PAIRED = 2  # pairs times pairs, by the BF16 dot product instruction
+INTEGER = 3  # pairs of 16-bit integers on both sides; the sums are 32-bit integers
 
 PANEL = 2 * LANES  # columns of a tile
 TILE_ROWS = 12 if HAS_AVX512 else 6
@@ -30,8 +31,9 @@ CODES = 0x87FF87FF  # the bits of a squeezed pair; the four between sign and exp
 FOURTH_SHIFTS = (11, 7, 3)
 
 _BOTH_COLUMNS_UP_TO = TILE_ROWS if HAS_AVX512 else 2  # taller tiles take one column at a time
-_DOT = (PAIRED,) if HAS_BF16_DOT else ()
-_HALVES = ir.VectorType(ir.IntType(16), PANEL)
+_DOT = (PAIRED,) if HAS_BF16_DOT else (INTEGER,) if PREFERS_INTEGERS else ()
+_I16 = ir.IntType(16)
+_HALVES = ir.VectorType(_I16, PANEL)
 
 
 class _Bfloat(ir.Type):  # type: ignore[misc]
@@ -40,6 +42,26 @@ class _Bfloat(ir.Type):  # type: ignore[misc]
 
 
 _BFLOATS = ir.VectorType(_Bfloat(), PANEL)
+
+
+def _multiply_add(b: Builder, kind: int, left: Value, right: Value, total: Value) -> Value:
+    if kind == PAIRED:
+        pairs = [b.bitcast(operand, _BFLOATS) for operand in (left, right)]
+        return simd.call(b, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, *pairs)
+    if kind == INTEGER:
+        products = _integer_dots(b, b.bitcast(left, _HALVES), b.bitcast(right, _HALVES))
+        return b.bitcast(b.add(b.bitcast(total, WORDS), products), FLOATS)
+    return simd.emit_fma(b, b.bitcast(left, FLOATS), b.bitcast(right, FLOATS), total)
+
+
+def _integer_dots(b: Builder, *operands: Value) -> Value:
+    if "avx512bw" in FEATURES:
+        return simd.call(b, "llvm.x86.avx512.pmaddw.d.512", WORDS, *operands)
+    halves = []
+    for first in (0, LANES):
+        narrow = [simd.shuffle(b, each, each, list(range(first, first + LANES))) for each in operands]
+        halves.append(simd.call(b, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, LANES // 2), *narrow))
+    return simd.shuffle(b, halves[0], halves[1], list(range(LANES)))
 
 
 class _Tile:
@@ -55,16 +77,7 @@ class _Tile:
         for pointer, sums in zip(scalars, self.sums, strict=True):
             scalar = simd.broadcast(b, b.load(pointer))
             for vector, total in zip(vectors, sums, strict=True):
-                if kind == PAIRED:
-                    pairs = [b.bitcast(operand, _BFLOATS) for operand in (vector, scalar)]
-                    b.store(
-                        simd.call(b, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, b.load(total), *pairs), total
-                    )
-                else:
-                    b.store(
-                        simd.emit_fma(b, b.bitcast(scalar, FLOATS), b.bitcast(vector, FLOATS), b.load(total)),
-                        total,
-                    )
+                b.store(_multiply_add(b, kind, vector, scalar, b.load(total)), total)
 
     def add_step(self, kind: int, rows: Sequence[Value], step: Value, vectors: Sequence[Value]) -> None:
         b = self.builder
@@ -165,14 +178,47 @@ def multiply_tile(*_: Any) -> Any:
 
 def emit_fourth(b: Builder, *lines: Value) -> Value:
     """The free bits of three lines, moved to where a fourth has its codes. The encoder cancels the rest."""
-    moved = [b.lshr(line, _words(shift)) for line, shift in zip(lines, FOURTH_SHIFTS, strict=True)]
-    return reduce(b.xor, moved, b.shl(lines[-1], _words(1)))
+    moved = [b.lshr(line, line.type(shift)) for line, shift in zip(lines, FOURTH_SHIFTS, strict=True)]
+    return reduce(b.xor, moved, b.shl(lines[-1], lines[-1].type(1)))
 
 
-def emit_expand(b: Builder, first_line: Value, floors: Value) -> list[Value]:
-    """Four steps of BF16 pairs from three lines of a squeezed panel."""
+def _expand(b: Builder, kind: int, first_line: Value, header: Value) -> Iterator[Value]:
+    """Four steps of pairs from three lines of a squeezed panel."""
     lines = [_vector(b, _at(b, first_line, I64(line * PANEL))) for line in range(3)]
-    return [b.add(b.and_(line, _words(CODES)), floors) for line in (*lines, emit_fourth(b, *lines))]
+    floors = b.or_(b.and_(header, _words(-65536)), b.lshr(header, _words(16)))
+    rounders = b.bitcast(b.shl(header, _words(16)), FLOATS)
+    for line in (*lines, emit_fourth(b, *lines)):
+        if kind != INTEGER:
+            yield b.add(b.and_(line, _words(CODES)), floors)
+            continue
+        codes = [b.and_(each, _words(CODES >> 16 << 16)) for each in (b.shl(line, _words(16)), line)]
+        even, odd = (b.bitcast(b.fadd(b.bitcast(code, FLOATS), rounders), WORDS) for code in codes)
+        yield b.or_(b.and_(even, _words(0xFFFF)), b.shl(odd, _words(16)))
+
+
+def _quads(b: Builder, lines: Value, steps: Value) -> Iterator[tuple[Value, Value]]:
+    """Emit the caller's loop body for each four steps of a squeezed panel: the first step, and its lines."""
+    with _loop(b, b.udiv(steps, I64(4))) as quad:
+        first_line = _at(b, lines, b.mul(quad, I64(3 * PANEL)))
+        for ahead in range(PREFETCH_WORDS, PREFETCH_WORDS + 3 * PANEL, LANES):
+            simd.emit_prefetch(b, _at(b, first_line, I64(ahead)))
+        yield b.mul(quad, I64(4)), first_line
+
+
+@simd.instruction
+def expand(*_: Any) -> Any:
+    """Write the lines of a squeezed panel as a whole one. Its strays become floors, or as integers zero."""
+
+    def emit(b: Builder, kinds: Value, header: Value, lines: Value, steps: Value, out: Value) -> None:
+        headers = {half: _vector(b, _at(b, header, I64(half))) for half in (0, LANES)}
+        for kind in _cases(b, kinds, (WIDENED, *_DOT)):
+            for first, line in _quads(b, lines, steps):
+                for half in headers:
+                    for step, pairs in enumerate(_expand(b, kind, _at(b, line, I64(half)), headers[half])):
+                        target = _at(b, out, b.mul(first, I64(PANEL)), I64(step * PANEL + half))
+                        b.store(pairs, b.bitcast(target, WORDS.as_pointer()), align=4)
+
+    return types.void(_INT, _WORD_POINTER, _WORD_POINTER, _INT, _WORD_POINTER), emit
 
 
 @simd.instruction
@@ -180,37 +226,42 @@ def squeezed_tile(*_: Any) -> Any:
     """As `multiply_tile`, for up to THIN_ROWS rows and a squeezed panel, which it expands in registers."""
 
     def emit(
-        b: Builder, kinds: Value, rows: Value, left: Value, stride: Value, panel: Value, steps: Value,
-        out: Value,
+        b: Builder, kinds: Value, rows: Value, left: Value, stride: Value, header: Value, lines: Value,
+        steps: Value, out: Value,
     ) -> None:  # fmt: skip
+        headers = {half: _vector(b, _at(b, header, I64(half))) for half in (0, LANES)}
         for kind in _cases(b, kinds, (WIDENED, *_DOT)):
             for height in _cases(b, rows, range(1, THIN_ROWS + 1)):
                 halves = {half: _Tile(b, height, 1) for half in (0, LANES)}
                 starts = [_at(b, left, b.mul(stride, I64(row))) for row in range(height)]
-                with _loop(b, b.udiv(steps, I64(4))) as quad:
-                    lines = _at(b, panel, I64(PANEL), b.mul(quad, I64(3 * PANEL)))
-                    for ahead in range(PREFETCH_WORDS, PREFETCH_WORDS + 3 * PANEL, LANES):
-                        simd.emit_prefetch(b, _at(b, lines, I64(ahead)))
+                for first, line in _quads(b, lines, steps):
                     for half, tile in halves.items():
-                        floors = _vector(b, _at(b, panel, I64(half)))
-                        for step, pairs in enumerate(emit_expand(b, _at(b, lines, I64(half)), floors)):
-                            tile.add_step(kind, starts, b.add(b.mul(quad, I64(4)), I64(step)), [pairs])
+                        expanded = _expand(b, kind, _at(b, line, I64(half)), headers[half])
+                        for step, pairs in enumerate(expanded):
+                            tile.add_step(kind, starts, b.add(first, I64(step)), [pairs])
                 for half, tile in halves.items():
                     tile.write(_at(b, out, I64(half)), I64(PANEL))
 
-    return types.void(_INT, _INT, _WORD_POINTER, _INT, _WORD_POINTER, _INT, _FLOAT_POINTER), emit
+    return types.void(
+        _INT, _INT, _WORD_POINTER, _INT, _WORD_POINTER, _WORD_POINTER, _INT, _FLOAT_POINTER
+    ), emit
 
 
 @simd.instruction
 def score_tile(*_: Any) -> Any:
-    """out [TILE_ROWS, 16 heads] = keys @ queries [lines * 16, 16 heads], prefetching the next tile's keys."""
+    """out [TILE_ROWS, 16 heads] = keys @ queries [words, 16 heads], prefetching the next tile's keys.
 
-    def emit(b: Builder, kinds: Value, addresses: Value, queries: Value, lines: Value, out: Value) -> None:
+    It takes `lines` times 16 words of both, from word `offset`.
+    """
+
+    def emit(
+        b: Builder, kinds: Value, addresses: Value, queries: Value, offset: Value, lines: Value, out: Value
+    ) -> None:
         for kind in _cases(b, kinds, (PLAIN, *_DOT)):
             tile = _Tile(b, TILE_ROWS, 1)
             keys = [_key(b, addresses, I64(row)) for row in range(TILE_ROWS)]
             with _loop(b, lines) as line:
-                first = b.mul(line, I64(LANES))
+                first = b.add(offset, b.mul(line, I64(LANES)))
                 for row in range(TILE_ROWS):
                     simd.emit_prefetch(b, _at(b, _key(b, addresses, I64(TILE_ROWS + row)), first))
                 with _loop(b, I64(LANES)) as word:
@@ -219,34 +270,40 @@ def score_tile(*_: Any) -> Any:
                     tile.add(kind, [_at(b, key, step) for key in keys], [heads])
             tile.write(out, I64(LANES))
 
-    return types.void(_INT, _ADDRESSES, _WORD_POINTER, _INT, _FLOAT_POINTER), emit
+    return types.void(_INT, _ADDRESSES, _WORD_POINTER, _INT, _INT, _FLOAT_POINTER), emit
 
 
-def _zip_keys(b: Builder, first: Value, second: Value) -> list[Value]:
-    """Pair each value of one key with the other's. x86 does this fastest within 128-bit quarters."""
-    halves = [b.bitcast(key, _HALVES) for key in (first, second)]
-    orders = [
-        [
-            key * PANEL + quarter + upper + i
-            for quarter in range(0, PANEL, 8)
-            for i in range(4)
-            for key in (0, 1)
-        ]
-        for upper in (0, 4)
-    ]
-    return [b.bitcast(simd.shuffle(b, halves[0], halves[1], order), WORDS) for order in orders]
+def _zipped_order(vectors: int) -> list[int]:
+    """The column that each lane gets. x86 zips fastest within 128-bit quarters."""
+    quarters = range(0, vectors * LANES, 8)
+    return [quarter + upper + lane for upper in (0, 4) for quarter in quarters for lane in range(4)]
+
+
+def _by_vector(lanes: list[int]) -> list[list[int]]:
+    return [lanes[first : first + LANES] for first in range(0, len(lanes), LANES)]
+
+
+def _zip_keys(b: Builder, keys: list[Value], vectors: int) -> list[Value]:
+    """Pair each 16-bit value of one key with the other's."""
+    values = vectors * LANES
+    first, second = (
+        b.load(b.bitcast(key, ir.VectorType(_I16, values).as_pointer()), align=4) for key in keys
+    )
+    orders = [[at + key for at in each for key in (0, values)] for each in _by_vector(_zipped_order(vectors))]
+    return [b.bitcast(simd.shuffle(b, first, second, order), WORDS) for order in orders]
 
 
 def _unzip_columns(b: Builder, sums: list[Value]) -> list[Value]:
-    lanes = [column // 4 % 2 * LANES + column // 8 * 4 + column % 4 for column in range(PANEL)]
-    return [simd.shuffle(b, sums[0], sums[1], lanes[half : half + LANES]) for half in (0, LANES)]
+    order = _zipped_order(len(sums))
+    lanes = [order.index(column) for column in range(len(order))]
+    return [simd.shuffle(b, sums[0], sums[-1], each) for each in _by_vector(lanes)]
 
 
 @simd.instruction
 def mix_tile(*_: Any) -> Any:
     """out [heads, PANEL] = shares [steps, 16 heads].T @ the keys' PANEL values from word `offset`.
 
-    A PAIRED step takes two keys, whose shares make one pair.
+    A step of pairs takes two keys, whose shares make one pair.
     """
 
     def emit(
@@ -256,9 +313,10 @@ def mix_tile(*_: Any) -> Any:
         for kind, height, columns in _shapes(b, kinds, (PLAIN, *_DOT), heads):
             tile = _Tile(b, height, len(columns))
             with _loop(b, steps) as step:
-                if kind == PAIRED:
+                if kind != PLAIN:
                     keys = [_key(b, addresses, b.add(b.add(step, step), I64(odd))) for odd in (0, 1)]
-                    vectors = _zip_keys(b, *(_vector(b, _at(b, key, offset)) for key in keys))
+                    firsts = [_at(b, key, offset, I64(columns[0] * LANES // 2)) for key in keys]
+                    vectors = _zip_keys(b, firsts, len(columns))
                 else:
                     key = _key(b, addresses, step)
                     vectors = [_vector(b, _at(b, key, offset, I64(column * LANES))) for column in columns]
@@ -267,7 +325,7 @@ def mix_tile(*_: Any) -> Any:
                     [_at(b, shares, b.mul(step, I64(LANES)), I64(head)) for head in range(height)],
                     vectors,
                 )
-            arrange = (lambda sums: _unzip_columns(b, sums)) if kind == PAIRED else list
+            arrange = (lambda sums: _unzip_columns(b, sums)) if kind != PLAIN else list
             tile.write(_at(b, out, I64(columns[0] * LANES)), stride, arrange)
 
     return types.void(_INT, _INT, _WORD_POINTER, _ADDRESSES, _INT, _INT, _FLOAT_POINTER, _INT), emit
