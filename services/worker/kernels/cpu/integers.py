@@ -55,12 +55,15 @@ def put_stretches(source: Pointer, count: int, target: Pointer, rows: int) -> No
 
 @routine
 def put_key(source: Pointer, count: int, target: Pointer, room: int) -> None:
-    """Its unit is a power of two, whose exponent replaces the two lowest bits of the first four integers."""
+    """Its unit is a power of two, whose exponent lies in the two lowest bits of the first four integers."""
     exponent = min(as_words(unit_for(source, count)) + 0x7FFFFF >> 23 & 0x1FF, 0xFF)
-    put(source, count, as_floats(exponent << 23), target, room)
-    spread = exponent & 0xF | exponent >> 4 << 16
-    target[0] = target[0] & ~_EXPONENT_BITS | spread & _EXPONENT_BITS
-    target[1] = target[1] & ~_EXPONENT_BITS | spread >> 2 & _EXPONENT_BITS
+    unit = as_floats(exponent << 23)
+    put(source, count, unit, target, room)
+    target[0] = target[1] = 0
+    for at, shift in enumerate((0, 4, 2, 6)):
+        bits, value = exponent >> shift & 3, source[at] / unit if at < count else 0
+        nearest = 4 * as_words((value - bits) / 4 + ROUNDER) + bits
+        target[at // 2] |= (nearest & 0xFFFF) << at % 2 * 16
 
 
 @routine
