@@ -1,7 +1,7 @@
 """Runs a step in three stages: forward, sample, collect. Only the last waits for a GPU."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
 from typing import Generic, NamedTuple
 
@@ -83,7 +83,7 @@ class Runner(Generic[A]):
     def forward(self, batch: Batch) -> Hidden[A] | None:
         """May run before the previous step is collected."""
         self.prepare(batch)
-        hidden = self.compute(list(batch.slots), list(batch.counts))
+        hidden = self.compute(list(batch.slots), list(batch.counts), every_state=False)
         self._lockstep.finish()
         return hidden
 
@@ -110,10 +110,13 @@ class Runner(Generic[A]):
         if batch.copy_sources:
             self.cache.copy(self.indices(batch.copy_sources), self.indices(batch.copy_targets))
 
-    def compute(self, slots: list[int], counts: list[int]) -> Hidden[A] | None:
+    def compute(self, slots: list[int], counts: list[int], every_state: bool = True) -> Hidden[A] | None:
+        """Without `every_state`, a row that neither samples nor is scored may have any final state."""
         if not slots:
             return None
         rows = self.slots.advance(slots, counts)
+        if not every_state and len(rows.tokens) > len(slots):
+            rows = replace(rows, wanted=[self._wanted_of(span) for span in rows.spans])
         return Hidden(self._main_pass(rows), rows.spans)
 
     def update_rules(self, batch: Batch) -> None:
@@ -195,7 +198,14 @@ class Runner(Generic[A]):
     def _upload(self, host: Rows[NDArray[np.int32]]) -> Rows[A]:
         arrays = map(self.kernels.array, (host.tokens, host.positions, host.slots, host.block_tables))
         tokens, positions, slots, block_tables = arrays
-        return Rows(tokens, positions, slots, block_tables, host.spans, host.longest, host.widest)
+        return Rows(
+            tokens, positions, slots, block_tables, host.spans, host.longest, host.widest, host.wanted
+        )
+
+    def _wanted_of(self, span: Span) -> Span:
+        scored = span.first_position in range(self.slots.residents[span.slot].unscored.stop)
+        skipped = 0 if scored else span.rows - 1
+        return Span(span.first_row + skipped, span.rows - skipped, span.first_position + skipped, span.slot)
 
     def _pick_tokens(self, logits: Tensor, slots: list[int]) -> Tensor:
         return self.kernels.sample(logits, self.slots.draws(slots))

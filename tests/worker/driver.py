@@ -24,7 +24,7 @@ class Driver:
         settings = WorkerSettings(model=str(folder), **{"num_gpu_blocks_override": 128} | flags)
         self.runner, self.limits = start(Checkpoint.open(settings), settings)
 
-    def generate(self, prompts, new_tokens, chunk=None, **sampling):
+    def generate(self, prompts, new_tokens, chunk=None, prompt_logprobs=0, **sampling):
         """Run prompts side by side on shuffled blocks, never block 0, `chunk` rows of each in a step."""
         free = (np.random.default_rng(0).permutation(self.limits.num_blocks - 1) + 1).tolist()
         batch, answers, computed = Batch(), [Answer(list(prompt)) for prompt in prompts], defaultdict(int)
@@ -34,7 +34,7 @@ class Driver:
                 max_tokens=new_tokens,
                 sampling=Sampling(**sampling),
                 logprobs=0,
-                prompt_logprobs=0,
+                prompt_logprobs=prompt_logprobs,
             )
             blocks = [free.pop() for _ in range(0, len(prompt) + new_tokens, self.limits.block_size)]
             batch.arrivals.append(Arrival(slot=slot, request=request, blocks=blocks))

@@ -94,6 +94,23 @@ def test_other_configs(start, tmp_path, config):
     check(Oracle(folder), start(folder).generate([random_tokens(0, 3 * K), random_tokens(1, 9)], 4))
 
 
+@pytest.mark.parametrize("pattern", ["FSFS", "FSSF"])
+def test_the_last_layer_only_caches_the_rows_that_nobody_reads(start, tmp_path, monkeypatch, pattern):
+    driver, heights = start(write_checkpoint(tmp_path, index_topk_pattern=pattern)), []
+    prompts, last = [random_tokens(0, 3 * K), random_tokens(1, 9)], driver.runner.model.layers[-1]
+    scored = driver.generate(prompts, 4, chunk=K + 3)
+    check(Oracle(tmp_path), scored)
+    for array in driver.runner.cache.arrays:
+        poisoned(array)
+    monkeypatch.setattr(last, "mlp", lambda x, rows, mlp=last.mlp: heights.append(len(x)) or mlp(x, rows))
+    for answer, expected in zip(
+        driver.generate(prompts, 4, K + 3, prompt_logprobs=None), scored, strict=True
+    ):
+        assert answer.tokens == expected.tokens
+        assert answer.logprobs == pytest.approx(expected.logprobs[-4:], abs=1e-4)
+    assert max(heights) == len(prompts)
+
+
 def test_scoring_is_skipped_within_top_k(start, tmp_path, monkeypatch):
     driver, scored = start(write_checkpoint(tmp_path)), []
     indexer = driver.runner.model.layers[0].attention.indexer.indexer

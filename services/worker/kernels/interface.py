@@ -58,6 +58,7 @@ class Rows(Generic[A]):
     spans: Sequence[Span]
     longest: int  # no row sees more tokens than this
     widest: int = 0  # the most rows that any data-parallel pool has in this pass, if there are others
+    wanted: Sequence[Span] = ()  # if any, only these rows' final states will be read
 
 
 @dataclass(frozen=True)

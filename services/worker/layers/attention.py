@@ -35,8 +35,11 @@ class IndexerLayer(Generic[A]):
         )
         self.indexer = StripedIndexer(indexer, stripe, kernels.score_budget) if stripe else indexer
 
-    def __call__(self, x: A, query_latents: A, turns: A, cache: A, rows: Rows[A]) -> A | None:
+    def store(self, x: A, turns: A, cache: A, rows: Rows[A]) -> None:
         self.indexer.store(self.to_keys(x), turns, cache, rows)
+
+    def __call__(self, x: A, query_latents: A, turns: A, cache: A, rows: Rows[A]) -> A | None:
+        self.store(x, turns, cache, rows)
         if rows.longest <= self.top_k:
             return None  # every position would be picked
         return self.indexer.select(
@@ -90,3 +93,10 @@ class AttentionLayer(Generic[A]):
             picks = self.indexer(x, query_latents, turns, cache.index_keys, rows)
         values = self.attention.attend(self.to_queries(query_latents), picks, turns, cache.latents, rows)
         return self.out(values), picks
+
+    def store(self, x: A, turns: A, cache: LayerCache[A], rows: Rows[A]) -> None:
+        """Only fill the cache."""
+        self.attention.store(self.down(x)[:, self.query_rank :], turns, cache.latents, rows)
+        if self.indexer is not None:
+            assert cache.index_keys is not None
+            self.indexer.store(x, turns, cache.index_keys, rows)

@@ -1,6 +1,9 @@
 """The decoder of GLM-5.2, and of every relative."""
 
+from dataclasses import replace
 from typing import Generic
+
+import numpy as np
 
 from fourstroke.worker.cache import PagedCache
 from fourstroke.worker.kernels.interface import A, Kernels, Rows, Vocabulary
@@ -92,6 +95,8 @@ class GlmModel(Generic[A]):
             (self.embedding.embed(rows.tokens), None) if self.share.is_first else self.handover.receive(rows)
         )
         for layer, layer_cache in zip(self.layers, cache.layers[: len(self.layers)], strict=True):
+            if layer is self.layers[-1] and x is not None and self._may_narrow(rows):
+                return self._finish_wanted(x, residual, picks, turns, layer_cache, rows)
             x, picks = layer(x, residual, picks, turns, layer_cache, rows)
         assert x is not None
         if self.share.is_last:
@@ -106,6 +111,38 @@ class GlmModel(Generic[A]):
         picks, positions = reuse or (None, rows.positions)
         embeddings, turns = self.embedding.embed(rows.tokens), self.rotary(positions)
         return self.draft(embeddings, states, picks, turns, cache.layers[-1], rows, frozen=reuse is not None)
+
+    def _may_narrow(self, rows: Rows[A]) -> bool:
+        latent = isinstance(self.layers[-1].attention, AttentionLayer)
+        return (
+            self.share.is_last
+            and latent
+            and 0 < 2 * sum(span.rows for span in rows.wanted) <= len(rows.tokens)
+        )
+
+    def _finish_wanted(
+        self, x: A, residual: A, picks: A | None, turns: A, cache: LayerCache[A], rows: Rows[A]
+    ) -> A:
+        """The last layer. No layer follows, so of the other rows only their cache entries matter."""
+        layer, spans = self.layers[-1], []
+        numbers: list[int] = []
+        assert isinstance(layer.attention, AttentionLayer)
+        for span in rows.wanted:
+            spans.append(span._replace(first_row=len(numbers)))
+            numbers += range(span.first_row, span.first_row + span.rows)
+        kept = self.kernels.array(np.array(numbers, np.int64))
+        few = replace(
+            rows,
+            tokens=rows.tokens[kept],
+            positions=rows.positions[kept],
+            slots=rows.slots[kept],
+            spans=spans,
+        )
+        layer.attention.store(layer.attention_norm.add(x, residual), turns, cache, rows)
+        own = residual[kept]
+        x, _ = layer(None, own, None if picks is None else picks[kept], turns[kept], cache, few)
+        residual[kept] = self.norm.add(x, own)
+        return residual
 
     def _vocabulary(self, weights: Weights, module: str) -> Vocabulary[A]:
         own, lanes = self.kernels.vocabulary(weights.matrix(module)), self.peers.tensor
