@@ -124,6 +124,9 @@ def _gather(
     stretches: int,
 ) -> None:  # fmt: skip
     source = start(x) + order[row] // fan * x.shape[1]
+    following = start(x) + order[min(row + 1, len(order) - 1)] // fan * x.shape[1]
+    for at in range(0, min(depth, STRETCH), LANES):
+        simd.prefetch(following + at)
     arithmetic.put_operand(source, depth, start(scratch) + row * stride, stride, kind == PAIRED)
     if stretches:
         target = start(scratch) + len(order) * stride + row * STRETCH_WORDS
@@ -174,6 +177,12 @@ def _take_tasks(
         for tile in range(tile_count):
             rows = (end - row) // (tile_count - tile)  # even tiles: a thin one would wait on its own sums
             left, fetch = start(scratch) + row * stride, ahead + tile * portion
+            for each in range(
+                0 if thin else rows
+            ):  # rows of `out` lie far apart, so no hardware foresees them
+                target = start(out) + order[row + each] * out.shape[1] + panel * (LANES if gated else PANEL)
+                simd.prefetch(target + (LANES - 1))
+                simd.prefetch(target + (PANEL - 1))
             if integer:
                 for stretch in range(stretches):
                     left = rounded + (stretch * len(order) + row) * STRETCH_WORDS
