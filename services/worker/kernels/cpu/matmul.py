@@ -15,12 +15,11 @@ from fourstroke.worker.kernels.cpu.machine import Array, Machine
 from fourstroke.worker.kernels.cpu.panels import ADDRESS, STRAYS, WHOLE
 from fourstroke.worker.kernels.cpu.simd import LANES, Pointer, as_floats, load, splat, start, store
 from fourstroke.worker.kernels.cpu.target import kernel, routine
-from fourstroke.worker.kernels.cpu.threads import FEW_ROWS, share
+from fourstroke.worker.kernels.cpu.threads import FEW_ROWS, TICKET_PITCH, next_unit, share
 from fourstroke.worker.kernels.cpu.tiles import INTEGER, PAIRED, PANEL, PLAIN, THIN_ROWS, TILE_ROWS, WIDENED
 from fourstroke.worker.kernels.formats import round_up
 
 BLOCK_WORDS = 96 << 10  # the operand rows that meet one panel should stay in the level-2 cache
-TASKS_PER_THREAD = 12
 FEW_WORDS = 32 << 10  # one thread multiplies this many weights before another has started
 LEAST_BLOCK_TILES = 6  # which share the cost of expanding a panel
 
@@ -110,7 +109,7 @@ def _multiply(
     block_rows = max(BLOCK_WORDS // row_words // TILE_ROWS, LEAST_BLOCK_TILES) * TILE_ROWS
     blocks = np.empty((len(starts) + len(order) // block_rows, 3), np.int64)
     count = _list_blocks(starts, block_rows, blocks)
-    tickets = np.zeros(1, np.int64)
+    tickets = np.zeros(threads * TICKET_PITCH, np.int64)
     share(
         _take_tasks, threads, len(order) * entries.shape[1] * steps * PANEL >= FEW_WORDS,
         blocks, count, tickets, threads, order, entries, steps, kind, bias, gated, scratch, stride, stretches,
@@ -153,19 +152,17 @@ def _take_tasks(
     thread: int, blocks: Array, count: int, tickets: Array, threads: int, order: Array, entries: Array,
     steps: int, kind: int, bias: Array, gated: bool, scratch: Array, stride: int, stretches: int, out: Array,
 ) -> None:  # fmt: skip
-    """A task is a run of (block, panel) units. Threads claim them, so a delayed one holds up little."""
+    """A unit of work is one block of rows times one panel."""
     units = count * entries.shape[1]
-    run = -(-units // (threads * TASKS_PER_THREAD))
     sums, exact_sums = simd.stack(np.float32, TILE_ROWS * PANEL), simd.stack(np.float32, TILE_ROWS * PANEL)
     rounded = start(scratch) + len(order) * stride
     expanded = rounded + stretches * len(order) * STRETCH_WORDS + thread * steps * PANEL
-    unit = simd.claim(start(tickets)) * run
+    unit, owner = next_unit(start(tickets), units, threads, thread, thread)
     while unit < units:
-        following = unit + 1 if (unit + 1) % run else simd.claim(start(tickets)) * run
         block, panel = divmod(unit, entries.shape[1])
         row, end = blocks[block, 1], blocks[block, 2]
         stored, strays = _panel_of(unit, blocks, entries)
-        ahead, _ = _panel_of(min(following, units - 1), blocks, entries)
+        ahead, _ = _panel_of(min(unit + 1, units - 1), blocks, entries)
         thin, whole = strays != WHOLE and end - row <= THIN_ROWS, stored
         integer = strays != WHOLE and stretches > 0
         if strays != WHOLE and not thin:
@@ -205,7 +202,7 @@ def _take_tasks(
             for each in range(rows):
                 _finish(sums + each * PANEL, panel, bias, gated, out, order[row + each])
             row += rows
-        unit = following
+        unit, owner = next_unit(start(tickets), units, threads, thread, owner)
 
 
 @routine

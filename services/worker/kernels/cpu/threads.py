@@ -7,19 +7,21 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from fourstroke.worker.kernels.cpu.simd import I8, I32, I64, Builder, Value, call
+from fourstroke.worker.kernels.cpu.simd import I8, I32, I64, Builder, Pointer, Value, call, claim
+from fourstroke.worker.kernels.cpu.target import routine
 
 FEW_ROWS = 16  # below this, waking the other threads costs more than it saves
+TICKET_PITCH = 16  # integers between two threads' counters, so that they share no pair of cache lines
 
 _BYTES, _INTEGERS = I8.as_pointer(), I64.as_pointer()
 # The pool runs NumPy's inner loops: (first element, count, step, shared data).
 _LOOP = ir.FunctionType(ir.VoidType(), [_INTEGERS, _INTEGERS, _INTEGERS, _BYTES])
 
 
-def _share(typing: Any, routine: Any, count: Any, spread: Any, *arguments: Any) -> Any:
-    """Call `routine(index, *arguments)` for each index below `count`; on all threads if `spread`."""
+def _share(typing: Any, task: Any, count: Any, spread: Any, *arguments: Any) -> Any:
+    """Call `task(index, *arguments)` for each index below `count`; on all threads if `spread`."""
     given = types.StarArgTuple.from_types([types.unliteral(argument) for argument in arguments])
-    compiled = routine.dispatcher.get_compile_result(routine.get_call_type(typing, (types.intp, *given), {}))
+    compiled = task.dispatcher.get_compile_result(task.get_call_type(typing, (types.intp, *given), {}))
 
     def generate(context: Any, builder: Builder, _signature: Any, values: Any) -> Value:
         _, count, spread, packed = values
@@ -37,7 +39,7 @@ def _share(typing: Any, routine: Any, count: Any, spread: Any, *arguments: Any) 
                 builder.call(loop, operands)
         return context.get_dummy_value()
 
-    return types.void(routine, types.intp, types.boolean, given), generate
+    return types.void(task, types.intp, types.boolean, given), generate
 
 
 def _define_loop(context: Any, module: ir.Module, compiled: Any, packed_type: ir.Type) -> ir.Function:
@@ -58,3 +60,18 @@ def _define_loop(context: Any, module: ir.Module, compiled: Any, packed_type: ir
 
 
 share = intrinsic(_share)
+
+
+@routine
+def next_unit(tickets: Pointer, units: int, threads: int, thread: int, owner: int) -> tuple[int, int]:
+    """A unit of work, or `units` if none is left, and the owner to pass in next time; at first, `thread`.
+
+    Each thread owns a run of units, since memory is fastest when read in order. Then it helps the others.
+    """
+    while owner < thread + threads:
+        run = owner % threads
+        unit = units * run // threads + claim(tickets + run * TICKET_PITCH)
+        if unit < units * (run + 1) // threads:
+            return unit, owner
+        owner += 1
+    return units, owner
