@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import hmac
 import ipaddress
 import signal
@@ -124,4 +125,5 @@ def run_until_stopped(main: Coroutine[Any, Any, None], settings: ServiceSettings
             await task
         watching.cancel()
 
+    gc.freeze()  # a full collection over all that was imported would pause every stream
     uvloop.run(supervise())

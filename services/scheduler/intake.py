@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from fourstroke.common.logs import log_request
 from fourstroke.common.rpc import Outbox
-from fourstroke.common.tokens import unpack_ids
 from fourstroke.scheduler.committer import Committer
 from fourstroke.scheduler.core import Core
 from fourstroke.scheduler.groups import Groups
@@ -120,7 +121,7 @@ class Intake:
                 return (
                     f"The prompt and its output would be {length} tokens; the limit is {self.max_model_len}."
                 )
-            if not 0 <= min(ids := unpack_ids(prompt)) <= max(ids) < self.vocab_size:
+            if np.frombuffer(prompt, "<u4").max() >= self.vocab_size:  # unsigned, so negative ids count too
                 return f"The prompt has a token outside the model's vocabulary of {self.vocab_size}."
         return ""
 

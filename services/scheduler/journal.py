@@ -1,6 +1,8 @@
 """What has changed since the last commit."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import count, repeat
 from typing import NamedTuple
 
 
@@ -13,19 +15,23 @@ class BlockNote(NamedTuple):
     depth: int  # among notes of one step, the deepest is evicted first
 
 
+# A note's fields. Plain tuples are made as they are read, and many times faster.
+Notes = Iterable[tuple[int, bytes, int, int]]
+
+
 @dataclass
 class Journal:
     changed: set[str] = field(default_factory=set)
     released: set[str] = field(default_factory=set)  # before any change under the same id
-    notes: dict[str, list[BlockNote]] = field(default_factory=dict)  # by lane: blocks that left a table
+    notes: dict[str, list[Notes]] = field(default_factory=dict)  # by lane: blocks that left a table
 
     def __bool__(self) -> bool:
         return bool(self.changed or self.released or self.notes)
 
     def note_blocks(self, lane: str, blocks: list[int], digests: list[bytes], step: int) -> None:
         if digests:
-            notes = self.notes.setdefault(lane, [])
-            notes += (BlockNote(blocks[depth], digest, step, depth) for depth, digest in enumerate(digests))
+            notes = zip(blocks[: len(digests)], digests, repeat(step), count(), strict=False)
+            self.notes.setdefault(lane, []).append(notes)
 
     def take(self) -> "Journal":
         taken = Journal(self.changed, self.released, self.notes)

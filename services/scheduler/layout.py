@@ -1,9 +1,9 @@
 """The keys in Redis and their contents. docs/reliability.md describes them for operators."""
 
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-from fourstroke.scheduler.journal import BlockNote
+from fourstroke.scheduler.journal import BlockNote, Notes
 from fourstroke.scheduler.sequence import DIGEST_BYTES
 
 VERSION = 1
@@ -20,9 +20,9 @@ CACHED = "fourstroke:cached:"  # + lane: hash of block number to note
 _NOTE = struct.Struct(f"<{DIGEST_BYTES}sQI")
 
 
-def pack_notes(notes: Iterable[BlockNote]) -> list[bytes | int]:
+def pack_notes(notes: Notes) -> list[bytes | int]:
     """As the arguments of HSET."""
-    return [part for note in notes for part in (note.block, _NOTE.pack(note.digest, note.step, note.depth))]
+    return [part for block, digest, step, depth in notes for part in (block, _NOTE.pack(digest, step, depth))]
 
 
 def unpack_notes(stored: Mapping[bytes, bytes]) -> list[BlockNote]:

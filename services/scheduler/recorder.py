@@ -1,11 +1,12 @@
 """Turns what changed in the core into Redis commands, and into the progress to publish after them."""
 
 from dataclasses import dataclass, field
+from itertools import chain, islice
 
 from fourstroke.common.tokens import pack_ids
 from fourstroke.scheduler import layout
 from fourstroke.scheduler.core import Core
-from fourstroke.scheduler.journal import BlockNote
+from fourstroke.scheduler.journal import Notes
 from fourstroke.scheduler.sequence import Seat, Sequence
 from fourstroke.v1.record_pb2 import Record
 from fourstroke.v1.request_pb2 import Progress
@@ -63,7 +64,7 @@ class Recorder:
         for name, notes in journal.notes.items():
             _record_notes(name, notes, commit)
         for name, lane in self._core.lanes.items():
-            _record_notes(name, lane.idle_notes(), commit)
+            _record_notes(name, [lane.idle_notes()], commit)
         return commit
 
     def _record(self, sequence: Sequence, commit: Commit) -> None:
@@ -109,8 +110,8 @@ class Recorder:
             ]
 
 
-def _record_notes(lane: str, notes: list[BlockNote], commit: Commit) -> None:
-    for start in range(0, len(notes), _NOTES_PER_COMMAND):
-        arguments = layout.pack_notes(notes[start : start + _NOTES_PER_COMMAND])
+def _record_notes(lane: str, runs: list[Notes], commit: Commit) -> None:
+    notes = chain.from_iterable(runs)
+    while arguments := layout.pack_notes(islice(notes, _NOTES_PER_COMMAND)):
         commit.commands.append(("HSET", layout.CACHED + lane, *arguments))
     commit.commands.append(("PEXPIRE", layout.CACHED + lane, layout.LIFE_MS))

@@ -20,6 +20,7 @@ from fourstroke.v1.request_pb2 import (
 DIGEST_BYTES = 16
 CRASHES_BEFORE_ISOLATION = 2
 CRASHES_BEFORE_FAILURE = 5
+_BLOCKS, _SALTS = (hashlib.blake2b(digest_size=DIGEST_BYTES, person=person) for person in (b"", b"salt"))
 
 
 class BlockShape(NamedTuple):
@@ -94,10 +95,11 @@ class Sequence:
             self._digests, self._digest_shape = [], shape
         digests, (size, overlap) = self._digests, shape
         if len(digests) < (full := (len(self.tokens) - overlap) // size):
-            parent = digests[-1] if digests else _digest(self.request.cache_salt.encode(), b"salt")
+            parent = digests[-1] if digests else _digest(self.request.cache_salt.encode(), _SALTS)
             data = pack_ids(self.tokens[len(digests) * size :])
             for offset in range(0, 4 * size * (full - len(digests)), 4 * size):
-                digests.append(parent := _digest(parent + data[offset : offset + 4 * (size + overlap)]))
+                parent = _digest(parent + data[offset : offset + 4 * (size + overlap)], _BLOCKS)
+                digests.append(parent)
         return digests
 
     def take_seat(self, seat: Seat) -> None:
@@ -154,5 +156,7 @@ class Sequence:
             self.finish, self.error = progress.finish, progress.error
 
 
-def _digest(data: bytes, purpose: bytes = b"") -> bytes:
-    return hashlib.blake2b(data, digest_size=DIGEST_BYTES, person=purpose).digest()
+def _digest(data: bytes, blank: hashlib.blake2b) -> bytes:
+    hasher = blank.copy()  # faster than making one
+    hasher.update(data)
+    return hasher.digest()

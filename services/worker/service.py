@@ -1,5 +1,6 @@
 """The worker as a process. Steps run on the main thread, which owns the kernels' thread pool."""
 
+import gc
 import signal
 import threading
 import uuid
@@ -121,6 +122,7 @@ def _open_inbox(
     """Also completes the description."""
     description.identity.MergeFrom(_identify(checkpoint, settings))
     description.identity.block_size = description.block_size
+    gc.freeze()  # a full collection over all that was imported would pause every stream
     inbox = Inbox(description, hand_out)
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: inbox.steps.put(None))
