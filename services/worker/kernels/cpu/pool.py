@@ -16,7 +16,7 @@ TIMED_EVERY = 7  # kernel calls; reading a thread's clock is a system call
 WINDOW_SECONDS = 0.01  # of timed calls, for one verdict
 LEAST_BUSY_SHARE = 0.5  # the calling thread works for nearly all of a kernel's time on a quiet machine
 RETRY_SECONDS = 2.0
-GIVE_WAY_SECONDS = 0.004  # about what the other services need to pass one step's tokens on
+GIVE_WAY_SECONDS = 0.003  # about what the other services need to pass one step's tokens on
 
 
 class Pool:
