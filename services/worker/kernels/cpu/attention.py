@@ -97,7 +97,7 @@ def _attend(
     block_tables: Array, cache: Array, latent: Latent, scale: float, shared_splits: int,
     scratch: Array, thread_words: int, part_words: int, threads: int, log_sums: Array,
 ) -> None:  # fmt: skip
-    tickets = np.zeros(1, np.int64)
+    tickets = simd.counters(1)
     shared = scratch[threads * thread_words :]
     share(
         _take_tasks, threads, len(positions) * shared_splits > 1,
@@ -124,7 +124,7 @@ def _keys_seen(position: int, picks: Array) -> int:
 def _take_tasks(
     thread: int, absorbed: Array, queries: Array, turns: Array, picks: Array, positions: Array, slots: Array,
     block_tables: Array, cache: Array, latent: Latent, scale: float, shared_splits: int,
-    scratch: Array, thread_words: int, shared: Array, part_words: int, tickets: Array,
+    scratch: Array, thread_words: int, shared: Array, part_words: int, tickets: Pointer,
     log_sums: Array,
 ) -> None:  # fmt: skip
     """A task is one split of a row if splits are shared, else a whole row."""
@@ -136,7 +136,7 @@ def _take_tasks(
     addresses = simd.stack(np.int64, SPLIT + TILE_ROWS)
     laid_row = -1
     while True:
-        task = simd.claim(start(tickets))
+        task = simd.claim(tickets)
         if task >= len(positions) * shared_splits:
             return
         row, first_split = divmod(task, shared_splits)

@@ -97,7 +97,7 @@ def _attend(
         store_head, heads.kv_heads, len(positions) >= FEW_ROWS,
         projected, norms, eps, turns, positions, slots, block_tables, heads, cache,
     )  # fmt: skip
-    bounds, tickets = np.empty((len(positions), 2), np.int64), np.zeros(1, np.int64)
+    bounds, tickets = simd.table(len(positions), 2), simd.counters(1)
     tasks = _list_tiles(positions, slots, sizes.tile_rows, bounds) * heads.kv_heads * cuts
     shared = as_floats(start(scratch)) + threads * sizes.thread_words
     share(
@@ -135,7 +135,7 @@ def _list_tiles(positions: Array, slots: Array, tile_rows: int, bounds: Array) -
 def _take_tasks(
     thread: int, projected: Array, norms: Array, eps: float, turns: Array, positions: Array, slots: Array,
     block_tables: Array, heads: Heads, cache: Array, sizes: Sizes, cuts: int, splits: int, scratch: Array,
-    shared: Pointer, out: Array, bounds: Array, tasks: int, tickets: Array,
+    shared: Pointer, out: Array, bounds: Array, tasks: int, tickets: Pointer,
 ) -> None:  # fmt: skip
     """A task is one cut of the history of one tile, for one key head."""
     group, dim, words, room = heads.group, heads.dim, sizes.part_words, sizes.tile_rows * heads.group
@@ -143,7 +143,7 @@ def _take_tasks(
     parts, totals, scores = queries + room * words, queries + 2 * room * words, queries + 3 * room * words
     places = simd.stack(np.int64, room)  # of each line, among the [rows, heads] of the step
     while True:
-        task = simd.claim(start(tickets))
+        task = simd.claim(tickets)
         if task >= tasks:
             return
         tile, kv_head, cut = task // cuts // heads.kv_heads, task // cuts % heads.kv_heads, task % cuts

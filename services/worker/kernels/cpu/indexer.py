@@ -165,9 +165,9 @@ def _select(
 ) -> None:  # fmt: skip
     rows = len(queries)
     share(_lay_queries, rows, rows > 1, queries, weights, turns, positions, index, paired, work, history)
-    teams = np.empty((rows, 2), np.int64)
+    teams = simd.table(rows, 2)
     teams = teams[: _list_teams(positions, slots, index.top_k, teams)]
-    tickets = np.zeros(2, np.int64)
+    tickets = simd.counters(2)
     share(
         _score,
         threads,
@@ -183,7 +183,7 @@ def _select(
         history,
         tickets,
     )
-    share(_pick, threads, rows > 1, positions, work, spare, history, picks, tickets[1:])
+    share(_pick, threads, rows > 1, positions, work, spare, history, picks, tickets + 1)
 
 
 @routine
@@ -234,14 +234,14 @@ def _list_teams(positions: Array, slots: Array, top_k: int, teams: Array) -> int
 @routine
 def _score(
     _thread: int, teams: Array, positions: Array, slots: Array, block_tables: Array, cache: Array,
-    index: Index, paired: bool, work: Array, history: int, tickets: Array,
+    index: Index, paired: bool, work: Array, history: int, tickets: Pointer,
 ) -> None:  # fmt: skip
     words = (index.dim + 1) // 2 if paired else index.dim
     panel, scales = simd.stack(np.uint32, words * PANEL), simd.stack(np.float32, PANEL)
     sums = simd.stack(np.float32, (index.heads + 1) * PANEL)
     tasks_per_team = _page_of(history - 1, index) // TASK_PAGES + 1
     while True:
-        task = simd.claim(start(tickets))
+        task = simd.claim(tickets)
         if task >= len(teams) * tasks_per_team:
             return
         team, stretch = divmod(task, tasks_per_team)
@@ -323,11 +323,11 @@ def _put_scores(scores: Floats, page: int, index: Index, target: Pointer) -> Non
 
 @routine
 def _pick(
-    thread: int, positions: Array, work: Array, spare: Array, history: int, picks: Array, tickets: Array
+    thread: int, positions: Array, work: Array, spare: Array, history: int, picks: Array, tickets: Pointer
 ) -> None:
     top_k = picks.shape[1]
     while True:
-        row = simd.claim(start(tickets))
+        row = simd.claim(tickets)
         if row >= len(positions):
             return
         seen, scores, target = positions[row] + 1, start(work[row]), start(picks[row])

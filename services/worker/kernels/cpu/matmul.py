@@ -107,9 +107,10 @@ def _multiply(
     )  # fmt: skip
     row_words = steps if stretches else stride
     block_rows = max(BLOCK_WORDS // row_words // TILE_ROWS, LEAST_BLOCK_TILES) * TILE_ROWS
-    blocks = np.empty((len(starts) + len(order) // block_rows, 3), np.int64)
+    most_blocks = len(starts) + len(order) // block_rows
+    blocks = simd.table(most_blocks, 3)
     count = _list_blocks(starts, block_rows, blocks)
-    tickets = np.zeros(threads * TICKET_PITCH, np.int64)
+    tickets = simd.counters(threads * TICKET_PITCH)
     share(
         _take_tasks, threads, len(order) * entries.shape[1] * steps * PANEL >= FEW_WORDS,
         blocks, count, tickets, threads, order, entries, steps, kind, bias, gated, scratch, stride, stretches,
@@ -149,7 +150,7 @@ def _list_blocks(starts: Array, block_rows: int, blocks: Array) -> int:
 
 @routine
 def _take_tasks(
-    thread: int, blocks: Array, count: int, tickets: Array, threads: int, order: Array, entries: Array,
+    thread: int, blocks: Array, count: int, tickets: Pointer, threads: int, order: Array, entries: Array,
     steps: int, kind: int, bias: Array, gated: bool, scratch: Array, stride: int, stretches: int, out: Array,
 ) -> None:  # fmt: skip
     """A unit of work is one block of rows times one panel."""
@@ -157,7 +158,7 @@ def _take_tasks(
     sums, exact_sums = simd.stack(np.float32, TILE_ROWS * PANEL), simd.stack(np.float32, TILE_ROWS * PANEL)
     rounded = start(scratch) + len(order) * stride
     expanded = rounded + stretches * len(order) * STRETCH_WORDS + thread * steps * PANEL
-    unit, owner = next_unit(start(tickets), units, threads, thread, thread)
+    unit, owner = next_unit(tickets, units, threads, thread, thread)
     while unit < units:
         block, panel = divmod(unit, entries.shape[1])
         row, end = blocks[block, 1], blocks[block, 2]
@@ -202,7 +203,7 @@ def _take_tasks(
             for each in range(rows):
                 _finish(sums + each * PANEL, panel, bias, gated, out, order[row + each])
             row += rows
-        unit, owner = next_unit(start(tickets), units, threads, thread, owner)
+        unit, owner = next_unit(tickets, units, threads, thread, owner)
 
 
 @routine

@@ -168,6 +168,33 @@ def stack(dtype: Any, count: Any) -> Any:
 
 
 @instruction
+def counters(count: Any) -> Any:
+    """As `stack`, for that many counters at zero."""
+
+    def emit(builder: Builder, size: Value) -> Value:
+        room = builder.alloca(I64, size)
+        room.align = 64
+        cgutils.memset(builder, room, builder.mul(size, I64(8)), 0)
+        return room
+
+    return types.CPointer(types.int64)(types.intp), emit
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def table(_context: Any, rows: Any, columns: Any) -> Any:
+    """As `stack`, for an int64 array."""
+    kind = types.Array(types.int64, 2, "C")
+
+    def generate(context: Any, builder: Builder, _signature: Any, shape: Any) -> Value:
+        array, room = context.make_array(kind)(context, builder), builder.alloca(I64, builder.mul(*shape))
+        strides = [builder.mul(shape[1], I64(8)), I64(8)]
+        context.populate_array(array, data=room, shape=shape, strides=strides, itemsize=8, meminfo=None)
+        return array._getvalue()
+
+    return kind(types.intp, types.intp), generate
+
+
+@instruction
 def claim(counter: Any) -> Any:
     """The next ticket of a counter that threads share."""
     return types.int64(counter), lambda b, p: b.atomic_rmw("add", p, I64(1), "monotonic")

@@ -33,16 +33,16 @@ numba.config.CACHE_DIR = str(cache_folder() / "cpu-kernels" / _source_digest())
 
 
 # Without fastmath LLVM may vectorise but never reorder, so a result's bits follow from the source.
+# Counting no references makes calls cheaper, and rules out allocating: `simd.stack` gives room instead.
 def _compile(function: Compiled, **options: Any) -> Compiled:
-    compiled: Compiled = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(
-        function
-    )
+    decorate = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False, **options)
+    compiled: Compiled = decorate(function)
     return compiled
 
 
 def routine(function: Compiled) -> Compiled:
-    """Called by kernels only. It counts no references, so it cannot allocate."""
-    return _compile(function, _nrt=False, no_cpython_wrapper=True)
+    """Called by kernels only."""
+    return _compile(function, no_cpython_wrapper=True)
 
 
 def kernel(function: Compiled) -> Compiled:
