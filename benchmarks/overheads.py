@@ -13,6 +13,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from benchmarks import empty_worker
+from benchmarks.peers import spread
 from benchmarks.servers import processor
 from fourstroke.cli.bench import BenchSettings, measure
 from fourstroke.scheduler.core import Core
@@ -24,6 +25,7 @@ from tests.support.streams import CLIENT
 
 STREAMS, STEP_SECONDS, OUTPUT_TOKENS = 256, 0.025, 400
 HISTORY_TOKENS, TURN_TOKENS = 100_000, 500
+TURNS = 9  # each is one short request, and so varies more than the other measures
 PROSE = Path(__file__).parents[1] / "tests/worker/gpl-3.0.txt"
 
 
@@ -91,16 +93,14 @@ def turn_cost(cluster: Cluster, tokenizer: Tokenizer, seed: int) -> float:
 
 
 def show(name: str, ratios: list[float]) -> None:
-    print(
-        f"| {name} | {statistics.median(ratios):.2f} | {min(ratios):.2f} to {max(ratios):.2f} |", flush=True
-    )
+    print(f"| {name} | {spread(ratios, 2)} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a folder with a config, a tokenizer and a chat template")
     model, runs = Path(parser.parse_args().model), range(3)
-    print(f"{processor()}\n\n| Ratio | Median | Range |\n|---|---|---|")
+    print(f"{processor()}\n\n| Ratio | Median (range) |\n|---|---|")
     show("Step cost, 10,000 waiting over 100", [step_cost(10_000, 1000) / step_cost(100, 1000) for _ in runs])
     show(
         "Step cost, history of 100,000 over 1,000",
@@ -112,7 +112,10 @@ def main() -> None:
     with Cluster(model, "worker0", "scheduler0", "detok0", "gateway0") as cluster:
         start(cluster, 0)
         tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
-        show("An agent's turn over tokenizing afresh", [turn_cost(cluster, tokenizer, seed) for seed in runs])
+        show(
+            "An agent's turn over tokenizing afresh",
+            [turn_cost(cluster, tokenizer, seed) for seed in range(TURNS)],
+        )
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import sys
 import time
 import urllib.request
 
+from benchmarks.peers import spread
 from benchmarks.servers import Server, processor, serving
 
 NGRAM = '{"method": "ngram", "num_speculative_tokens": 5}'
@@ -62,9 +63,8 @@ def main() -> None:
         print(processor())
         for kind, prompts in PROMPTS.items():
             ratios = [speed_up(plain, speculating, prompts, str(run)) for run in range(runs)]
-            median = statistics.median(ratios)
-            print(f"{kind}: {median:.2f} times as fast ({min(ratios):.2f} to {max(ratios):.2f})")
-            met &= median >= LEAST_SPEED_UP[kind]
+            print(f"{kind}: {spread(ratios, 2)} times as fast")
+            met &= statistics.median(ratios) >= LEAST_SPEED_UP[kind]
     sys.exit(not met)
 
 

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from fourstroke.worker.kernels.cpu import arithmetic, simd, tiles
+from fourstroke.worker.kernels.cpu import arithmetic, simd
+from fourstroke.worker.kernels.cpu.cache_tiles import PAGED_ROWS, RUN_FIELDS, paged_tile
 from fourstroke.worker.kernels.cpu.grouped_cache import (
     LOW_HALF,
     QUERY_NORM,
@@ -35,7 +36,7 @@ from fourstroke.worker.kernels.cpu.simd import (
 )
 from fourstroke.worker.kernels.cpu.target import kernel, routine
 from fourstroke.worker.kernels.cpu.threads import FEW_ROWS, share
-from fourstroke.worker.kernels.cpu.tiles import PAGED_ROWS, PAIRED, PANEL, RUN_FIELDS
+from fourstroke.worker.kernels.cpu.tiles import PAIRED, PANEL
 from fourstroke.worker.kernels.formats import round_up
 from fourstroke.worker.kernels.interface import GroupedAttention, Rows
 
@@ -238,7 +239,7 @@ def _multiply(
     """Writes whole vectors, so up to 15 values of junk follow each line's `columns`."""
     for column in range(0, columns, LANES):
         for line in range(0, lines, PAGED_ROWS):
-            tiles.paged_tile(
+            paged_tile(
                 kind, min(PAGED_ROWS, lines - line), as_words(left) + line * stride, stride, runs, count,
                 column, pitch, out + line * out_stride + column, out_stride,
             )  # fmt: skip

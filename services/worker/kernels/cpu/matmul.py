@@ -107,8 +107,7 @@ def _multiply(
     )  # fmt: skip
     row_words = steps if stretches else stride
     block_rows = max(BLOCK_WORDS // row_words // TILE_ROWS, LEAST_BLOCK_TILES) * TILE_ROWS
-    most_blocks = len(starts) + len(order) // block_rows
-    blocks = simd.table(most_blocks, 3)
+    blocks = simd.table(len(starts) + len(order) // block_rows, 3)
     count = _list_blocks(starts, block_rows, blocks)
     tickets = simd.counters(threads * TICKET_PITCH)
     share(
@@ -155,7 +154,7 @@ def _take_tasks(
 ) -> None:  # fmt: skip
     """A unit of work is one block of rows times one panel."""
     units = count * entries.shape[1]
-    sums, exact_sums = simd.stack(np.float32, TILE_ROWS * PANEL), simd.stack(np.float32, TILE_ROWS * PANEL)
+    sums = simd.stack(np.float32, TILE_ROWS * PANEL)
     rounded = start(scratch) + len(order) * stride
     expanded = rounded + stretches * len(order) * STRETCH_WORDS + thread * steps * PANEL
     unit, owner = next_unit(tickets, units, threads, thread, thread)
@@ -174,30 +173,14 @@ def _take_tasks(
         pace = -(-portion // (2 * steps))
         for tile in range(tile_count):
             rows = (end - row) // (tile_count - tile)  # even tiles: a thin one would wait on its own sums
-            left, fetch = start(scratch) + row * stride, ahead + tile * portion
-            for each in range(
-                0 if thin else rows
-            ):  # rows of `out` lie far apart, so no hardware foresees them
-                target = start(out) + order[row + each] * out.shape[1] + panel * (LANES if gated else PANEL)
-                simd.prefetch(target + (LANES - 1))
-                simd.prefetch(target + (PANEL - 1))
+            fetch = ahead + tile * portion
+            for each in range(0 if thin else rows):
+                _prefetch_result(panel, gated, out, order[row + each])
             if integer:
-                for stretch in range(stretches):
-                    left = rounded + (stretch * len(order) + row) * STRETCH_WORDS
-                    first = stretch * (STRETCH // 2)
-                    own_steps = min(STRETCH // 2, steps - first)
-                    if thin:
-                        lines = panels.lines_from(stored, first)
-                        tiles.squeezed_tile(
-                            INTEGER, rows, left, STRETCH_WORDS, stored, lines, own_steps, exact_sums
-                        )
-                    else:
-                        tiles.multiply_tile(
-                            INTEGER, rows, left, STRETCH_WORDS, whole + first * PANEL, own_steps, exact_sums,
-                            fetch + 2 * first * pace, pace,
-                        )  # fmt: skip
-                    _add_stretch(exact_sums, rows, left, stored, stretch == 0, sums)
+                left, pitch = rounded + row * STRETCH_WORDS, len(order) * STRETCH_WORDS
+                _multiply_integers(thin, rows, left, pitch, stored, whole, steps, sums, fetch, pace)
             else:
+                left = start(scratch) + row * stride
                 _multiply_floats(kind, thin, rows, left, stride, whole, steps, sums, fetch, pace)
                 panels.add_strays(stored, steps, strays, left, stride, kind == PAIRED, rows, sums)
             for each in range(rows):
@@ -218,15 +201,26 @@ def _multiply_floats(
 
 
 @routine
-def _add_stretch(
-    exact: Pointer, rows: int, left: Pointer, header: Pointer, first: bool, sums: Pointer
-) -> None:
-    for half in (0, LANES):
-        column_units = panels.units_of(header + half)
-        for row in range(rows):
-            at, unit = row * PANEL + half, as_floats(left[row * STRETCH_WORDS + STRETCH // 2])
-            total = splat(0.0) if first else load(sums + at, LANES)
-            store(sums + at, simd.fma(integers.load_sums(exact + at) * unit, column_units, total), LANES)
+def _multiply_integers(
+    thin: bool, rows: int, left: Pointer, pitch: int, stored: Pointer, whole: Pointer, steps: int,
+    sums: Pointer, fetch: Pointer, pace: int,
+) -> None:  # fmt: skip
+    """The stretches of `left` are `pitch` words apart."""
+    exact = simd.stack(np.float32, TILE_ROWS * PANEL)
+    for first in range(0, steps, STRETCH // 2):
+        count, lines = min(STRETCH // 2, steps - first), panels.lines_from(stored, first)
+        if thin:
+            tiles.squeezed_tile(INTEGER, rows, left, STRETCH_WORDS, stored, lines, count, exact)
+        else:
+            lines, ahead = whole + first * PANEL, fetch + 2 * first * pace
+            tiles.multiply_tile(INTEGER, rows, left, STRETCH_WORDS, lines, count, exact, ahead, pace)
+        for half in (0, LANES):
+            column_units = panels.units_of(stored + half)
+            for row in range(rows):
+                at, unit = row * PANEL + half, as_floats(left[row * STRETCH_WORDS + STRETCH // 2])
+                total = load(sums + at, LANES) if first else splat(0.0)
+                store(sums + at, simd.fma(integers.load_sums(exact + at) * unit, column_units, total), LANES)
+        left = left + pitch
 
 
 @routine
@@ -234,6 +228,14 @@ def _panel_of(unit: int, blocks: Array, entries: Array) -> tuple[Pointer, int]:
     block, panel = divmod(unit, entries.shape[1])
     group = blocks[block, 0]
     return simd.words_at(entries[group, panel, ADDRESS]), entries[group, panel, STRAYS]
+
+
+@routine
+def _prefetch_result(panel: int, gated: bool, out: Array, row: int) -> None:
+    """A panel's results lie a whole row apart, which no processor foresees."""
+    target = start(out) + row * out.shape[1] + panel * (LANES if gated else PANEL)
+    simd.prefetch(target + (LANES - 1))
+    simd.prefetch(target + (PANEL - 1))
 
 
 @routine

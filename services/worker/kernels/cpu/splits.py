@@ -5,7 +5,8 @@ A row's queries lie in groups of 16 heads, one to a lane: [words of a key | two 
 
 import numpy as np
 
-from fourstroke.worker.kernels.cpu import arithmetic, integers, simd, tiles
+from fourstroke.worker.kernels.cpu import arithmetic, integers, simd
+from fourstroke.worker.kernels.cpu.cache_tiles import mix_tile, score_tile
 from fourstroke.worker.kernels.cpu.latents import Latent, decode, entry_at, put_key
 from fourstroke.worker.kernels.cpu.machine import Array
 from fourstroke.worker.kernels.cpu.simd import (
@@ -84,9 +85,7 @@ def attend_split(
             _score_integers(queries, addresses, count, latent, scores, key_units)
         else:
             for key in range(0, count, TILE_ROWS):
-                tiles.score_tile(
-                    latent.kind, addresses + key, queries, 0, words // LANES, scores + key * LANES
-                )
+                score_tile(latent.kind, addresses + key, queries, 0, words // LANES, scores + key * LANES)
         _softmax(scores, count, scale, part + group, part + lanes + group)
         if latent.kind == INTEGER:
             store(share_units, _round_shares(scores, count, key_units), LANES)
@@ -106,8 +105,8 @@ def _score_integers(
     units = as_floats(queries) + words * LANES
     rope_scores = simd.stack(np.float32, TILE_ROWS * LANES)
     for first in range(0, count, TILE_ROWS):
-        tiles.score_tile(INTEGER, addresses + first, queries, 0, cut // LANES, scores + first * LANES)
-        tiles.score_tile(INTEGER, addresses + first, queries, cut, (words - cut) // LANES, rope_scores)
+        score_tile(INTEGER, addresses + first, queries, 0, cut // LANES, scores + first * LANES)
+        score_tile(INTEGER, addresses + first, queries, cut, (words - cut) // LANES, rope_scores)
         for row in range(TILE_ROWS):
             key, own = simd.words_at(addresses[first + row]), scores + (first + row) * LANES
             unit = key_units[first + row] = integers.unit_of_key(key)
@@ -157,7 +156,7 @@ def _mix(
         head, offset = 0, column // latent.per_word
         for tiles_left in range(-(-heads // TILE_ROWS), 0, -1):
             height, mixes = (heads - head) // tiles_left, out + head * stride + column
-            tiles.mix_tile(latent.kind, height, shares + head, addresses, offset, steps, mixes, stride)
+            mix_tile(latent.kind, height, shares + head, addresses, offset, steps, mixes, stride)
             head += height
         for head in range(heads if latent.kind == INTEGER else 0):
             for half in (0, LANES):

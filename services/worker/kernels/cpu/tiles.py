@@ -31,9 +31,8 @@ CODES = 0x87FF87FF  # the bits of a squeezed pair; the four between sign and exp
 FOURTH_SHIFTS = (11, 7, 3)
 
 _BOTH_COLUMNS_UP_TO = TILE_ROWS if HAS_AVX512 else 2  # taller tiles take one column at a time
-_DOT = (PAIRED,) if HAS_BF16_DOT else (INTEGER,) if PREFERS_INTEGERS else ()
-_I16 = ir.IntType(16)
-_HALVES = ir.VectorType(_I16, PANEL)
+DOT_KINDS = (PAIRED,) if HAS_BF16_DOT else (INTEGER,) if PREFERS_INTEGERS else ()
+_HALVES = ir.VectorType(ir.IntType(16), PANEL)
 
 
 class _Bfloat(ir.Type):  # type: ignore[misc]
@@ -64,7 +63,7 @@ def _integer_dots(b: Builder, *operands: Value) -> Value:
     return simd.shuffle(b, halves[0], halves[1], list(range(LANES)))
 
 
-class _Tile:
+class Tile:
     def __init__(self, builder: Builder, rows: int, columns: int) -> None:
         self.builder = builder
         self.sums = [
@@ -82,23 +81,23 @@ class _Tile:
     def add_step(self, kind: int, rows: Sequence[Value], step: Value, vectors: Sequence[Value]) -> None:
         b = self.builder
         if kind != WIDENED:
-            self.add(kind, [_at(b, row, step) for row in rows], vectors)
+            self.add(kind, [advanced(b, row, step) for row in rows], vectors)
             return
-        evens = [_at(b, row, step, step) for row in rows]
+        evens = [advanced(b, row, step, step) for row in rows]
         self.add(PLAIN, evens, [b.shl(v, _words(16)) for v in vectors])
         self.add(
-            PLAIN, [_at(b, even, I64(1)) for even in evens], [b.and_(v, _words(-65536)) for v in vectors]
+            PLAIN, [advanced(b, even, I64(1)) for even in evens], [b.and_(v, _words(-65536)) for v in vectors]
         )
 
     def write(self, out: Value, stride: Value, arrange: Callable[[list[Value]], list[Value]] = list) -> None:
         b = self.builder
         for row, sums in enumerate(self.sums):
             for column, total in enumerate(arrange([b.load(each) for each in sums])):
-                target = _at(b, out, b.mul(stride, I64(row)), I64(column * LANES))
+                target = advanced(b, out, b.mul(stride, I64(row)), I64(column * LANES))
                 b.store(total, b.bitcast(target, FLOATS.as_pointer()), align=4)
 
 
-def _at(b: Builder, pointer: Value, *offsets: Value) -> Value:
+def advanced(b: Builder, pointer: Value, *offsets: Value) -> Value:
     for offset in offsets:
         pointer = b.gep(pointer, [offset])
     return pointer
@@ -108,21 +107,17 @@ def _words(value: int) -> Value:
     return WORDS([value] * LANES)
 
 
-def _vector(b: Builder, pointer: Value) -> Value:
+def vector_at(b: Builder, pointer: Value) -> Value:
     return b.load(b.bitcast(pointer, WORDS.as_pointer()), align=4)
 
 
-def _key(b: Builder, addresses: Value, index: Value) -> Value:
-    return b.inttoptr(b.load(_at(b, addresses, index)), I32.as_pointer())
-
-
 @contextmanager
-def _loop(b: Builder, count: Value) -> Iterator[Value]:
+def repeat(b: Builder, count: Value) -> Iterator[Value]:
     with cgutils.for_range(b, count) as loop:
         yield loop.index
 
 
-def _cases(b: Builder, selector: Value, choices: Sequence[int]) -> Iterator[int]:
+def cases(b: Builder, selector: Value, choices: Sequence[int]) -> Iterator[int]:
     """Emit the caller's loop body once for each value that `selector` may have at run time."""
     done = b.append_basic_block()
     switch = b.switch(selector, done)
@@ -134,16 +129,16 @@ def _cases(b: Builder, selector: Value, choices: Sequence[int]) -> Iterator[int]
     b.position_at_end(done)
 
 
-def _shapes(b: Builder, kind: Value, kinds: Sequence[int], rows: Value) -> Iterator[tuple[int, int, range]]:
+def shapes(b: Builder, kind: Value, kinds: Sequence[int], rows: Value) -> Iterator[tuple[int, int, range]]:
     """Each (kind, rows, columns of one pass) to be emitted."""
-    for each_kind in _cases(b, kind, kinds):
-        for height in _cases(b, rows, range(1, TILE_ROWS + 1)):
+    for each_kind in cases(b, kind, kinds):
+        for height in cases(b, rows, range(1, TILE_ROWS + 1)):
             for columns in [range(2)] if height <= _BOTH_COLUMNS_UP_TO else [range(1), range(1, 2)]:
                 yield each_kind, height, columns
 
 
-_INT, _WORD_POINTER = types.intp, types.CPointer(types.uint32)
-_FLOAT_POINTER, _ADDRESSES = types.CPointer(types.float32), types.CPointer(types.int64)
+INT, WORD_POINTER = types.intp, types.CPointer(types.uint32)
+FLOAT_POINTER = types.CPointer(types.float32)
 
 
 @simd.instruction
@@ -157,23 +152,23 @@ def multiply_tile(*_: Any) -> Any:
         b: Builder, kinds: Value, rows: Value, left: Value, stride: Value, panel: Value, steps: Value,
         out: Value, ahead: Value, pace: Value,
     ) -> None:  # fmt: skip
-        for kind, height, columns in _shapes(b, kinds, (PLAIN, WIDENED, *_DOT), rows):
-            tile = _Tile(b, height, len(columns))
-            starts = [_at(b, left, b.mul(stride, I64(row))) for row in range(height)]
-            with _loop(b, steps) as step:
-                lines = [_at(b, panel, b.mul(step, I64(PANEL)), I64(column * LANES)) for column in columns]
+        for kind, height, columns in shapes(b, kinds, (PLAIN, WIDENED, *DOT_KINDS), rows):
+            tile = Tile(b, height, len(columns))
+            starts = [advanced(b, left, b.mul(stride, I64(row))) for row in range(height)]
+            with repeat(b, steps) as step:
+                lines = [
+                    advanced(b, panel, b.mul(step, I64(PANEL)), I64(column * LANES)) for column in columns
+                ]
                 for line in lines:
-                    simd.emit_prefetch(b, _at(b, line, I64(PREFETCH_WORDS)))
+                    simd.emit_prefetch(b, advanced(b, line, I64(PREFETCH_WORDS)))
                 for column in columns if height > THIN_ROWS else ():
                     read = b.add(b.mul(steps, I64(column)), step)
-                    simd.emit_prefetch(b, _at(b, ahead, b.mul(read, pace)), cache_level=2)
-                vectors = [_vector(b, line) for line in lines]
+                    simd.emit_prefetch(b, advanced(b, ahead, b.mul(read, pace)), cache_level=2)
+                vectors = [vector_at(b, line) for line in lines]
                 tile.add_step(kind, starts, step, vectors)
-            tile.write(_at(b, out, I64(columns[0] * LANES)), I64(PANEL))
+            tile.write(advanced(b, out, I64(columns[0] * LANES)), I64(PANEL))
 
-    return types.void(
-        _INT, _INT, _WORD_POINTER, _INT, _WORD_POINTER, _INT, _FLOAT_POINTER, _WORD_POINTER, _INT
-    ), emit
+    return types.void(INT, INT, WORD_POINTER, INT, WORD_POINTER, INT, FLOAT_POINTER, WORD_POINTER, INT), emit
 
 
 def emit_fourth(b: Builder, *lines: Value) -> Value:
@@ -184,7 +179,7 @@ def emit_fourth(b: Builder, *lines: Value) -> Value:
 
 def _expand(b: Builder, kind: int, first_line: Value, header: Value) -> Iterator[Value]:
     """Four steps of pairs from three lines of a squeezed panel."""
-    lines = [_vector(b, _at(b, first_line, I64(line * PANEL))) for line in range(3)]
+    lines = [vector_at(b, advanced(b, first_line, I64(line * PANEL))) for line in range(3)]
     floors = b.or_(b.and_(header, _words(-65536)), b.lshr(header, _words(16)))
     rounders = b.bitcast(b.shl(header, _words(16)), FLOATS)
     for line in (*lines, emit_fourth(b, *lines)):
@@ -198,10 +193,10 @@ def _expand(b: Builder, kind: int, first_line: Value, header: Value) -> Iterator
 
 def _quads(b: Builder, lines: Value, steps: Value) -> Iterator[tuple[Value, Value]]:
     """Emit the caller's loop body for each four steps of a squeezed panel: the first step, and its lines."""
-    with _loop(b, b.udiv(steps, I64(4))) as quad:
-        first_line = _at(b, lines, b.mul(quad, I64(3 * PANEL)))
+    with repeat(b, b.udiv(steps, I64(4))) as quad:
+        first_line = advanced(b, lines, b.mul(quad, I64(3 * PANEL)))
         for ahead in range(PREFETCH_WORDS, PREFETCH_WORDS + 3 * PANEL, LANES):
-            simd.emit_prefetch(b, _at(b, first_line, I64(ahead)))
+            simd.emit_prefetch(b, advanced(b, first_line, I64(ahead)))
         yield b.mul(quad, I64(4)), first_line
 
 
@@ -210,15 +205,17 @@ def expand(*_: Any) -> Any:
     """Write the lines of a squeezed panel as a whole one. Its strays become floors, or as integers zero."""
 
     def emit(b: Builder, kinds: Value, header: Value, lines: Value, steps: Value, out: Value) -> None:
-        headers = {half: _vector(b, _at(b, header, I64(half))) for half in (0, LANES)}
-        for kind in _cases(b, kinds, (WIDENED, *_DOT)):
+        headers = {half: vector_at(b, advanced(b, header, I64(half))) for half in (0, LANES)}
+        for kind in cases(b, kinds, (WIDENED, *DOT_KINDS)):
             for first, line in _quads(b, lines, steps):
                 for half in headers:
-                    for step, pairs in enumerate(_expand(b, kind, _at(b, line, I64(half)), headers[half])):
-                        target = _at(b, out, b.mul(first, I64(PANEL)), I64(step * PANEL + half))
+                    for step, pairs in enumerate(
+                        _expand(b, kind, advanced(b, line, I64(half)), headers[half])
+                    ):
+                        target = advanced(b, out, b.mul(first, I64(PANEL)), I64(step * PANEL + half))
                         b.store(pairs, b.bitcast(target, WORDS.as_pointer()), align=4)
 
-    return types.void(_INT, _WORD_POINTER, _WORD_POINTER, _INT, _WORD_POINTER), emit
+    return types.void(INT, WORD_POINTER, WORD_POINTER, INT, WORD_POINTER), emit
 
 
 @simd.instruction
@@ -229,140 +226,17 @@ def squeezed_tile(*_: Any) -> Any:
         b: Builder, kinds: Value, rows: Value, left: Value, stride: Value, header: Value, lines: Value,
         steps: Value, out: Value,
     ) -> None:  # fmt: skip
-        headers = {half: _vector(b, _at(b, header, I64(half))) for half in (0, LANES)}
-        for kind in _cases(b, kinds, (WIDENED, *_DOT)):
-            for height in _cases(b, rows, range(1, THIN_ROWS + 1)):
-                halves = {half: _Tile(b, height, 1) for half in (0, LANES)}
-                starts = [_at(b, left, b.mul(stride, I64(row))) for row in range(height)]
+        headers = {half: vector_at(b, advanced(b, header, I64(half))) for half in (0, LANES)}
+        for kind in cases(b, kinds, (WIDENED, *DOT_KINDS)):
+            for height in cases(b, rows, range(1, THIN_ROWS + 1)):
+                halves = {half: Tile(b, height, 1) for half in (0, LANES)}
+                starts = [advanced(b, left, b.mul(stride, I64(row))) for row in range(height)]
                 for first, line in _quads(b, lines, steps):
                     for half, tile in halves.items():
-                        expanded = _expand(b, kind, _at(b, line, I64(half)), headers[half])
+                        expanded = _expand(b, kind, advanced(b, line, I64(half)), headers[half])
                         for step, pairs in enumerate(expanded):
                             tile.add_step(kind, starts, b.add(first, I64(step)), [pairs])
                 for half, tile in halves.items():
-                    tile.write(_at(b, out, I64(half)), I64(PANEL))
+                    tile.write(advanced(b, out, I64(half)), I64(PANEL))
 
-    return types.void(
-        _INT, _INT, _WORD_POINTER, _INT, _WORD_POINTER, _WORD_POINTER, _INT, _FLOAT_POINTER
-    ), emit
-
-
-@simd.instruction
-def score_tile(*_: Any) -> Any:
-    """out [TILE_ROWS, 16 heads] = keys @ queries [words, 16 heads], prefetching the next tile's keys.
-
-    It takes `lines` times 16 words of both, from word `offset`.
-    """
-
-    def emit(
-        b: Builder, kinds: Value, addresses: Value, queries: Value, offset: Value, lines: Value, out: Value
-    ) -> None:
-        for kind in _cases(b, kinds, (PLAIN, *_DOT)):
-            tile = _Tile(b, TILE_ROWS, 1)
-            keys = [_key(b, addresses, I64(row)) for row in range(TILE_ROWS)]
-            with _loop(b, lines) as line:
-                first = b.add(offset, b.mul(line, I64(LANES)))
-                for row in range(TILE_ROWS):
-                    simd.emit_prefetch(b, _at(b, _key(b, addresses, I64(TILE_ROWS + row)), first))
-                with _loop(b, I64(LANES)) as word:
-                    step = b.add(first, word)
-                    heads = _vector(b, _at(b, queries, b.mul(step, I64(LANES))))
-                    tile.add(kind, [_at(b, key, step) for key in keys], [heads])
-            tile.write(out, I64(LANES))
-
-    return types.void(_INT, _ADDRESSES, _WORD_POINTER, _INT, _INT, _FLOAT_POINTER), emit
-
-
-def _zipped_order(vectors: int) -> list[int]:
-    """The column that each lane gets. x86 zips fastest within 128-bit quarters."""
-    quarters = range(0, vectors * LANES, 8)
-    return [quarter + upper + lane for upper in (0, 4) for quarter in quarters for lane in range(4)]
-
-
-def _by_vector(lanes: list[int]) -> list[list[int]]:
-    return [lanes[first : first + LANES] for first in range(0, len(lanes), LANES)]
-
-
-def _zip_keys(b: Builder, keys: list[Value], vectors: int) -> list[Value]:
-    """Pair each 16-bit value of one key with the other's."""
-    values = vectors * LANES
-    first, second = (
-        b.load(b.bitcast(key, ir.VectorType(_I16, values).as_pointer()), align=4) for key in keys
-    )
-    orders = [[at + key for at in each for key in (0, values)] for each in _by_vector(_zipped_order(vectors))]
-    return [b.bitcast(simd.shuffle(b, first, second, order), WORDS) for order in orders]
-
-
-def _unzip_columns(b: Builder, sums: list[Value]) -> list[Value]:
-    order = _zipped_order(len(sums))
-    lanes = [order.index(column) for column in range(len(order))]
-    return [simd.shuffle(b, sums[0], sums[-1], each) for each in _by_vector(lanes)]
-
-
-@simd.instruction
-def mix_tile(*_: Any) -> Any:
-    """out [heads, PANEL] = shares [steps, 16 heads].T @ the keys' PANEL values from word `offset`.
-
-    A step of pairs takes two keys, whose shares make one pair.
-    """
-
-    def emit(
-        b: Builder, kinds: Value, heads: Value, shares: Value, addresses: Value, offset: Value, steps: Value,
-        out: Value, stride: Value,
-    ) -> None:  # fmt: skip
-        for kind, height, columns in _shapes(b, kinds, (PLAIN, *_DOT), heads):
-            tile = _Tile(b, height, len(columns))
-            with _loop(b, steps) as step:
-                if kind != PLAIN:
-                    keys = [_key(b, addresses, b.add(b.add(step, step), I64(odd))) for odd in (0, 1)]
-                    firsts = [_at(b, key, offset, I64(columns[0] * LANES // 2)) for key in keys]
-                    vectors = _zip_keys(b, firsts, len(columns))
-                else:
-                    key = _key(b, addresses, step)
-                    vectors = [_vector(b, _at(b, key, offset, I64(column * LANES))) for column in columns]
-                tile.add(
-                    kind,
-                    [_at(b, shares, b.mul(step, I64(LANES)), I64(head)) for head in range(height)],
-                    vectors,
-                )
-            arrange = (lambda sums: _unzip_columns(b, sums)) if kind != PLAIN else list
-            tile.write(_at(b, out, I64(columns[0] * LANES)), stride, arrange)
-
-    return types.void(_INT, _INT, _WORD_POINTER, _ADDRESSES, _INT, _INT, _FLOAT_POINTER, _INT), emit
-
-
-PAGED_ROWS = 12 if HAS_AVX512 else 4  # with 16 registers, a taller tile spills its sums
-RUN_FIELDS = 3  # the address of a run's first line, its steps, and the address to prefetch from
-
-
-@simd.instruction
-def paged_tile(*_: Any) -> Any:
-    """out [rows, 16] = left [rows, depth] @ a matrix whose lines lie in `count` runs.
-
-    A step takes 16 words from `offset` in a line, and a run's lines are `pitch` words apart.
-    """
-
-    def emit(
-        b: Builder, kinds: Value, rows: Value, left: Value, stride: Value, runs: Value, count: Value,
-        offset: Value, pitch: Value, out: Value, out_stride: Value,
-    ) -> None:  # fmt: skip
-        for kind in _cases(b, kinds, (PLAIN, PAIRED if HAS_BF16_DOT else WIDENED)):
-            for height in _cases(b, rows, range(1, PAGED_ROWS + 1)):
-                tile, cursor = _Tile(b, height, 1), cgutils.alloca_once_value(b, left)
-                with _loop(b, count) as index:
-                    run = _at(b, runs, b.mul(index, I64(RUN_FIELDS)))
-                    lines, steps = _at(b, _key(b, run, I64(0)), offset), b.load(_at(b, run, I64(1)))
-                    ahead = _at(
-                        b, _key(b, run, I64(2)), b.mul(offset, steps)
-                    )  # in order: memory is faster so
-                    with _loop(b, steps) as step:
-                        simd.emit_prefetch(b, _at(b, ahead, b.mul(step, I64(LANES))))
-                        vector, first = _vector(b, _at(b, lines, b.mul(step, pitch))), b.load(cursor)
-                        scalars = [_at(b, first, b.mul(stride, I64(row))) for row in range(height)]
-                        tile.add_step(kind, scalars, I64(0), [vector])
-                        b.store(_at(b, first, I64(2 if kind == WIDENED else 1)), cursor)
-                tile.write(out, out_stride)
-
-    return types.void(
-        _INT, _INT, _WORD_POINTER, _INT, _ADDRESSES, _INT, _INT, _INT, _FLOAT_POINTER, _INT
-    ), emit
+    return types.void(INT, INT, WORD_POINTER, INT, WORD_POINTER, WORD_POINTER, INT, FLOAT_POINTER), emit
