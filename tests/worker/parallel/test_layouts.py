@@ -13,7 +13,7 @@ from tests.support.checkpoints import (
     write_checkpoint,
 )
 from tests.support.relatives import write_relative
-from tests.worker.driver import Driver
+from tests.worker.driver import Answer, Driver
 from tests.worker.parallel.checkpoints import AWKWARD, quantise
 from tests.worker.parallel.ranks import settings_of
 from tests.worker.speculation.drafting import Engine, speculative, write_with_draft
@@ -23,9 +23,9 @@ K = CONFIG["index_topk"]
 PROMPTS = [random_tokens(seed, length) for seed, length in enumerate([1, K - 1, 5 * K + 3])]
 
 
-def generate(folder, backend, **flags):
+def generate(folder, backend, prompt_logprobs=0, **flags):
     driver = Driver(folder, attention_backend=backend, **{"dtype": "float32"} | flags)
-    return driver.generate(PROMPTS, 4, chunk=61, temperature=1, seed=1)
+    return driver.generate(PROMPTS, 4, chunk=61, prompt_logprobs=prompt_logprobs, temperature=1, seed=1)
 
 
 alone = cache(generate)
@@ -58,6 +58,11 @@ def folder(tmp_path_factory):
 )
 def test_a_layout_gives_what_one_rank_gives(folder, ranks, layout, backend):
     assert_alike(generate(folder, backend, start=ranks.start, **settings_of(layout)), alone(folder, backend))
+
+
+def test_ranks_agree_on_the_rows_that_the_last_layer_leaves_out(folder, ranks):
+    answers = generate(folder, "cpu", None, start=ranks.start, **settings_of("tp2 dcp2 dp2 pp2 ep"))
+    assert_alike(answers, [Answer(each.tokens, each.logprobs[-4:]) for each in alone(folder, "cpu")])
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
