@@ -17,6 +17,7 @@ from fourstroke.worker.demo import ensure_demo, files
 from tests.support.oracle import Oracle
 from tests.support.scored import complete
 from tests.support.server import running_server
+from tests.worker.driver import Driver
 
 LICENCE = Path(__file__).with_name("gpl-3.0.txt")
 TOP_512_PERPLEXITY = 16.993  # under transformers, of the last 1,024 of the licence's first 2,048 tokens
@@ -89,6 +90,23 @@ def test_under_transformers_it_is_smollm2_up_to_top_k_and_close_beyond(demo, tok
     expected = source(torch.tensor([tokens[:512]])).logits[0].log_softmax(dim=1)
     torch.testing.assert_close(oracle.logprobs(tokens[:512]), expected, rtol=0, atol=1e-3)
     assert perplexity(oracle.token_logprobs(tokens).tolist()) == pytest.approx(TOP_512_PERPLEXITY, abs=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["SmolLM2", "demo"])
+def test_the_default_formats_are_closer_to_float32_than_transformers_in_bf16(demo, tokens, name):
+    """Trained weights have the outliers that random ones lack."""
+    model, prompt = demo if name == "demo" else DEMO_SOURCE, torch.tensor(tokens[:512])
+
+    def by_transformers(dtype):
+        loaded = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).requires_grad_(False)
+        return loaded(prompt[None]).logits[0].float().log_softmax(dim=1)[range(511), prompt[1:]]
+
+    exact, in_bf16 = by_transformers(torch.float32), by_transformers(torch.bfloat16)
+    [answer] = Driver(model, attention_backend="cpu").generate([prompt.tolist()], 0)
+    ours, theirs = ((each - exact).abs().mean() for each in (torch.tensor(answer.logprobs), in_bf16))
+    print(f"Mean error of {name}'s log-probabilities: {ours:.4f}; transformers in BF16: {theirs:.4f}")
+    assert ours < theirs / 2
 
 
 @pytest.mark.slow
