@@ -49,6 +49,7 @@ class WorkerService(WorkerServiceServicer):
         return server
 
     def ready(self, description: DescribeResponse, inbox: Inbox, prepare: Callable[[str], None]) -> None:
+        gc.freeze()  # a full collection over all that was imported would pause every stream
         description.incarnation = uuid.uuid4().hex[:16]
         self._inbox, self._prepare, self._description = inbox, prepare, description
         self.door.report(serving=True)
@@ -122,7 +123,6 @@ def _open_inbox(
     """Also completes the description."""
     description.identity.MergeFrom(_identify(checkpoint, settings))
     description.identity.block_size = description.block_size
-    gc.freeze()  # a full collection over all that was imported would pause every stream
     inbox = Inbox(description, hand_out)
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: inbox.steps.put(None))

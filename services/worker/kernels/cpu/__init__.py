@@ -47,10 +47,7 @@ class CpuKernels(Kernels[Array]):
             log.warning(
                 "OpenMP is missing, so decoding may be several times slower: install libgomp or libomp"
             )
-        exact = formats.dtype == "float32"
-        self.machine = Machine(
-            pool, exact, target.HAS_BF16_DOT and not exact, target.PREFERS_INTEGERS and not exact
-        )
+        self.machine = Machine(pool, exact=formats.dtype == "float32")
 
     def describe(self) -> str:
         machine = self.machine

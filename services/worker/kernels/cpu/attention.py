@@ -19,7 +19,7 @@ from fourstroke.worker.kernels.cpu.simd import LANES, Pointer, as_floats, load, 
 from fourstroke.worker.kernels.cpu.splits import SPLIT, attend_split, find_keys, lay_queries
 from fourstroke.worker.kernels.cpu.target import kernel, routine
 from fourstroke.worker.kernels.cpu.threads import share
-from fourstroke.worker.kernels.cpu.tiles import PANEL, TILE_ROWS
+from fourstroke.worker.kernels.cpu.tiles import TILE_ROWS
 from fourstroke.worker.kernels.formats import round_up
 from fourstroke.worker.kernels.interface import Attention, Rows
 from fourstroke.worker.models.config import AttentionConfig
@@ -110,8 +110,8 @@ def _attend(
             total = as_floats(start(shared)) + row * shared_splits * part_words
             seen = _keys_seen(positions[row], picks)
             for split in range(1, -(-seen // SPLIT)):
-                _fold(total, total + split * part_words, heads, latent.rank)
-            _finish(total, heads, latent.rank, seen, start(absorbed[row * heads]))
+                _fold(total, total + split * part_words, heads, latent.padded_rank)
+            _finish(total, heads, latent, seen, start(absorbed[row * heads]))
             _note_log_sums(total, seen, log_sums, row)
 
 
@@ -153,9 +153,9 @@ def _take_tasks(
                 part = as_floats(start(shared)) + task * part_words
             attend_split(columns, addresses, count, heads, latent, scale, part)
             if shared_splits == 1 and first:
-                _fold(own_total, own_part, heads, latent.rank)
+                _fold(own_total, own_part, heads, latent.padded_rank)
         if shared_splits == 1:
-            _finish(own_total, heads, latent.rank, seen, start(absorbed[row * heads]))
+            _finish(own_total, heads, latent, seen, start(absorbed[row * heads]))
             _note_log_sums(own_total, seen, log_sums, row)
 
 
@@ -167,8 +167,8 @@ def _note_log_sums(total: Pointer, seen: int, log_sums: Array, row: int) -> None
 
 
 @routine
-def _fold(total: Pointer, part: Pointer, heads: int, rank: int) -> None:
-    lanes, stride = -(-heads // LANES) * LANES, -(-rank // PANEL) * PANEL
+def _fold(total: Pointer, part: Pointer, heads: int, stride: int) -> None:
+    lanes = -(-heads // LANES) * LANES
     old_gains, new_gains = simd.stack(np.float32, lanes), simd.stack(np.float32, lanes)
     for at in range(0, lanes, LANES):
         old_top, new_top = load(total + at, LANES), load(part + at, LANES)
@@ -190,8 +190,8 @@ def _fold(total: Pointer, part: Pointer, heads: int, rank: int) -> None:
 
 
 @routine
-def _finish(total: Pointer, heads: int, rank: int, seen: int, out: Pointer) -> None:
-    lanes, stride = -(-heads // LANES) * LANES, -(-rank // PANEL) * PANEL
+def _finish(total: Pointer, heads: int, latent: Latent, seen: int, out: Pointer) -> None:
+    lanes, rank, stride = -(-heads // LANES) * LANES, latent.rank, latent.padded_rank
     for head in range(heads):
         mix, gain = total + 2 * lanes + head * stride, 1 / total[lanes + head]
         for at in range(0, rank, LANES):

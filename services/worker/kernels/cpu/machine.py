@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fourstroke.worker.kernels.cpu.pool import Pool
+from fourstroke.worker.kernels.cpu.target import HAS_BF16_DOT, PREFERS_INTEGERS
 from fourstroke.worker.kernels.formats import round_up
 
 Array = NDArray[Any]
@@ -26,11 +27,11 @@ def as_vector(tensor: Tensor) -> Array:
 
 
 class Machine:
-    def __init__(self, pool: Pool, exact: bool, paired: bool, integer: bool) -> None:
+    def __init__(self, pool: Pool, exact: bool) -> None:
         self.pool, self.threads = pool, pool.size
         self.exact = exact  # weights that BF16 cannot hold stay float32
-        self.paired = paired  # products round their operands to BF16 pairs
-        self.integer = integer  # or, where they can, to 16-bit integers
+        self.paired = HAS_BF16_DOT and not exact  # products round their operands to BF16 pairs
+        self.integer = PREFERS_INTEGERS and not exact  # or, where they can, to 16-bit integers
         self.weight_bytes = 0
         self._arena = self._scratch = aligned_bytes(0)
         self._arenas: list[Array] = []  # matrices hold bare addresses

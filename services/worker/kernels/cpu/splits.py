@@ -59,14 +59,17 @@ def find_keys(
     words = latent.width // latent.per_word
     for index in range(count):
         position = picks[row, first + index] if picks.size else first + index
-        entry, copy = entry_at(cache, block_tables, slot, position), decoded + index * words
-        addresses[index] = (
-            simd.address_of(entry) if latent.stored_as == latent.kind else simd.address_of(copy)
-        )
-        if latent.stored_as != latent.kind:
-            decode(entry, latent, as_floats(copy) if latent.kind == PLAIN else key)
-            if latent.kind != PLAIN:
-                put_key(key, latent, latent.kind, copy)
+        entry = entry_at(cache, block_tables, slot, position)
+        if latent.stored_as == latent.kind:
+            addresses[index] = simd.address_of(entry)
+            continue
+        copy = decoded + index * words
+        addresses[index] = simd.address_of(copy)
+        if latent.kind == PLAIN:
+            decode(entry, latent, as_floats(copy))
+        else:
+            decode(entry, latent, key)
+            put_key(key, latent, latent.kind, copy)
     for index in range(count, SPLIT + TILE_ROWS):  # tiles overrun, and must meet no unwritten slot
         addresses[index] = addresses[count - 1]
 
