@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from fourstroke.common.failures import LOGITS_NOT_FINITE
 from fourstroke.common.logs import log_request
 from fourstroke.gateway.tracing import Trace
 from fourstroke.v1 import request_pb2
@@ -51,6 +52,7 @@ class Meters:
         )
         self.former_cache_usage = gauge("gpu_cache_usage_perc", "The former name of kv_cache_usage_perc.")
         self.preemptions = counter("num_preemptions", "Times that a request had to give up its blocks.")
+        self.corrupted = counter("corrupted_requests", "Requests that failed on NaN or infinite logits.")
         self.drafts = counter("spec_decode_num_drafts", "Times that a request's drafts were verified.")
         self.draft_tokens = counter("spec_decode_num_draft_tokens", "Drafts that were verified.")
         self.accepted_tokens = counter("spec_decode_num_accepted_tokens", "Drafts that were accepted.")
@@ -149,6 +151,8 @@ class Tally:
             meters.first_token.observe(now - call.trace.arrived)
             meters.queue_time.observe(progress.queued_seconds)
             meters.prefill_time.observe(max(now - call.submitted - progress.queued_seconds, 0))
+        if progress.error == LOGITS_NOT_FINITE:
+            meters.corrupted.inc()
         self._last = now
         self._generated += len(progress.tokens)
         meters.generation_tokens.inc(len(progress.tokens))

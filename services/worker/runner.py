@@ -1,6 +1,7 @@
 """Runs a step in three stages: forward, sample, collect. Only the last waits for a GPU."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
 from typing import Generic, NamedTuple
@@ -10,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fourstroke.common.failures import LOGITS_NOT_FINITE
 from fourstroke.common.tokens import unpack_ids
 from fourstroke.v1.worker_pb2 import Batch, BatchResult
 from fourstroke.worker.cache import PagedCache
@@ -41,6 +43,16 @@ class Outcome:
     failures: dict[int, str] = field(default_factory=dict)
     prompt_scores: dict[int, list[ScoreTable]] = field(default_factory=dict)
     output_scores: list[tuple[list[int], ScoreTable]] = field(default_factory=list)  # a row for each slot
+    # Each row's slot, and the sum of its logits, which is finite only if they all are.
+    logit_sums: list[tuple[list[int], Tensor]] = field(default_factory=list)
+
+    def corrupted_slots(self) -> set[int]:
+        return {
+            slot
+            for slots, sums in self.logit_sums
+            for slot, total in zip(slots, sums.tolist(), strict=True)
+            if not math.isfinite(total)
+        }
 
 
 class Runner(Generic[A]):
@@ -128,8 +140,7 @@ class Runner(Generic[A]):
     def score_prompts(self, hidden: Hidden[A]) -> Outcome:
         outcome = Outcome()
         for span in hidden.spans:
-            if tables := list(self._score_prompt(hidden.states, span)):
-                outcome.prompt_scores[span.slot] = tables
+            self._score_prompt(hidden.states, span, outcome)
         return outcome
 
     def logits(self, states: A, rows: Sequence[int]) -> Tensor:
@@ -144,6 +155,7 @@ class Runner(Generic[A]):
             if resident.request.HasField("logprobs"):
                 scored.setdefault(resident.request.logprobs, []).append(row)
 
+        self._note_sums(logits, slots, outcome)
         indices = [self.tensor(rows) for rows in scored.values()]
         logprobs = [logits[index].log_softmax(dim=1) for index in indices]
         logits[:, self.text_tokens :].fill_(-torch.inf)
@@ -157,17 +169,18 @@ class Runner(Generic[A]):
 
     def collect(self, outcome: Outcome, result: BatchResult) -> BatchResult:
         """Add the outcome to `result`."""
-        for slot, tables in outcome.prompt_scores.items():
-            result.scores.add(slot=slot, prompt=[each for table in tables for each in table.to_messages()])
-        if outcome.tokens is None:
-            return result
-        tokens: list[int] = outcome.tokens.tolist()
+        tokens: list[int] = [] if outcome.tokens is None else outcome.tokens.tolist()
         failures = self.rules.advance(list(outcome.residents), tokens) | outcome.failures
+        failures |= dict.fromkeys(outcome.corrupted_slots(), LOGITS_NOT_FINITE)
+        for slot, error in failures.items():
+            result.failures.add(slot=slot, error=error)
+        for slot, tables in outcome.prompt_scores.items():
+            if slot not in failures:
+                scores = [each for table in tables for each in table.to_messages()]
+                result.scores.add(slot=slot, prompt=scores)
         for (slot, resident), token in zip(outcome.residents.items(), tokens, strict=True):
             resident.tokens[-1] = token  # even after a failure: the next step is already planned
-            if slot in failures:
-                result.failures.add(slot=slot, error=failures[slot])
-            else:
+            if slot not in failures:
                 result.slots.append(slot)
                 result.tokens.append(token)
         for slots, table in outcome.output_scores:
@@ -215,7 +228,10 @@ class Runner(Generic[A]):
             *map(self.kernels.download, score(logprobs, tokens, alternatives, self.text_tokens))
         )
 
-    def _score_prompt(self, states: A, span: Span) -> Iterator[ScoreTable]:
+    def _note_sums(self, logits: Tensor, slots: list[int], outcome: Outcome) -> None:
+        outcome.logit_sums.append((slots, self.kernels.download(logits.sum(dim=1))))
+
+    def _score_prompt(self, states: A, span: Span, outcome: Outcome) -> None:
         resident = self.slots.residents[span.slot]
         first = max(span.first_position, resident.unscored.start)
         end = min(span.first_position + span.rows, resident.unscored.stop)
@@ -223,5 +239,9 @@ class Runner(Generic[A]):
         for position in range(first, end, rows_at_once):
             tokens = resident.tokens[position + 1 : min(position + rows_at_once, end) + 1]
             row = span.first_row + position - span.first_position
-            logprobs = self.model.head.logits(states[row : row + len(tokens)]).log_softmax(dim=1)
-            yield self._score(logprobs, self.tensor(tokens), resident.request.prompt_logprobs)
+            logits = self.model.head.logits(states[row : row + len(tokens)])
+            self._note_sums(logits, [span.slot] * len(tokens), outcome)
+            logprobs = logits.log_softmax(dim=1)
+            del logits  # the budget holds one chunk's
+            table = self._score(logprobs, self.tensor(tokens), resident.request.prompt_logprobs)
+            outcome.prompt_scores.setdefault(span.slot, []).append(table)

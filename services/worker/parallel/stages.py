@@ -56,7 +56,8 @@ def _take_in(report: Report, residents: dict[int, Resident]) -> None:
     for slot, token in zip(report.result.slots, report.result.tokens, strict=True):
         drawn[slot].append(token)
     for failure in report.result.failures:
-        drawn[failure.slot].append(0)  # its token is dropped, but a step that is already planned needs a row
+        if failure.slot in drawn:  # its token is dropped, but a step that is already planned needs a row
+            drawn[failure.slot].append(0)
     drafts = {each.slot: each.tokens for each in report.drafts}
     for slot, resident in residents.items():
         resident.tokens[-1:] = drawn[slot]

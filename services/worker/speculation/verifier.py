@@ -38,7 +38,6 @@ class Verifier(Generic[A]):
         runner.update_rules(batch)
         result = BatchResult()
         if hidden is not None:
-            runner.collect(runner.score_prompts(hidden), result)
             self._draw_in_rounds(hidden, drafts, result)
             hidden = Hidden(hidden.states, [self._standing(span) for span in hidden.spans])
         wanted = {
@@ -77,7 +76,9 @@ class Verifier(Generic[A]):
             if self._residents[span.slot].samples:
                 next_row[span.slot], end = len(rows), span.first_row + span.rows
                 rows += range(end - 1 - len(drafts.get(span.slot, ())), end)
+        outcome = self._runner.score_prompts(hidden)  # the first round collects it
         if not rows:
+            self._runner.collect(outcome, result)
             return
         logits: Tensor = self._runner.logits(hidden.states, rows)
         counts = result.speculation
@@ -85,9 +86,10 @@ class Verifier(Generic[A]):
         for place in range(self._most_drafts + 1):
             own = logits[self._runner.tensor(list(next_row.values()))] if drafts else logits
             failed = len(result.failures)
-            self._runner.collect(self._runner.draw(own, list(next_row), Outcome()), result)
+            self._runner.collect(self._runner.draw(own, list(next_row), outcome), result)
+            outcome = Outcome()
             for failure in result.failures[failed:]:
-                del next_row[failure.slot]
+                next_row.pop(failure.slot, None)
             next_row = {
                 slot: row + 1
                 for slot, row in next_row.items()
