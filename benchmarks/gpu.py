@@ -32,8 +32,11 @@ TEST_GROUPS = [
         for name in ("attention", "layers")
         for other in (False, True)
     ),
-    ["tests/worker/kernels/test_sampling.py", "-k", "triton"],
-    *([f"tests/worker/triton/test_{name}.py"] for name in ("fp8", "limits", "topk", "device")),
+    *([f"tests/worker/kernels/test_{name}.py", "-k", "triton"] for name in ("sampling", "grouped")),
+    *(
+        [f"tests/worker/triton/test_{name}.py"]
+        for name in ("fp8", "experts", "fusions", "chained", "limits", "topk", "device")
+    ),
     *(["tests/worker/triton/test_routes.py", "-k", chosen] for chosen in ("size_of_glm", "not size_of_glm")),
 ]
 RUNNER_TESTS = ["tests/worker/triton/test_runner.py"]  # these need all that a server does

@@ -1,12 +1,13 @@
 """`fourstroke kernels`: compile a model's Triton kernels without a GPU, and report what each needs."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.errors import StartupError
 from fourstroke.common.settings import option, several
+from fourstroke.worker.backend import PDL_CAPABILITY
 from fourstroke.worker.gpu.probe import has_triton
 from fourstroke.worker.kernels.triton.families import FAMILIES, KIB
 from fourstroke.worker.settings import StepSettings
@@ -14,7 +15,7 @@ from fourstroke.worker.settings import StepSettings
 if TYPE_CHECKING:
     from fourstroke.worker.kernels.triton.compiler import Build
 
-_ROW = "{:<22}{:<42}{:>11}{:>11}{:>9}  {}"
+_ROW = "{:<22}{:<48}{:>11}{:>11}{:>9}  {}"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,8 @@ def run(settings: KernelsSettings) -> None:
 
     failures = []
     for family in (FAMILIES[name] for name in settings.arch):
+        if settings.enable_pdl is not None and family.capability >= PDL_CAPABILITY:
+            family = replace(family, pdl=settings.enable_pdl)
         launches = sorted(survey(checkpoint, settings, family), key=lambda launch: launch.name)
         names = dict.fromkeys(launch.name for launch in launches)
         if unknown := [name for name in settings.only if name not in names]:

@@ -38,6 +38,9 @@ COMMANDS = {
     "chat": Command("talk to a running server", "cli.chat:ChatSettings", "cli.chat:run"),
     "bench": Command("measure any OpenAI-compatible server", "cli.bench:BenchSettings", "cli.bench:run"),
     "plan": Command("say whether a model fits, from its config", "cli.plan:PlanSettings", "cli.plan:run"),
+    "profile": Command(
+        "count and time one GPU rank's steps", "cli.profile:ProfileSettings", "cli.profile:run"
+    ),
     "kernels": Command(
         "compile the GPU kernels and report", "cli.kernels:KernelsSettings", "cli.kernels:run"
     ),

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+PDL_CAPABILITY = 90
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -74,6 +76,14 @@ class Backend:
                 f"it needs {family.shared_bytes // KIB} KiB of shared memory, "
                 f"and the {gpu.name} has {gpu.shared_bytes // KIB}"
             )
+
+    def with_pdl(self, wanted: bool | None) -> "Backend":
+        """None leaves programmatic dependent launch as the family has it."""
+        if wanted and (self.family is None or self.family.capability < PDL_CAPABILITY):
+            raise StartupError(f"--enable-pdl needs a GPU of compute capability 9.0 or more, not {self}.")
+        if wanted is None or self.family is None:
+            return self
+        return replace(self, family=replace(self.family, pdl=wanted))
 
     def load(self, formats: Formats, score_budget: int) -> "Kernels[Any]":
         open_kernels: Callable[..., Kernels[Any]] = pkgutil.resolve_name(self.kernels_path)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.errors import StartupError
 from fourstroke.worker.backend import Backend, Workload, choose_backend
+from fourstroke.worker.gpu.probe import Gpu
 from fourstroke.worker.kernels.formats import Formats
 from fourstroke.worker.layout import Layout
 from fourstroke.worker.memory import CacheSize, gpu_room_for_cache, host_room_for_cache, size_cache
@@ -52,28 +53,31 @@ class Blueprint:
     cache: CacheSize  # on a GPU, an upper bound: the worker measures what a step needs beside it
 
 
-def choose_formats(settings: StepSettings) -> Formats:
+def choose_formats(settings: StepSettings, config: ModelConfig) -> Formats:
     dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
-    return Formats(dtype, settings.kv_cache_dtype == "fp8", settings.block_size)
+    weight_group = config.fp8_block[1] if config.fp8_block else 0
+    return Formats(dtype, settings.kv_cache_dtype == "fp8", settings.block_size, weight_group)
 
 
 def read_model(checkpoint: Checkpoint, settings: StepSettings) -> tuple[Architecture, ModelConfig]:
     """The config has the draft layer only if speculation uses it."""
     architecture = find_architecture(checkpoint.config)
     config = architecture.read_config(checkpoint.config)
-    if isinstance(config.attention, GroupedConfig) and choose_formats(settings).fp8_latents:
+    if isinstance(config.attention, GroupedConfig) and choose_formats(settings, config).fp8_latents:
         raise StartupError("--kv-cache-dtype fp8 needs latent attention; this model has grouped-query heads.")
     drafting = settings.speculative_config and settings.speculative_config.method == "mtp"
     return architecture, config.with_draft_layer() if drafting else config
 
 
-def draw_blueprint(checkpoint: Checkpoint, settings: WorkerSettings) -> Blueprint:
+def draw_blueprint(checkpoint: Checkpoint, settings: WorkerSettings, gpu: Gpu | None = None) -> Blueprint:
+    """`gpu` stands in for this machine's."""
     architecture, config = read_model(checkpoint, settings)
     tensors = architecture.tensors(config)
-    formats = choose_formats(settings)
+    formats = choose_formats(settings, config)
     layout = Layout.of(settings)
     layout.check(config)
-    backend = choose_backend(settings.attention_backend, Workload.of(config, formats, layout))
+    backend = choose_backend(settings.attention_backend, Workload.of(config, formats, layout), gpu)
+    backend = backend.with_pdl(settings.enable_pdl)
     if backend.gpu:
         room = gpu_room_for_cache(config, tensors, formats, settings, backend.gpu)
     else:

@@ -55,12 +55,12 @@ def rank_weight_bytes(
 ) -> int:
     """On the fullest rank. Only a GPU keeps FP8."""
     return max(
-        sum(_held_bytes(share, name, shape, formats, on_gpu) for name, shape in tensors.items())
+        sum(held_bytes(share, name, shape, formats, on_gpu) for name, shape in tensors.items())
         for share in stage_shares(config, layout)
     )
 
 
-def _held_bytes(share: Share, name: str, shape: tuple[int, ...], formats: Formats, on_gpu: bool) -> int:
+def held_bytes(share: Share, name: str, shape: tuple[int, ...], formats: Formats, on_gpu: bool) -> int:
     if (cut := share.cut(name, shape)) is None:
         return 0
     values, block = math.prod(map(len, cut)), share.config.fp8_block

@@ -34,7 +34,7 @@ class Planner:
         """Without a `card`, for this machine."""
         self.architecture, self.config = read_model(checkpoint, settings)
         self.tensors = self.architecture.tensors(self.config)
-        self.formats = choose_formats(settings)
+        self.formats = choose_formats(settings, self.config)
         self.layout = Layout.of(settings)
         self.layout.check(self.config)
         self._settings = settings

@@ -132,7 +132,8 @@ def _open_inbox(
 
 def _identify(checkpoint: Checkpoint, settings: WorkerSettings) -> Identity:
     identity = identify(checkpoint)
-    identity.weights = fingerprint_weights(checkpoint.weight_files())
+    dummy = settings.load_format == "dummy"
+    identity.weights = "dummy" if dummy else fingerprint_weights(checkpoint.weight_files())
     dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
     identity.cache_layout = dtype if settings.kv_cache_dtype == "auto" else f"{dtype} with FP8 latents"
     if settings.speculative_config and settings.speculative_config.method == "mtp":

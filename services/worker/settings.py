@@ -69,6 +69,9 @@ class StepSettings(ModelSettings):
         "MiB of indexer scores, or of prompt logits, held at once; if absent, 512 on a GPU and 64 on a CPU",
     )
     enforce_eager: bool = option(False, switch, "launch every kernel anew in each step, with no CUDA graphs")
+    enable_pdl: bool | None = option(
+        None, switch, "let a kernel start while the last one ends; if absent, on for compute capability 9.x"
+    )
     speculative_config: SpeculativeConfig | None = option(
         None, read_speculative_config, 'as JSON: {"method": "mtp" or "ngram", "num_speculative_tokens": 5}'
     )
@@ -91,6 +94,9 @@ class WorkerSettings(StepSettings):
         "auto",
         one_of("auto", "reference", "cpu", "triton"),
         "set of kernels: auto, reference, cpu or triton; auto uses a GPU if there is one",
+    )
+    load_format: str = option(
+        "auto", one_of("auto", "safetensors", "dummy"), "auto reads safetensors; dummy makes random weights"
     )
     gpu_memory_utilization: float = option(0.9, _fraction, "share of the GPU's memory that the worker takes")
     num_gpu_blocks_override: int | None = option(

@@ -12,6 +12,7 @@ from fourstroke.v1.worker_pb2 import Arrival, Batch, DescribeResponse
 from fourstroke.worker.blueprint import draw_blueprint
 from fourstroke.worker.cache import PagedCache
 from fourstroke.worker.demo import ensure_demo
+from fourstroke.worker.dummy import DummyWeights
 from fourstroke.worker.layout import Layout
 from fourstroke.worker.loader import open_weights
 from fourstroke.worker.models.glm import GlmModel
@@ -51,8 +52,12 @@ def start_runner(
     rules = LogitRules(checkpoint, config.vocab_size, kernels.device)
 
     def load_model() -> GlmModel[Any]:
-        with open_weights(checkpoint.weight_files(), peers.share(config), blueprint.tensors) as weights:
-            return blueprint.architecture.model_class()(config, weights, kernels, peers)
+        build, share = blueprint.architecture.model_class(), peers.share(config)
+        if settings.load_format == "dummy":
+            log.warning("The weights are random, so every answer will be nonsense")
+            return build(config, DummyWeights(share, blueprint.tensors, kernels.device), kernels, peers)
+        with open_weights(checkpoint.weight_files(), share, blueprint.tensors) as weights:
+            return build(config, weights, kernels, peers)
 
     runner: Runner[Any]
     if blueprint.backend.family:

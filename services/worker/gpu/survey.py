@@ -9,6 +9,7 @@ from torch import Tensor
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.v1.request_pb2 import Request
 from fourstroke.worker.blueprint import StepLimits, choose_formats, read_model
+from fourstroke.worker.dummy import DummyWeights
 from fourstroke.worker.gpu.rehearsal import rehearse
 from fourstroke.worker.gpu.runner import GpuRunner
 from fourstroke.worker.gpu.startup import assemble_runner, capture_graphs
@@ -16,40 +17,12 @@ from fourstroke.worker.kernels.triton.families import Family
 from fourstroke.worker.kernels.triton.operators import TritonKernels
 from fourstroke.worker.kernels.triton.recorder import Launch, Recorder
 from fourstroke.worker.layout import Layout
-from fourstroke.worker.memory import CacheSize, held_in_fp8, wanted_context
+from fourstroke.worker.memory import CacheSize, wanted_context
+from fourstroke.worker.models import Architecture
 from fourstroke.worker.models.config import ModelConfig
-from fourstroke.worker.models.tensors import Shapes
-from fourstroke.worker.parallel.peers import ALONE, Peers
-from fourstroke.worker.parallel.share import Cut, scale_block
+from fourstroke.worker.parallel.peers import Peers
 from fourstroke.worker.rules import LogitRules
 from fourstroke.worker.settings import StepSettings
-from fourstroke.worker.weights import Weight
-
-
-class ShapeOnlyWeights:
-    """BF16, or FP8 where the published checkpoints have it."""
-
-    def __init__(self, config: ModelConfig, shapes: Shapes, peers: Peers = ALONE) -> None:
-        self._config = config
-        self._shapes = shapes
-        self._share = peers.share(config)
-
-    def vector(self, name: str) -> Tensor:
-        return torch.empty(*map(len, self.cut(name)), dtype=torch.bfloat16, device="meta")
-
-    def matrix(self, module: str) -> Weight:
-        name, block = f"{module}.weight", self._config.fp8_block
-        if block is None or not held_in_fp8(self._config, module):
-            return Weight(self.vector(name))
-        cut = self.cut(name)
-        (rows, columns), block = map(len, cut), scale_block(cut, self._shapes[name], block)
-        codes = torch.empty(rows, columns, dtype=torch.float8_e4m3fn, device="meta")
-        return Weight(codes, torch.empty(-(-rows // block[0]), -(-columns // block[1]), device="meta"), block)
-
-    def cut(self, name: str) -> Cut:
-        cut = self._share.cut(name, self._shapes[name])
-        assert cut is not None, f"{name} belongs to other ranks."
-        return cut
 
 
 class NoRules(LogitRules):
@@ -72,23 +45,30 @@ class NoRules(LogitRules):
 
 
 def survey(checkpoint: Checkpoint, settings: StepSettings, family: Family) -> list[Launch]:
-    recorder = Recorder(family, getattr(torch, choose_formats(settings).dtype))
+    _, config = read_model(checkpoint, settings)
+    recorder = Recorder(family, getattr(torch, choose_formats(settings, config).dtype))
     runner, limits = shape_only_runner(checkpoint, settings, recorder), StepLimits.of(settings, on_gpu=True)
-    context = wanted_context(runner.model.config, settings)
+    context = wanted_context(config, settings)
     rehearse(runner, limits, context)
     capture_graphs(runner, limits, context)
     return list(recorder.variants.values())
 
 
 def shape_only_runner(checkpoint: Checkpoint, settings: StepSettings, recorder: Recorder) -> GpuRunner:
+    """The first rank of a model that is cut down to one layer of each kind."""
     architecture, config = read_model(checkpoint, settings)
     layout = Layout.of(settings)
     layout.check(config)
-    config = _one_layer_of_each_kind(config)
-    limits = StepLimits.of(settings, on_gpu=True)
-    kernels = TritonKernels(choose_formats(settings), limits.score_budget, recorder)
     peers = Peers.of(replace(layout, pipeline=1), 0)  # stages launch the same kernels
-    weights = ShapeOnlyWeights(config, architecture.tensors(config), peers)
+    return meta_runner(architecture, _one_layer_of_each_kind(config), settings, recorder, peers)
+
+
+def meta_runner(
+    architecture: Architecture, config: ModelConfig, settings: StepSettings, recorder: Recorder, peers: Peers
+) -> GpuRunner:
+    limits = StepLimits.of(settings, on_gpu=True)
+    kernels = TritonKernels(choose_formats(settings, config), limits.score_budget, recorder)
+    weights = DummyWeights(peers.share(config), architecture.tensors(config), recorder.place)
     model = architecture.model_class()(config, weights, kernels, peers)
     size = CacheSize(1, wanted_context(config, settings))
     return assemble_runner(model, size, limits, NoRules(), config.vocab_size)

@@ -35,6 +35,7 @@ class Formats:
     dtype: str  # bfloat16, float16 or float32
     fp8_latents: bool
     block_size: int
+    weight_group: int = 0  # inputs under one scale of the model's FP8 weights, if it has any
 
     @property
     def value_bytes(self) -> int:

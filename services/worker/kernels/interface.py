@@ -133,6 +133,42 @@ class Attention(ABC, Generic[A]):
         """
 
 
+class CacheWriter(Protocol[A]):
+    """Reads a layer's down projections: `down` is [rows, query_rank | latent_rank + rope_dim]."""
+
+    def __call__(
+        self, down: A, keys: A | None, turns: A, latent_cache: A, key_cache: A | None, rows: Rows[A], /
+    ) -> A | None:
+        """Store the latents and, if the layer has an indexer, its keys. Returns `query_latents`."""
+
+    def query_latents(self, down: A) -> A | None:
+        """The normalised query latents, if the model has them."""
+
+
+class SeparateCacheWriter(Generic[A]):
+    """A `CacheWriter` that calls each operator in turn."""
+
+    def __init__(
+        self, query_rank: int, attention: Attention[A], indexer: Indexer[A] | None, query_norm: Norm[A] | None
+    ) -> None:
+        self._query_rank = query_rank
+        self._attention = attention
+        self._indexer = indexer
+        self._query_norm = query_norm
+
+    def __call__(
+        self, down: A, keys: A | None, turns: A, latent_cache: A, key_cache: A | None, rows: Rows[A]
+    ) -> A | None:
+        self._attention.store(down[:, self._query_rank :], turns, latent_cache, rows)
+        if self._indexer is not None:
+            assert keys is not None and key_cache is not None
+            self._indexer.store(keys, turns, key_cache, rows)
+        return self.query_latents(down)
+
+    def query_latents(self, down: A) -> A | None:
+        return self._query_norm(down[:, : self._query_rank]) if self._query_norm else None
+
+
 class GroupedAttention(ABC, Generic[A]):
     @abstractmethod
     def __call__(self, projected: A, turns: A, cache: A, rows: Rows[A]) -> A:
@@ -182,6 +218,10 @@ class Kernels(ABC, Generic[A]):
     @abstractmethod
     def linear(self, weight: Weight, bias: Tensor | None = None) -> Callable[[A], A]: ...
 
+    def split_linear(self, weight: Weight, bias: Tensor | None = None) -> Callable[[A], A]:
+        """Its result may be left as partial sums, which only a `CacheWriter` and an `Indexer` can read."""
+        return self.linear(weight, bias)
+
     @abstractmethod
     def norm(self, weight: Tensor, eps: float) -> Norm[A]: ...
 
@@ -195,6 +235,15 @@ class Kernels(ABC, Generic[A]):
     @abstractmethod
     def attention(self, config: AttentionConfig, norm_weight: Tensor, eps: float, up: Weight) -> Attention[A]:
         """`up` holds, for each head, nope_dim rows that make keys and then value_dim that make values."""
+
+    def cache_writer(
+        self,
+        config: AttentionConfig,
+        attention: Attention[A],
+        indexer: Indexer[A] | None,
+        query_norm: Norm[A] | None,
+    ) -> CacheWriter[A]:
+        return SeparateCacheWriter(config.query_rank, attention, indexer, query_norm)
 
     @abstractmethod
     def grouped_attention(

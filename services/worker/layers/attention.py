@@ -28,18 +28,14 @@ class IndexerLayer(Generic[A]):
     ) -> None:
         self.top_k = config.top_k
         self.to_queries = kernels.linear(weights.matrix(f"{prefix}.wq_b"))
-        self.to_keys = kernels.linear(weights.matrix(f"{prefix}.wk"))
-        self.to_head_weights = kernels.linear(weights.matrix(f"{prefix}.weights_proj"))
-        indexer = kernels.indexer(
+        self.to_keys = kernels.split_linear(weights.matrix(f"{prefix}.wk"))
+        self.to_head_weights = kernels.split_linear(weights.matrix(f"{prefix}.weights_proj"))
+        self.own = kernels.indexer(
             config, weights.vector(f"{prefix}.k_norm.weight"), weights.vector(f"{prefix}.k_norm.bias")
         )
-        self.indexer = StripedIndexer(indexer, stripe, kernels.score_budget) if stripe else indexer
-
-    def store(self, x: A, turns: A, cache: A, rows: Rows[A]) -> None:
-        self.indexer.store(self.to_keys(x), turns, cache, rows)
+        self.indexer = StripedIndexer(self.own, stripe, kernels.score_budget) if stripe else self.own
 
     def __call__(self, x: A, query_latents: A, turns: A, cache: A, rows: Rows[A]) -> A | None:
-        self.store(x, turns, cache, rows)
         if rows.longest <= self.top_k:
             return None  # every position would be picked
         return self.indexer.select(
@@ -61,11 +57,11 @@ class AttentionLayer(Generic[A]):
             down_bias = torch.cat([weights.vector(f"{module}.bias") for module in downs])
             out_bias = weights.vector(f"{prefix}.o_proj.bias") if share.adds_output_bias else None
 
-        self.query_rank = dims.query_rank
-        self.down = kernels.linear(reduce(Weight.above, map(weights.matrix, downs)), down_bias)
-        self.query_norm = None
+        self.stripe = stripe
+        self.down = kernels.split_linear(reduce(Weight.above, map(weights.matrix, downs)), down_bias)
+        query_norm = None
         if dims.query_rank:
-            self.query_norm = kernels.norm(weights.vector(f"{prefix}.q_a_layernorm.weight"), config.norm_eps)
+            query_norm = kernels.norm(weights.vector(f"{prefix}.q_a_layernorm.weight"), config.norm_eps)
         to_queries = f"{prefix}.q_b_proj" if dims.query_rank else f"{prefix}.q_proj"
         self.to_queries = kernels.linear(weights.matrix(to_queries))
         attention = kernels.attention(
@@ -79,24 +75,26 @@ class AttentionLayer(Generic[A]):
         self.indexer = None
         if config.indexer and config.owns_indexer[layer]:
             self.indexer = IndexerLayer(config.indexer, weights, f"{prefix}.indexer", kernels, stripe)
+        own_indexer = self.indexer.own if self.indexer else None
+        self.writer = kernels.cache_writer(dims, attention, own_indexer, query_norm)
 
     def __call__(
         self, x: A, picks: A | None, turns: A, cache: LayerCache[A], rows: Rows[A], frozen: bool = False
     ) -> tuple[A, A | None]:
         """Only a layer with an indexer replaces `picks`. If `frozen`, they and the cache stay as they are."""
-        down = self.down(x)
-        query_latents = self.query_norm(down[:, : self.query_rank]) if self.query_norm else x
-        if not frozen:
-            self.attention.store(down[:, self.query_rank :], turns, cache.latents, rows)
+        query_latents = (
+            self.writer.query_latents(self.down(x)) if frozen else self.store(x, turns, cache, rows)
+        )
+        if query_latents is None:
+            query_latents = x
         if self.indexer is not None and not frozen:
             assert cache.index_keys is not None
             picks = self.indexer(x, query_latents, turns, cache.index_keys, rows)
         values = self.attention.attend(self.to_queries(query_latents), picks, turns, cache.latents, rows)
         return self.out(values), picks
 
-    def store(self, x: A, turns: A, cache: LayerCache[A], rows: Rows[A]) -> None:
-        """Only fill the cache."""
-        self.attention.store(self.down(x)[:, self.query_rank :], turns, cache.latents, rows)
-        if self.indexer is not None:
-            assert cache.index_keys is not None
-            self.indexer.store(x, turns, cache.index_keys, rows)
+    def store(self, x: A, turns: A, cache: LayerCache[A], rows: Rows[A]) -> A | None:
+        """Fill the cache. Returns the query latents, if the model has them."""
+        keys = self.indexer.to_keys(x) if self.indexer else None
+        written = self.stripe.view(rows).written if self.stripe else rows
+        return self.writer(self.down(x), keys, turns, cache.latents, cache.index_keys, written)

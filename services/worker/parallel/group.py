@@ -74,7 +74,9 @@ class Member:
         if self._settings.attention_backend in ("auto", "triton"):
             probe.select_gpu(seat.local_rank)
         if seat.local_rank == 0:  # one download for each machine
-            self._check_model().weight_files()
+            checkpoint = self._check_model()
+            if self._settings.load_format != "dummy":
+                checkpoint.weight_files()
         network.everyone(len(ranks)).compare(0)  # the others wait for it
         checkpoint = Checkpoint.open(self._settings)
         self.runner, description = start_runner(checkpoint, self._settings, network)

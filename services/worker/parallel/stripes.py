@@ -58,9 +58,6 @@ class StripedIndexer(Generic[A]):
         self._stripe = stripe
         self._budget = budget
 
-    def store(self, keys: A, turns: A, cache: A, rows: Rows[A]) -> None:
-        self._own.store(keys, turns, cache, self._stripe.view(rows).written)
-
     def select(self, queries: A, weights: A, turns: A, cache: A, rows: Rows[A]) -> A:
         """This rank's part of each row's picks: places, ascending, then -1."""
         team = self._stripe.team
@@ -93,9 +90,6 @@ class StripedAttention(Generic[A]):
     def __init__(self, own: Attention[A], stripe: Stripe[A]) -> None:
         self._own = own
         self._stripe = stripe
-
-    def store(self, latents: A, turns: A, cache: A, rows: Rows[A]) -> None:
-        self._own.store(latents, turns, cache, self._stripe.view(rows).written)
 
     def attend(self, queries: A, picks: A | None, turns: A, cache: A, rows: Rows[A]) -> A:
         team, seen = self._stripe.team, self._stripe.view(rows).seen

@@ -1,5 +1,7 @@
 """The indexer and attention against the reference, with NaN in every unused slot and junk in unused picks."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -67,7 +69,7 @@ def test_attention(make_twins, batch, config, block_size, top_k, fp8):
     twins.assert_agree(lambda kernels: attend(kernels, config, pages, last, padding, top_k))
 
 
-def select(kernels, config, pages, last, padding, head_weights=1.0):
+def select(kernels, config, pages, last, padding, head_weights=1.0, method="select"):
     indexer = kernels.indexer(config, 1 + noise(0, config.dim, scale=0.1), noise(1, config.dim, scale=0.1))
     cache = poisoned(kernels.index_cache(config, 1, pages.blocks))
     history = pages.rows(kernels, padding=padding)
@@ -77,7 +79,34 @@ def select(kernels, config, pages, last, padding, head_weights=1.0):
     rows = pages.rows(kernels, last, padding)
     queries = put(kernels, noise(3, len(rows.positions), config.heads * config.dim))
     weights = put(kernels, noise(4, len(rows.positions), config.heads) * head_weights)
-    return indexer.select(queries, weights, turns_for(kernels, rows, config.rope_dim), cache, rows)
+    return getattr(indexer, method)(queries, weights, turns_for(kernels, rows, config.rope_dim), cache, rows)
+
+
+def score_error(twins, config):
+    """The most that the order and the precision of sums can move a score of `select`'s inputs.
+
+    Hopper's tensor cores cut each of a dot product's FP8 terms to 13 bits of the largest, which for unit
+    normal values is about 8. Elsewhere sums are float32. A score weighs the dot products by
+    about 0.8 * heads / sqrt(heads * dim) in all.
+    """
+    narrow = twins.tested.device.type == "cuda" and twins.formats.fp8_index
+    return 8 * config.dim * 2.0 ** (-13 if narrow else -23) * 0.8 * (config.heads / config.dim) ** 0.5
+
+
+def assert_picks_the_best(twins, config, pages, last, padding, tested_config=None):
+    """By the reference's scores, no position that is left out beats a pick by more than rounding explains."""
+    picks = as_tensor(select(twins.tested, tested_config or config, pages, last, padding))
+    everything = replace(config, top_k=max(pages.lengths))
+    seen, scores = select(twins.reference, everything, pages, last, padding, method="nominate")
+    for own, history, row_scores in zip(picks.tolist(), (seen >= 0).sum(dim=1).tolist(), scores, strict=True):
+        count = min(history, config.top_k)
+        best, rest = own[:count], sorted(set(range(history)) - set(own))
+        assert best == sorted(set(best) & set(range(history)))
+        assert own[count:] == [-1] * (config.top_k - count)
+        if rest:
+            assert row_scores[rest].max() - row_scores[best].min() <= 2 * score_error(twins, config), (
+                "outscored"
+            )
 
 
 @pytest.mark.parametrize("batch", BATCHES)
@@ -89,11 +118,19 @@ def select(kernels, config, pages, last, padding, head_weights=1.0):
     ],
     ids=["round", "awkward, in chunks"],
 )
-def test_indexer_picks_the_same_positions(make_twins, batch, config, block_size, budget):
+def test_indexer_picks_the_best_positions(make_twins, batch, config, block_size, budget):
     lengths, last, padding = BATCHES[batch]
     pages = Pages(lengths, block_size)
     twins = make_twins(block_size=block_size, score_budget=budget)
-    assert torch.equal(*twins.both(lambda kernels: select(kernels, config, pages, last, padding)))
+    assert_picks_the_best(twins, config, pages, last, padding)
+
+
+def test_picks_of_a_slightly_wrong_indexer_are_noticed(make_twins):
+    config = IndexerConfig(heads=32, dim=128, rope_dim=8, top_k=16, interleaved=True)
+    with pytest.raises(AssertionError, match="outscored"):
+        assert_picks_the_best(
+            make_twins(), config, Pages([200], 16), [8], 0, replace(config, interleaved=False)
+        )
 
 
 def test_among_equal_scores_the_later_positions_win(make_twins):

@@ -85,21 +85,25 @@ def test_the_ranks_slices_add_up_to_every_parameter(tensors, layout):
 )
 def test_a_rank_builds_and_decodes(tensors, name, rank):
     """Meta tensors cannot be read, so this also shows that the step never waits for the device."""
+    from fourstroke.worker.dummy import DummyWeights
     from fourstroke.worker.gpu.startup import assemble_runner
-    from fourstroke.worker.gpu.survey import NoRules, ShapeOnlyWeights
+    from fourstroke.worker.gpu.survey import NoRules
     from fourstroke.worker.kernels.triton.families import FAMILIES
     from fourstroke.worker.kernels.triton.operators import TritonKernels
     from fourstroke.worker.models.glm import GlmModel
     from tests.worker.triton.stand_ins import Journal, NoHiddenCopies
 
-    class NotedWeights(ShapeOnlyWeights):
+    class NotedWeights(DummyWeights):
         def cut(self, name):
             read.add(name)
             return super().cut(name)
 
     read, peers, device = set(), Peers.of(LAYOUTS[name], rank), Journal(FAMILIES["sm90"], torch.bfloat16)
-    model = GlmModel(GLM, NotedWeights(GLM, tensors, peers), TritonKernels(FORMATS, 1 << 29, device), peers)
-    assert read == {name for name, shape in tensors.items() if model.share.cut(name, shape)}
+    weights = NotedWeights(peers.share(GLM), tensors, device.place)
+    model = GlmModel(GLM, weights, TritonKernels(FORMATS, 1 << 29, device), peers)
+    held = {name for name, shape in tensors.items() if model.share.cut(name, shape)}
+    first = f".experts.{model.share.experts[0]}."  # on the meta device, it stands for the others
+    assert read == {name for name in held if ".experts." not in name or first in name}
 
     limits = StepLimits(8192, 4, 1 << 29, graphs=False, speculation=SpeculativeConfig("mtp", 2))
     runner = assemble_runner(model, CacheSize(128, 8192), limits, NoRules(), GLM.vocab_size)

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from fourstroke.worker.kernels.triton.device import Device
-from fourstroke.worker.kernels.triton.recorder import Launch, Recorder
+from fourstroke.worker.kernels.triton.recorder import Recorder
 
 
 class Tape(TorchDispatchMode):
@@ -109,8 +109,7 @@ class Journal(Recorder):
         self.launches = []
         self.seen = set()
 
-    def _run(self, *parts):
-        launch = Launch(*parts)
+    def _note(self, launch):
         self.seen.add(launch.variant)
         self.launches.append((launch.name, launch.grid, [each for each in launch.args if type(each) is int]))
 

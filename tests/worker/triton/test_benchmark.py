@@ -11,7 +11,7 @@ import torch
 from benchmarks import gpu
 from benchmarks.gpu_cases import PLAIN, Sizes, all_cases
 from fourstroke.worker.backend import Workload, choose_backend
-from fourstroke.worker.kernels.triton.device import INTERPRETED
+from fourstroke.worker.kernels.triton.jit import INTERPRETED
 from tests.worker.triton.glm import GLM
 
 BEYOND_THE_FOUR = (

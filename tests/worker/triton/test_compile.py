@@ -12,7 +12,14 @@ from fourstroke.worker.kernels.triton.families import FAMILIES, KIB
 from tests.worker.triton.glm import FP8, write_config
 
 FIVE = ["sm80", "sm89", "sm90", "sm100", "sm120"]
-PRODUCTS = ("matmul", "score_history", "absorbed_attention", "expanded_attention")
+PRODUCTS = (
+    "matmul",
+    "project_down",
+    "merge_values",
+    "score_history",
+    "absorbed_attention",
+    "expanded_attention",
+)
 TENSOR_CORES = {"sm90": "wgmma", "sm100": "tcgen05"}
 
 
@@ -55,7 +62,7 @@ def assert_fit(lines, arch):
 def test_every_kernel_of_the_fp8_model_fits(tmp_path, arch):
     lines = report(write_config(tmp_path, **FP8), arch, "--kv-cache-dtype", "fp8")
     assert_fit(lines, arch)
-    assert {*PRODUCTS, "rms_norm", "store_latents", "select_best", "route", "sample_tokens"} <= {
+    assert {*PRODUCTS, "rms_norm", "write_caches", "select_best", "route", "sample_tokens"} <= {
         line.name for line in lines
     }
     assert any("w8a8" in line.variant for line in lines) == (arch != "sm80")

@@ -11,6 +11,7 @@ import triton
 from fourstroke.common.errors import StartupError
 from fourstroke.worker.kernels.triton.device import CudaDevice
 from fourstroke.worker.kernels.triton.families import FAMILIES, Tile
+from fourstroke.worker.kernels.triton.launcher import Launcher
 from fourstroke.worker.models.config import ExpertsConfig
 from tests.support.twins import matrix, mlp_weights, noise, put
 from tests.worker.triton.harness import needs_gpu, twins
@@ -74,10 +75,12 @@ def test_graphs_are_warmed_first_and_share_a_pool(monkeypatch):
 
 def test_a_kernel_that_outgrows_the_card_is_named(monkeypatch):
     Streams(monkeypatch)
-    kernel = mock.Mock(__name__="wide")
-    kernel.run.side_effect = triton.OutOfResources(300_000, 232_448, "shared memory")
+    monkeypatch.setattr(Launcher, "__init__", lambda *_: None)
+    monkeypatch.setattr(
+        Launcher, "launch", mock.Mock(side_effect=triton.OutOfResources(300_000, 232_448, "shared memory"))
+    )
     with pytest.raises(StartupError, match="wide needs 300000 of shared memory, and the GPU has 232448"):
-        CudaDevice(FAMILIES["sm90"], torch.bfloat16).launch(kernel, (1,), Tile())
+        CudaDevice(FAMILIES["sm90"], torch.bfloat16).launch(mock.Mock(__name__="wide"), (1,), Tile())
 
 
 @needs_gpu

@@ -6,14 +6,13 @@ import triton.language as tl
 from torch.nn import functional
 
 from fourstroke.worker.kernels.reference.basics import quantise
-from fourstroke.worker.kernels.reference.experts import ReferenceExperts
 from fourstroke.worker.kernels.triton import numerics
-from fourstroke.worker.kernels.triton.device import kernel
 from fourstroke.worker.kernels.triton.families import Tile
-from fourstroke.worker.models.config import ExpertsConfig, IndexerConfig
+from fourstroke.worker.kernels.triton.jit import follow, kernel
+from fourstroke.worker.models.config import IndexerConfig
 from fourstroke.worker.weights import MlpWeights, Weight
-from tests.support.twins import Pages, as_tensor, matrix, noise, poisoned, put, turns_for
-from tests.worker.kernels.test_attention import ROUND, attend, select
+from tests.support.twins import Pages, as_tensor, noise, poisoned, put, turns_for
+from tests.worker.kernels.test_attention import ROUND, assert_picks_the_best, attend
 from tests.worker.triton.glm import GLM
 from tests.worker.triton.harness import twins
 
@@ -45,7 +44,15 @@ def assert_near(actual, expected, dtype):
 
 
 @kernel
-def round_trip(values, codes, scales, widened, halves, WIDTH: tl.constexpr):
+def round_trip(
+    values: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    widened: tl.tensor,
+    halves: tl.tensor,
+    WIDTH: tl.constexpr,
+):
+    follow()
     columns = tl.arange(0, WIDTH)[None, :]
     rounded, scale = numerics.quantise(tl.load(values + columns), 1e-4, codes.dtype.element_ty)
     tl.store(codes + columns, rounded)
@@ -77,7 +84,7 @@ def test_every_code_and_every_tie_rounds_as_in_torch(integer_fp8):
 )
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"),
-    [(3, 1024, 70), (40, 300, 200), (260, 256, 192)],
+    [(3, 4096, 70), (40, 300, 200), (260, 256, 192)],
     ids=["sliced inputs", "partial blocks", "large tile"],
 )
 def test_linear(dtype, integer_fp8, rows, inputs, outputs):
@@ -86,33 +93,8 @@ def test_linear(dtype, integer_fp8, rows, inputs, outputs):
     x = noise(1, rows, inputs) * 2.0 ** (torch.arange(inputs) // 128 % 3)
     linear = kernels.linear(weight)
     assert linear.matrix.values.itemsize == 1
-    assert (linear.slices > 1) == (inputs == 1024)
+    assert (linear.products[0][1].slices > 1) == (inputs == 4096)
     assert_near(linear(put(kernels, x)), plain_linear(kernels, x, weight), dtype)
-
-
-@both_routes
-def test_experts(integer_fp8):
-    config = ExpertsConfig(
-        3, 2, width=128, shared_width=128, groups=1, chosen_groups=1, normalise=True, scale=2.5
-    )
-    kernels, hidden = twins("bfloat16", integer_fp8=integer_fp8).tested, 160
-    gate, bias, x = matrix(0, 3, hidden), noise(1, 3, scale=0.1), noise(2, 9, hidden)
-    *routed, shared = (fp8_mlp(10 * number, hidden, 128) for number in range(4))
-
-    def plain_mlp(weights):
-        def run(x):
-            inner = functional.silu(plain_linear(kernels, x, weights.gate)) * plain_linear(
-                kernels, x, weights.up
-            )
-            return plain_linear(kernels, inner, weights.down)
-
-        return run
-
-    expected = ReferenceExperts(
-        config, gate.dense(), bias, dict(enumerate(map(plain_mlp, routed))), plain_mlp(shared)
-    )(x)
-    actual = kernels.experts(config, gate, bias, routed.__getitem__, shared)(put(kernels, x))
-    assert_near(actual, expected, "bfloat16")
 
 
 @both_routes
@@ -135,4 +117,4 @@ def test_caches_are_read_without_the_fp8_type():
     pair, pages = twins("bfloat16", fp8_latents=True, integer_fp8=True), Pages([17, 70], 16)
     pair.assert_agree(lambda kernels: attend(kernels, ROUND, pages, [1, 2], 1, top_k=32))
     indexer = IndexerConfig(heads=32, dim=128, rope_dim=64, top_k=16, interleaved=True)
-    assert torch.equal(*pair.both(lambda kernels: select(kernels, indexer, pages, [1, 2], 1)))
+    assert_picks_the_best(pair, indexer, pages, [1, 2], 1)

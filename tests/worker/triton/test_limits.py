@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from fourstroke.worker.kernels.triton.device import INTERPRETED
+from fourstroke.worker.kernels.triton.activations import Operand
+from fourstroke.worker.kernels.triton.expert_down import FusedDown
 from fourstroke.worker.kernels.triton.families import Tile
-from fourstroke.worker.kernels.triton.matmul import Matrices, Operand, Schedule, choose_tile, multiply
+from fourstroke.worker.kernels.triton.jit import INTERPRETED
+from fourstroke.worker.kernels.triton.matmul import Matrices, Product
 from fourstroke.worker.kernels.triton.norm import rms_norm
+from fourstroke.worker.kernels.triton.schedule import Schedule
 from fourstroke.worker.models.config import ExpertsConfig, IndexerConfig
 from tests.support.twins import Pages, as_tensor, matrix, mlp_weights, noise, put
 from tests.worker.kernels.test_attention import ROUND, attend, select
@@ -98,15 +101,18 @@ def test_rows_that_lie_far_apart():
 
 def test_an_expert_whose_weights_lie_high():
     kernels = twins("bfloat16").tested
-    gpu, x, weight = kernels.gpu, put(kernels, noise(0, 1, 32)), matrix(1, 16, 32)
-    stack = untouched(kernels, FAR + 512, torch.bfloat16).view(-1, 16, 32)
-    stack[-1] = weight.values
-    tiles, pairs = (kernels.array(np.array(each, np.int32)) for each in ([[len(stack) - 1, 0, 1]], [0]))
-    out = gpu.empty(1, 1, 16)
-    multiply(
-        gpu, Operand(x[:, None]), Matrices(stack), out, choose_tile(gpu.tiles, 1), Schedule(tiles, pairs, 1)
+    gpu, x, weight = kernels.gpu, put(kernels, noise(0, 1, 64)), matrix(1, 64, 32)
+    stack = untouched(kernels, FAR + 2048, torch.bfloat16).view(-1, 64, 32)
+    stack[0] = stack[-1] = weight.values
+    product = Product(gpu, Matrices(stack), gpu.tiles.few_experts.up, slots=1)
+    fused = FusedDown.of(gpu, Matrices(stack), gpu.tiles.few_experts.down, slots=1)
+    low, high = (
+        Schedule(None, kernels.array(np.array([each], np.int32)), 1, 1) for each in (0, len(stack) - 1)
     )
-    assert torch.equal(out[0], kernels.linear(weight)(x))
+    out = gpu.empty(1, 64)
+    product(Operand(x[:, :32]), out, high)
+    assert torch.equal(out, kernels.linear(weight)(x[:, :32]))
+    assert torch.equal(fused(x, low), fused(x, high))
 
 
 def test_a_grid_past_the_limits_is_refused():

@@ -12,7 +12,7 @@ from fourstroke.worker.kernels.triton.expanded import Expansion
 from fourstroke.worker.kernels.triton.families import FAMILIES
 from fourstroke.worker.kernels.triton.recorder import Recorder
 from tests.support.twins import Pages, as_tensor, matrix, noise, poisoned, put, turns_for
-from tests.worker.kernels.test_attention import AWKWARD, ROUND, attend, select
+from tests.worker.kernels.test_attention import AWKWARD, ROUND, assert_picks_the_best, attend
 from tests.worker.triton.glm import GLM
 from tests.worker.triton.harness import needs_gpu, twins
 
@@ -41,7 +41,7 @@ def test_expansions_that_exceed_the_budget_are_cut_or_absorbed():
     assert [type(route) for route in routes] == [Expansion, Expansion, range, Expansion]
 
 
-@pytest.mark.parametrize("processors", [1, 64], ids=["whole", "split"])
+@pytest.mark.parametrize("processors", [1, 4, 64], ids=["whole", "split", "few rows"])
 def test_the_log_sum_exp_is_that_of_the_scores(processors):
     config, pages = replace(ROUND, heads=3), Pages([150, 2], 16)
     kernels = twins("float32", processors=processors).tested
@@ -51,11 +51,11 @@ def test_the_log_sum_exp_is_that_of_the_scores(processors):
     attention.store(put(kernels, noise(1, 152, 160)), turns_for(kernels, history, 32), cache, history)
     rows, queries = pages.rows(kernels, [1, 1], padding=1), noise(2, 3, config.heads, 64)
     turns = turns_for(kernels, rows, 32)
-    mixed, log_sums = map(
-        as_tensor, attention.mix(put(kernels, queries.flatten(1)), None, turns, cache, rows, range(3))
+    values, log_sums = map(
+        as_tensor, attention.attend_part(put(kernels, queries.flatten(1)), None, turns, cache, rows)
     )
 
-    key_up = up.dense().float().view(config.heads, 64, -1)[:, :32]
+    key_up, value_up = up.dense().float().view(config.heads, 64, -1).split(32, dim=1)
     wide = torch.cat(
         [
             torch.einsum("rhn,hnl->rhl", queries[..., :32], key_up),
@@ -67,9 +67,10 @@ def test_the_log_sum_exp_is_that_of_the_scores(processors):
         keys = read_pages(cache.cpu(), torch.from_numpy(pages.tables[row]), torch.arange(length))
         scores = wide[row] @ keys.T * config.softmax_scale
         torch.testing.assert_close(log_sums[row], scores.logsumexp(1))
-        torch.testing.assert_close(mixed[row], scores.softmax(1) @ keys[:, :128])
+        mixed = scores.softmax(1) @ keys[:, :128]
+        torch.testing.assert_close(values[row], torch.einsum("hl,hvl->hv", mixed, value_up).flatten())
     assert log_sums[2].eq(-torch.inf).all()
-    assert mixed[2].eq(0).all()
+    assert values[2].eq(0).all()
 
 
 @pytest.mark.parametrize("fp8", [False, True])
@@ -100,10 +101,7 @@ def test_attention_at_the_size_of_glm(heads, fp8, expand):
 def test_the_indexer_at_the_size_of_glm():
     pages = Pages([40_000, 2049, 5000], 64)
     pair = twins("bfloat16", block_size=64, score_budget=512 << 20)
-    actual, expected = pair.both(lambda kernels: select(kernels, GLM.indexer, pages, [1, 1, 70], 2))
-    # Sums are taken in another order, which may swap scores that are nearly equal at the edge of the best.
-    for mine, theirs in zip(actual.tolist(), expected.tolist(), strict=True):
-        assert len(set(mine) - set(theirs)) <= 4
+    assert_picks_the_best(pair, GLM.indexer, pages, [1, 1, 70], 2)
 
 
 @pytest.mark.parametrize("heads", [8, 64])

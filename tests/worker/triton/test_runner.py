@@ -10,7 +10,7 @@ from fourstroke.v1.request_pb2 import Request, Sampling
 from fourstroke.v1.worker_pb2 import Arrival, Batch
 from fourstroke.worker.inbox import Step
 from fourstroke.worker.kernels.triton import operators
-from fourstroke.worker.kernels.triton.device import INTERPRETED
+from fourstroke.worker.kernels.triton.jit import INTERPRETED
 from tests.support.checkpoints import (
     edit_config,
     random_tokens,

@@ -11,13 +11,15 @@ from fourstroke.common.errors import StartupError
 from fourstroke.v1.request_pb2 import Request, Sampling
 from fourstroke.v1.worker_pb2 import Arrival, Batch
 from fourstroke.worker.blueprint import StepLimits, draw_blueprint
+from fourstroke.worker.dummy import DummyWeights
 from fourstroke.worker.gpu import probe
 from fourstroke.worker.gpu.rehearsal import rehearse
 from fourstroke.worker.gpu.startup import capture_graphs, start_gpu_runner
-from fourstroke.worker.gpu.survey import NoRules, ShapeOnlyWeights, shape_only_runner
+from fourstroke.worker.gpu.survey import NoRules, shape_only_runner
 from fourstroke.worker.kernels.triton.families import FAMILIES, KIB
 from fourstroke.worker.kernels.triton.operators import TritonKernels
 from fourstroke.worker.memory import GIB
+from fourstroke.worker.parallel.share import Share
 from fourstroke.worker.rules import LogitRules
 from fourstroke.worker.settings import WorkerSettings
 from tests.support.chat_files import write_chat_files
@@ -25,7 +27,7 @@ from tests.worker.triton.glm import FP8, write_config
 from tests.worker.triton.stand_ins import Journal, MemoryMeter, NoHiddenCopies
 
 CONTEXT = 1 << 20
-FEW_EXPERTS = {"n_routed_experts": 16}  # the meta device is slow to stack 256
+FEW_EXPERTS = {"n_routed_experts": 16}
 MIXED_LAYOUT = {
     "tensor_parallel_size": 4,
     "decode_context_parallel_size": 4,
@@ -177,9 +179,8 @@ class TestCacheSize:
         )
 
         def load_model():
-            return plan.architecture.model_class()(
-                plan.config, ShapeOnlyWeights(plan.config, plan.tensors), kernels
-            )
+            weights = DummyWeights(Share(plan.config), plan.tensors, kernels.device)
+            return plan.architecture.model_class()(plan.config, weights, kernels)
 
         return start_gpu_runner(plan, settings, load_model, NoRules(), plan.config.vocab_size)
 

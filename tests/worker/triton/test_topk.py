@@ -1,13 +1,16 @@
 """Selection is exact however the scores lie, in one round and in two."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from fourstroke.worker.kernels.reference import indexer as reference
+from fourstroke.worker.kernels.triton.families import Tile
 from fourstroke.worker.kernels.triton.topk import count_parts, top_positions
 from fourstroke.worker.models.config import IndexerConfig
 from tests.support.twins import Pages
-from tests.worker.kernels.test_attention import select
+from tests.worker.kernels.test_attention import assert_picks_the_best
 from tests.worker.triton.harness import needs_gpu, twins
 
 SHAPES = {
@@ -16,11 +19,16 @@ SHAPES = {
     "negative": lambda noise: -noise.abs(),
     "last bits": lambda noise: 1 + (noise * 3).round() * 2**-23,
     "all equal": torch.zeros_like,
+    "rising": lambda noise: noise.sort().values,
+    "few lanes": lambda noise: noise + 10 * (torch.arange(noise.shape[1]) % 64 < 4),
+    "infinite": lambda noise: noise.where(noise < 2, torch.inf),
 }
 
 
-def assert_selects(shape, lengths, top_k, rounds):
+def assert_selects(shape, lengths, top_k, rounds, lanes=None):
     gpu = twins("float32", processors=64).tested.gpu
+    if lanes:
+        gpu.tiles = replace(gpu.tiles, scan=Tile(columns=lanes))
     scores = SHAPES[shape](
         torch.randn(len(lengths), max(lengths), generator=torch.Generator().manual_seed(0))
     )
@@ -43,6 +51,25 @@ def test_two_rounds(shape):
     assert_selects(shape, [0, 5, 65, 200], top_k=8, rounds=2)
 
 
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    ("top_k", "rounds"), [(16, 2), (31, 1), (40, 1)], ids=["aligned", "odd", "no shortlist"]
+)
+def test_histories_of_many_steps(shape, top_k, rounds):
+    assert_selects(shape, [64, 65, 300, 480], top_k, rounds, lanes=64)
+
+
+def test_scores_that_are_not_numbers_still_give_positions():
+    gpu = twins("float32").tested.gpu
+    gpu.tiles = replace(gpu.tiles, scan=Tile(columns=64))
+    scores = torch.randn(3, 240, generator=torch.Generator().manual_seed(0))
+    scores[0], scores[1, ::2], scores[2, 5] = torch.nan, -torch.nan, torch.nan
+    picks = gpu.empty(3, 16, dtype=torch.int32).fill_(12345)
+    top_positions(gpu, scores.to(gpu.place), torch.full((3,), 239, dtype=torch.int32).to(gpu.place), picks, 0)
+    for own in picks.tolist():
+        assert own == sorted(set(own) & set(range(240)))
+
+
 @needs_gpu
 @pytest.mark.parametrize("shape", SHAPES)
 def test_a_million_tokens(shape):
@@ -52,4 +79,4 @@ def test_a_million_tokens(shape):
 def test_a_history_is_scored_in_parts():
     config, pages = IndexerConfig(heads=4, dim=32, rope_dim=16, top_k=64, interleaved=True), Pages([600], 16)
     pair = twins("bfloat16", processors=64)
-    assert torch.equal(*pair.both(lambda kernels: select(kernels, config, pages, [1], 0)))
+    assert_picks_the_best(pair, config, pages, [1], 0)

@@ -6,6 +6,7 @@ picked, masked MHA after that), whichever costs less.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -13,11 +14,16 @@ from torch import Tensor
 from fourstroke.worker.kernels.formats import Formats, round_up
 from fourstroke.worker.kernels.interface import Attention, Rows, Span
 from fourstroke.worker.kernels.triton.absorbed import AbsorbedAttention
-from fourstroke.worker.kernels.triton.device import Device, ceil_div, padded
+from fourstroke.worker.kernels.triton.activations import Output
+from fourstroke.worker.kernels.triton.cache_writer import TritonCacheWriter
+from fourstroke.worker.kernels.triton.device import Device
 from fourstroke.worker.kernels.triton.expanded import ExpandedAttention, Expansion
-from fourstroke.worker.kernels.triton.latents import LatentEntry, store_latents
-from fourstroke.worker.kernels.triton.matmul import Matrices, Operand, choose_tile, multiply
-from fourstroke.worker.kernels.triton.numerics import paging
+from fourstroke.worker.kernels.triton.jit import ceil_div, padded, power_of_two_within
+from fourstroke.worker.kernels.triton.latents import LatentEntry, LatentLayout, Latents
+from fourstroke.worker.kernels.triton.linear import Linear
+from fourstroke.worker.kernels.triton.locating import Locator
+from fourstroke.worker.kernels.triton.matmul import HeadProduct, Matrices
+from fourstroke.worker.kernels.triton.merging import MERGE_TILE, merge_attention, merge_values
 from fourstroke.worker.models.config import AttentionConfig
 from fourstroke.worker.weights import Weight
 
@@ -92,52 +98,76 @@ class Router:
 
 class TritonAttention(Attention[Tensor]):
     def __init__(
-        self, router: Router, config: AttentionConfig, formats: Formats, norm: Tensor, eps: float, up: Weight
+        self,
+        router: Router,
+        locator: Locator,
+        config: AttentionConfig,
+        formats: Formats,
+        norm: Tensor,
+        eps: float,
+        up: Weight,
+        group: int,
     ) -> None:
+        """With a `group`, the values of few rows are quantised too."""
         self.router = router
+        self.locator = locator
         self.device = device = router.device
         self.config = config
-        self.entry = LatentEntry.of(config, formats)
-        self.norm = norm.to(device.place, torch.float32, copy=True)
-        self.eps = eps
+        entry = LatentEntry.of(config, formats)
+        self.latents = Latents(
+            norm.to(device.place, torch.float32, copy=True), LatentLayout(config, entry, eps)
+        )
+        self.writer = TritonCacheWriter(device, formats.block_size, self.latents)
         # FP8 blocks straddle heads, so this matrix is held dequantised.
-        whole = Matrices.of(device, Weight(up.dense()))
-        by_head = whole.values.view(config.heads, -1, config.latent_rank)
-        self.key_up = Matrices(by_head[:, : config.nope_dim].mT)
-        self.value_up = Matrices(by_head[:, config.nope_dim :])
-        self.absorbed = AbsorbedAttention(device, config, self.entry)
-        self.expanded = ExpandedAttention(device, config, self.entry, whole)
+        self.up = Matrices.of(device, Weight(up.dense()))
+        by_head = self.up.values.view(config.heads, -1, config.latent_rank)
+        query_dim = config.nope_dim + config.rope_dim
+        self.key_up = HeadProduct(device, Matrices(by_head[:, : config.nope_dim].mT), query_dim)
+        self.value_up = HeadProduct(device, Matrices(by_head[:, config.nope_dim :]), config.latent_rank)
+        self.absorbed = AbsorbedAttention(device, config, entry)
+        self.expanded = ExpandedAttention(device, config, entry, Linear(device, self.up))
+
+        tile = device.tiles.merged_values
+        depth, columns = min(tile.rows, entry.padded_latent), min(tile.columns, padded(config.value_dim))
+        self.merge_tile = replace(tile, rows=depth, columns=columns)
+        self.group = group if group and config.value_dim % columns == columns % group == 0 else 0
+        # Each row reads the weights again, so this pays only until the rows fill the GPU.
+        programs = config.heads * ceil_div(config.value_dim, columns)
+        self.few_rows = power_of_two_within(tile.waves * device.family.processors // programs)
+        row_bytes = config.latent_rank * device.dtype.itemsize
+        self.prefetch_bytes = row_bytes if device.family.pdl and row_bytes % 16 == 0 else 0
 
     def store(self, latents: Tensor, turns: Tensor, cache: Tensor, rows: Rows[Tensor]) -> None:
-        arrays = latents, self.norm, turns, self._typed(cache), *paging(rows)
-        count, tile = len(latents), self.device.tiles.store
-        constants = latents.stride(0), self.eps, self.config, self.entry, tile
-        self.device.launch(store_latents, (ceil_div(count, tile.rows),), tile, *arrays, count, *constants)
+        self.writer(latents, None, turns, cache, None, rows)
 
     def attend(
         self, queries: Tensor, picks: Tensor | None, turns: Tensor, cache: Tensor, rows: Rows[Tensor]
     ) -> Tensor:
-        out = self.device.empty(len(queries), self.config.heads, self.config.value_dim)
-        for route in self.router.routes(rows, self.config, None if picks is None else picks.shape[1]):
+        routes = self.router.routes(rows, self.config, None if picks is None else picks.shape[1])
+        out, cache = self._room_for(queries, routes), self.device.as_codes(cache)
+        for route in routes:
             if isinstance(route, Expansion):
-                self.expanded(queries, picks, turns, self._typed(cache), rows, route, out)
+                self.expanded(queries, picks, turns, cache, rows, route, out.values)
             else:
-                mixed, _ = self.mix(queries, picks, turns, cache, rows, route)
-                tile = choose_tile(self.device.tiles, len(route))
-                multiply(self.device, Operand(mixed), self.value_up, out, tile, route)
-        return out.view(len(queries), -1)
+                self._absorb(queries, picks, turns, cache, rows, route, out)
+        all_quantised = len(routes) == 1 or out.codes is None
+        return out.values if all_quantised else out.values.detach()
 
     def attend_part(
         self, queries: Tensor, picks: Tensor | None, turns: Tensor, cache: Tensor, rows: Rows[Tensor]
     ) -> tuple[Tensor, Tensor]:
         """Always absorbed: the expanded route needs a span's positions to be consecutive."""
-        device, run = self.device, range(len(queries))
-        out = device.empty(len(run), self.config.heads, self.config.value_dim)
-        mixed, log_sums = self.mix(queries, picks, turns, cache, rows, run)
-        multiply(device, Operand(mixed), self.value_up, out, choose_tile(device.tiles, len(run)), run)
-        return out.view(len(run), -1), log_sums
+        run, cache = range(queries.shape[0]), self.device.as_codes(cache)
+        out = Output.of(self.device, len(run), self.config.heads * self.config.value_dim, group=0)
+        return out.values, self._absorb(queries, picks, turns, cache, rows, run, out)
 
-    def mix(
+    def _room_for(self, queries: Tensor, routes: list[Route]) -> Output:
+        """A route of few rows quantises them even beside other routes, which saves a variant of its kernel."""
+        few = any(isinstance(route, range) and len(route) <= self.few_rows for route in routes)
+        width = self.config.heads * self.config.value_dim
+        return Output.of(self.device, queries.shape[0], width, self.group if few else 0)
+
+    def _absorb(
         self,
         queries: Tensor,
         picks: Tensor | None,
@@ -145,14 +175,31 @@ class TritonAttention(Attention[Tensor]):
         cache: Tensor,
         rows: Rows[Tensor],
         run: range,
-    ) -> tuple[Tensor, Tensor]:
-        """The absorbed route short of its last product: mixed latents, and each softmax's log-sum-exp."""
-        device, config, count = self.device, self.config, len(queries)
-        head = config.nope_dim + config.rope_dim
-        by_head = queries.as_strided((count, config.heads, head), (queries.stride(0), head, 1))
-        absorbed = device.empty(count, config.heads, config.latent_rank)
-        multiply(device, Operand(by_head), self.key_up, absorbed, choose_tile(device.tiles, len(run)), run)
-        return self.absorbed(absorbed, queries, picks, turns, self._typed(cache), rows, run)
-
-    def _typed(self, cache: Tensor) -> Tensor:
-        return cache.view(self.device.codes) if self.entry.packed else cache
+        out: Output,
+    ) -> Tensor:
+        """Fills the rows `run` of `out`. Returns [rows, heads], with those rows' log-sum-exps."""
+        device, config, count = self.device, self.config, queries.shape[0]
+        latents = device.empty(count, config.heads * config.latent_rank)
+        self.key_up(queries, latents, run)
+        entries = None if picks is None else self.locator(picks, rows)
+        parts = self.absorbed(latents, queries, entries, turns, cache, rows, run)
+        split = parts[0].shape[1]
+        few = len(run) <= self.few_rows
+        if split == 1 and len(run) == count and not few:  # there is nothing to merge or to move
+            self.value_up(parts[0].view(count, -1), out.values, run)
+            return parts[1].view(count, -1)
+        log_sums = device.empty(count, config.heads, dtype=torch.float32)
+        if few:
+            tile = self.merge_tile
+            device.launch(
+                merge_values, (len(run) * config.heads, ceil_div(config.value_dim, tile.columns)), tile,
+                *parts, self.up.values, log_sums, out.values, out.codes, out.scales,
+                out.scale_stride, run.start, split, out.group, self.prefetch_bytes, config, tile,
+            )  # fmt: skip
+            return log_sums
+        device.launch(
+            merge_attention, (len(run) * config.heads, ceil_div(config.latent_rank, MERGE_TILE.columns)), MERGE_TILE,
+            *parts, latents, log_sums, run.start, split, config.heads, config.latent_rank, MERGE_TILE,
+        )  # fmt: skip
+        self.value_up(latents, out.values, run)
+        return log_sums

@@ -81,25 +81,26 @@ def build(launch: Launch, family: Family) -> Build:
 def describe(launch: Launch) -> str:
     """Enough to tell a kernel's variants apart."""
     arguments, words = launch.arguments, []
-    if shape := arguments.get("S"):
-        fp8 = (
-            "w8a8" if arguments["x_scales"] is not None else "w8" if arguments["w_scales"] is not None else ""
-        )
-        words += [f"{shape.outputs}x{shape.inputs}", fp8, "experts" if arguments["tiles"] is not None else ""]
+    if launch.name == "matmul":
+        shape, scaled = arguments["S"], arguments["w_scales"] is not None
+        words.append(f"{shape.outputs}x{shape.inputs}")
+        words.append("w8a8" if arguments["x_scales"] is not None else "w8" if scaled else "")
     elif "WIDTH" in arguments:
         words.append(str(arguments["WIDTH"]))
     if tile := arguments.get("TILE"):
         words.append(f"tile {tile.rows}x{tile.columns}")
     words += [word for name, word in _OPTIONAL.get(launch.name, {}).items() if arguments[name] is not None]
-    if launch.name == "absorbed_attention" and launch.grid[1] > 1:
-        words.append("split")
     return " ".join(filter(None, words))
 
 
 # Arguments that may be None, and what a kernel does if they are not.
 _OPTIONAL = {
-    "rms_norm": {"residual": "add"},
-    "absorbed_attention": {"picks": "sparse"},
+    "matmul": {"pairs": "experts", "tiles": "sorted"},
+    "project_down": {"tiles": "sorted"},
+    "route": {"counts": "sorted"},
+    "rms_norm": {"residual": "add", "codes": "to FP8"},
+    "write_caches": {"key_cache": "index"},
+    "absorbed_attention": {"entries": "sparse"},
     "expanded_attention": {"marks": "masked"},
     "select_best": {"picked_scores": "first round", "labels": "second round"},
     "prepare_rows": {"scales": "to FP8"},

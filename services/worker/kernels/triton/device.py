@@ -1,10 +1,8 @@
 """Where kernels run. Everything that only CUDA can do is in `CudaDevice`, so the rest runs anywhere."""
 
-import inspect
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,46 +10,15 @@ import torch
 import triton
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from fourstroke.common.errors import StartupError
-from fourstroke.common.settings import cache_folder
 from fourstroke.worker.kernels.triton.families import Family, Tile
+from fourstroke.worker.kernels.triton.launcher import Launcher, launch_options
 
-INTERPRETED: bool = triton.knobs.runtime.interpret
-GRID_LIMITS = (2**31 - 1, 65535, 65535)
+MOST_PROGRAMS, MOST_ON_SHORT_SIDES = 2**31 - 1, 65535  # of a grid
 
 Work = Callable[[], Tensor]
-
-if INTERPRETED:
-    from fourstroke.worker.kernels.triton.interpreter import repair
-
-    repair()
-else:
-    os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder() / "triton"))
-
-
-@cache
-def varying_parameters(function: Callable[..., None]) -> list[str]:
-    return [name for name, kind in inspect.get_annotations(function).items() if kind is int]
-
-
-def kernel(function: Callable[..., None]) -> Any:
-    """A Triton kernel. Its `int` parameters vary from step to step, so their values never recompile it."""
-    return triton.jit(function, do_not_specialize=varying_parameters(function))
-
-
-def helper(function: Callable[..., Any]) -> Any:
-    """A function that kernels call."""
-    return triton.jit(function)
-
-
-def ceil_div(value: int, step: int) -> int:
-    return -(-value // step)
-
-
-def padded(width: int, least: int = 16) -> int:
-    """The side of a tile that holds `width`: a power of two, by default large enough for a product."""
-    return max(1 << (width - 1).bit_length(), least)
 
 
 class Fence(Protocol):
@@ -74,15 +41,22 @@ class Device:
     """Does each thing at once and in order, as the interpreter needs."""
 
     place = torch.device("cpu")
+    has_cublas = False
 
     def __init__(self, family: Family, dtype: torch.dtype) -> None:
         self.family = family
         self.dtype = dtype  # of activations
         self.tiles = family.float32_tiles if dtype == torch.float32 else family.tiles
         self.codes = torch.float8_e4m3fn if family.fp8 else torch.uint8  # how kernels see E4M3 values
+        # Whether activations meet FP8 weights as FP8. If not, the weights are widened.
+        self.quantises = family.fp8 and dtype != torch.float32
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.place)
+
+    def as_codes(self, cache: Tensor) -> Tensor:
+        """A cache as kernels read it. One that holds FP8 is kept as bytes, which torch can index."""
+        return cache.view(self.codes) if cache.dtype == torch.uint8 else cache
 
     def upload(self, host: NDArray[Any]) -> Tensor:
         """A copy on the device. The caller may change `host` as soon as this returns."""
@@ -93,17 +67,24 @@ class Device:
         return tensor
 
     def launch(self, kernel: Any, grid: tuple[int, ...], tile: Tile, *args: Any) -> None:
-        if any(size > limit for size, limit in zip(grid, GRID_LIMITS, strict=False)):
+        if grid[0] > MOST_PROGRAMS or max(grid[1:], default=0) > MOST_ON_SHORT_SIDES:
             raise ValueError(f"The grid {grid} of {kernel.__name__} exceeds CUDA's limits.")
-        self._run(
-            kernel, grid, args, {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
-        )
+        self._run(kernel, grid, tile, args)
 
-    def _run(
-        self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, int]
-    ) -> None:
+    def _run(self, kernel: Any, grid: tuple[int, ...], tile: Tile, args: tuple[Any, ...]) -> None:
         with np.errstate(all="ignore"):  # lanes that are masked off may hold anything
-            kernel.run(*args, grid=grid, warmup=False, **options)
+            kernel.run(*args, grid=grid, warmup=False, **launch_options(tile, pdl=False))
+
+    def mm(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+        """cuBLAS's product of 16-bit matrices."""
+        return torch.mm(left, right) if dtype == left.dtype else torch.mm(left, right, out_dtype=dtype)
+
+    def scaled_mm(self, left: Tensor, left_scales: Tensor, right: Tensor, right_scales: Tensor) -> Tensor:
+        """cuBLAS's product of E4M3 matrices, with scales for blocks of 1 x 128 and of 128 x 128."""
+        rows, blocks = functional.ScalingType.BlockWise1x128, functional.ScalingType.BlockWise128x128
+        return functional.scaled_mm(
+            left, right, left_scales, rows, right_scales, blocks, output_dtype=self.dtype
+        )
 
     @contextmanager
     def beside(self, work: Work) -> Iterator[Tensor]:
@@ -120,10 +101,15 @@ class Device:
 
 class CudaDevice(Device):
     place = torch.device("cuda")  # the process's current GPU
+    has_cublas = True
 
     def __init__(self, family: Family, dtype: torch.dtype) -> None:
         super().__init__(family, dtype)
         self._side = torch.cuda.Stream()
+        self._launchers: dict[Callable[..., None], Launcher] = {}
+        # cuBLAS would otherwise add the parts of a split product in 16 bits.
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 
     def upload(self, host: NDArray[Any]) -> Tensor:
         # torch pools pinned buffers, and reuses one only after the copies that read it have run.
@@ -133,11 +119,11 @@ class CudaDevice(Device):
         pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
         return pinned.copy_(tensor, non_blocking=True)
 
-    def _run(
-        self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, int]
-    ) -> None:
+    def _run(self, kernel: Any, grid: tuple[int, ...], tile: Tile, args: tuple[Any, ...]) -> None:
+        if (launcher := self._launchers.get(kernel.fn)) is None:
+            launcher = self._launchers[kernel.fn] = Launcher(kernel)
         try:
-            kernel.run(*args, grid=grid, warmup=False, **options)
+            launcher.launch(grid, tile, args, self.family.pdl)
         except triton.OutOfResources as error:
             raise StartupError(
                 f"This model's dimensions are too large for the {self.family.name} tiles: {kernel.__name__} "

@@ -9,10 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from fourstroke.worker.kernels.interface import Rows, Span
-from fourstroke.worker.kernels.triton.device import Device, ceil_div, kernel, padded
+from fourstroke.worker.kernels.triton.device import Device
 from fourstroke.worker.kernels.triton.families import Tile
+from fourstroke.worker.kernels.triton.jit import ceil_div, follow, kernel, padded
 from fourstroke.worker.kernels.triton.latents import LatentEntry, gather_latents
-from fourstroke.worker.kernels.triton.matmul import Matrices, Operand, multiply
+from fourstroke.worker.kernels.triton.linear import Linear
 from fourstroke.worker.kernels.triton.numerics import (
     LOG2_E,
     NO_SCORE,
@@ -48,6 +49,7 @@ def mark_picks(
     TOP_K: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
+    follow()
     index = tl.program_id(0).to(tl.int64)
     ranks = tl.program_id(1) * TILE.columns + tl.arange(0, TILE.columns)
     real = (ranks < TOP_K) & (ranks <= tl.load(positions + first_row + index))
@@ -73,6 +75,7 @@ def expanded_attention(
     TILE: tl.constexpr,
 ) -> None:
     """One head of one tile of rows. With `marks`, a row sees only the positions whose bits are set."""
+    follow()
     DTYPE: tl.constexpr = queries.dtype.element_ty
     tiles += 4 * tl.program_id(0)
     count, first_position, first_line = tl.load(tiles + 1), tl.load(tiles + 2), tl.load(tiles + 3)
@@ -158,7 +161,7 @@ class Expansion:
 
 
 class ExpandedAttention:
-    def __init__(self, device: Device, config: AttentionConfig, entry: LatentEntry, up: Matrices) -> None:
+    def __init__(self, device: Device, config: AttentionConfig, entry: LatentEntry, up: Linear) -> None:
         self.device = device
         self.config = config
         self.entry = entry
@@ -179,12 +182,11 @@ class ExpandedAttention:
     ) -> None:
         device, config, tile = self.device, self.config, self.device.tiles.expanded
         count, tables = len(expansion.positions), rows.block_tables
-        latents = device.empty(count, 1, config.latent_rank + config.rope_dim)
+        latents = device.empty(count, config.latent_rank + config.rope_dim)
         arrays = cache, latents, expansion.positions, expansion.slots, tables, tables.stride(0)
         grid = (ceil_div(count, GATHER_TILE.rows),)
         device.launch(gather_latents, grid, GATHER_TILE, *arrays, count, config, self.entry, GATHER_TILE)
-        expanded = device.empty(count, 1, self.up.values.shape[1])
-        multiply(device, Operand(latents), self.up, expanded, device.tiles.matmul, range(count))
+        expanded = self.up.at_scale(latents[:, : config.latent_rank])
 
         marks = expansion.marks(picks, rows.positions)
         device.launch(

@@ -1,8 +1,10 @@
 """Tile settings for each family of GPU. `fourstroke kernels` shows what a change does to a kernel."""
 
+import math
 from dataclasses import dataclass, replace
 
 KIB = 1024
+ANY = math.inf
 
 
 @dataclass(frozen=True)
@@ -14,30 +16,57 @@ class Tile:
     warps: int = 4
     stages: int = 1  # of the software pipeline; loads that depend on other loads share them
     depth_bytes: int = 0  # of each activation row, per step of a matmul
+    tokens_left: bool = False  # tokens, or heads, are the left operand of a product
+    span: int = 0  # outputs or keys for one program, if it takes several tiles
+    slices: int = 1  # the most that an expert's inputs are cut into
+    waves: int = 0  # programs for each processor that work is split to reach
+
+
+@dataclass(frozen=True)
+class ExpertTiles:
+    """Tokens x outputs. Both have the same rows."""
+
+    up: Tile
+    down: Tile
+
+
+# Each tile, after the most tokens or heads that it is used for.
+Tiers = tuple[tuple[float, Tile], ...]
 
 
 @dataclass(frozen=True)
 class Tiles:
-    # Tokens x outputs, each with the most tokens that it is used for. `matmul` takes the rest.
-    small_matmuls: tuple[tuple[int, Tile], ...]
-    matmul: Tile
+    matmuls: Tiers  # tokens x outputs
+    lone_experts: ExpertTiles  # for one row
+    few_experts: ExpertTiles  # while an expert's rows fit one tile
+    many_experts: ExpertTiles
     decode_scores: Tile  # keys x indexer heads of one token
     prefill_scores: Tile  # keys x indexer heads of several tokens
-    absorbed: Tile  # keys x heads
-    absorbed_fp8: Tile  # the same over the packed cache, whose values are widened in registers
+    absorbed: Tiers  # keys x heads
+    absorbed_fp8: Tiers  # the same over the packed cache, whose values are widened in registers
+    merged_values: Tile  # latent values x a head's values
     expanded: Tile  # tokens x keys; at most 64 keys, which share a word of the mask
-    store: Tile = Tile(rows=16, warps=8)  # tokens written to a cache
+    cache_rows: Tile = Tile(rows=1)  # tokens written to the latent and index caches
+    store: Tile = Tile(rows=16, warps=8)  # tokens written to a grouped cache
     scan: Tile = Tile(columns=4096, warps=8)  # scores or logits per step of a selection
+    norm_warps: int = 8  # at most
+    most_without_cublas: int = 256  # rows of a dense product
 
 
 # Exact products use no tensor cores, so one modest setting serves every family.
+_FEW_FLOAT32 = Tile(16, 64, stages=2, depth_bytes=128, waves=2)
+_MANY_FLOAT32 = Tile(64, 64, stages=2, depth_bytes=128)
+_FEW_FLOAT32_EXPERTS = ExpertTiles(_FEW_FLOAT32, replace(_FEW_FLOAT32, span=256))
 _FLOAT32 = Tiles(
-    small_matmuls=((16, Tile(16, 64, stages=2, depth_bytes=128)),),
-    matmul=Tile(64, 64, stages=2, depth_bytes=128),
-    decode_scores=Tile(64),
-    prefill_scores=Tile(32, 64),
-    absorbed=Tile(16, 16, warps=8),
-    absorbed_fp8=Tile(16, 16, warps=8),
+    matmuls=((16, _FEW_FLOAT32), (ANY, _MANY_FLOAT32)),
+    lone_experts=_FEW_FLOAT32_EXPERTS,
+    few_experts=_FEW_FLOAT32_EXPERTS,
+    many_experts=ExpertTiles(_MANY_FLOAT32, replace(_MANY_FLOAT32, span=256)),
+    decode_scores=Tile(64, span=256, waves=16),
+    prefill_scores=Tile(32, 64, span=128, waves=16),
+    absorbed=((ANY, Tile(16, 16, warps=8, waves=1)),),
+    absorbed_fp8=((ANY, Tile(16, 16, warps=8, waves=1)),),
+    merged_values=Tile(16, 64, warps=8, stages=2, waves=1),
     expanded=Tile(32, 16, warps=8),
 )
 
@@ -51,38 +80,54 @@ class Family:
     fp8: bool  # whether FP8 is a type of the hardware
     tiles: Tiles
     float32_tiles: Tiles = _FLOAT32
+    cublas_fp8: bool = False  # whether cuBLAS multiplies block-scaled FP8
+    pdl: bool = False  # programmatic dependent launch: a kernel starts before the last one has ended
 
 
-_SMALL_MATMULS = (
-    (16, Tile(16, 64, warps=4, stages=5, depth_bytes=256)),
-    (256, Tile(64, 64, warps=4, stages=4, depth_bytes=128)),
-)
+_FEW_ROWS = Tile(16, 64, stages=5, depth_bytes=256)
+_MANY_ROWS = Tile(64, 128, stages=4, depth_bytes=128, tokens_left=True)
+_FEW_DOWN = Tile(16, 64, stages=4, depth_bytes=256, span=768, slices=16)
 _AMPERE = Tiles(
-    small_matmuls=_SMALL_MATMULS,
-    matmul=Tile(128, 128, warps=8, stages=4, depth_bytes=128),
-    decode_scores=Tile(128, warps=4, stages=5),
-    prefill_scores=Tile(64, 128, warps=4, stages=5),
-    absorbed=Tile(64, 16, warps=8, stages=4),
-    absorbed_fp8=Tile(64, 16, warps=8, stages=4),
+    matmuls=(
+        (16, replace(_FEW_ROWS, waves=2)),
+        (256, Tile(64, 64, stages=4, depth_bytes=128, waves=2)),
+        (ANY, _MANY_ROWS),
+    ),
+    lone_experts=ExpertTiles(replace(_FEW_ROWS, slices=3), replace(_FEW_DOWN, stages=3, span=256)),
+    few_experts=ExpertTiles(_FEW_ROWS, _FEW_DOWN),
+    many_experts=ExpertTiles(
+        _MANY_ROWS, Tile(64, 64, stages=3, depth_bytes=256, tokens_left=True, span=3072)
+    ),
+    decode_scores=Tile(128, stages=5, span=512, waves=16),
+    prefill_scores=Tile(64, 128, stages=5, span=256, waves=16),
+    absorbed=((ANY, Tile(64, 16, warps=8, stages=3, waves=1)),),
+    absorbed_fp8=((ANY, Tile(64, 16, warps=8, stages=3, waves=1)),),
+    merged_values=Tile(64, 128, warps=8, stages=4, waves=1),
     expanded=Tile(128, 32, warps=8, stages=2),
 )
 _SMALL_SHARED_MEMORY = replace(
     _AMPERE,
-    matmul=Tile(128, 128, warps=8, stages=3, depth_bytes=128),
-    absorbed=Tile(32, 16, warps=4, stages=4),
-    absorbed_fp8=Tile(32, 16, warps=4, stages=4),
-    expanded=Tile(64, 32, warps=4, stages=2),
+    absorbed=((ANY, Tile(32, 16, stages=3, waves=1)),),
+    absorbed_fp8=((ANY, Tile(32, 16, stages=3, waves=1)),),
+    expanded=Tile(64, 32, stages=2),
 )
 _HOPPER = replace(
     _AMPERE,
-    absorbed=Tile(64, 32, warps=8, stages=4),
-    absorbed_fp8=Tile(64, 32, warps=8, stages=4),
+    prefill_scores=Tile(64, 256, stages=3, span=256, waves=16),
+    absorbed=(
+        (32, Tile(64, 32, stages=3, waves=3)),
+        (ANY, Tile(64, 64, warps=8, stages=3, tokens_left=True, waves=1)),
+    ),
+    absorbed_fp8=(
+        (32, Tile(64, 32, stages=3, waves=3, span=1)),
+        (ANY, Tile(64, 64, warps=8, stages=3, waves=1, span=2)),
+    ),
     expanded=Tile(128, 64, warps=8, stages=2),
 )
 _BLACKWELL = replace(
-    _HOPPER,
-    absorbed=Tile(64, 32, warps=8),  # with a pipeline, Triton 3.6 asks for 346 KiB
-    expanded=Tile(128, 32, warps=8, stages=2),
+    _AMPERE,
+    absorbed=((ANY, Tile(64, 32, warps=8, stages=2, waves=1)),),
+    absorbed_fp8=((ANY, Tile(64, 32, warps=8, stages=2, waves=1)),),
 )
 
 FAMILIES = {
@@ -91,14 +136,15 @@ FAMILIES = {
         Family("sm80", 80, 163 * KIB, 108, False, _AMPERE),
         Family("sm86", 86, 99 * KIB, 84, False, _SMALL_SHARED_MEMORY),
         Family("sm89", 89, 99 * KIB, 142, True, _SMALL_SHARED_MEMORY),
-        Family("sm90", 90, 227 * KIB, 132, True, _HOPPER),
+        Family("sm90", 90, 227 * KIB, 132, True, _HOPPER, cublas_fp8=True, pdl=True),
         Family("sm100", 100, 227 * KIB, 148, True, _BLACKWELL),
         Family("sm120", 120, 99 * KIB, 188, True, _SMALL_SHARED_MEMORY),
     )
 }
 
 # Large tiles on a small imaginary card, because the interpreter's time goes with the number of steps.
-INTERPRETER = replace(FAMILIES["sm90"], processors=8, float32_tiles=_BLACKWELL)
+_INTERPRETED = replace(_HOPPER, cache_rows=Tile(rows=16))
+INTERPRETER = replace(FAMILIES["sm90"], processors=8, tiles=_INTERPRETED, float32_tiles=_INTERPRETED)
 
 # By major version of the compute capability. The compact tiles serve cards with less shared memory.
 _PRIORITIES = {

@@ -14,9 +14,10 @@ import triton.language as tl
 from torch import Tensor
 
 from fourstroke.worker.kernels.interface import GroupedAttention, Rows
-from fourstroke.worker.kernels.triton.absorbed import MERGE_TILE, MOST_PARTS, merge_attention
-from fourstroke.worker.kernels.triton.device import Device, ceil_div, helper, kernel, padded
+from fourstroke.worker.kernels.triton.device import Device
 from fourstroke.worker.kernels.triton.families import KIB, Tile
+from fourstroke.worker.kernels.triton.jit import ceil_div, follow, helper, kernel, padded
+from fourstroke.worker.kernels.triton.merging import MERGE_TILE, MOST_PARTS, merge_attention
 from fourstroke.worker.kernels.triton.numerics import (
     LOG2_E,
     NO_SCORE,
@@ -88,6 +89,7 @@ def prepare_heads(
     TILE: tl.constexpr,
 ) -> None:
     """Normalise and rotate one head of some rows: a query into `queries`, or a key into the cache."""
+    follow()
     DTYPE: tl.constexpr = cache.dtype.element_ty
     rows, head = (tl.program_id(0) * TILE.rows + tl.arange(0, TILE.rows)).to(tl.int64), tl.program_id(1)
     real, pages, places = locate_rows(rows, count, positions, slots, tables, table_width, BLOCK_SIZE)
@@ -122,6 +124,7 @@ def grouped_attention(
     TILE: tl.constexpr,
 ) -> None:
     """One tile of rows or, without `tiles`, one row, over one part of its history."""
+    follow()
     DTYPE: tl.constexpr = cache.dtype.element_ty
     MEMBERS: tl.constexpr = min(H.group, TILE.rows)  # a larger group takes several programs
     PROGRAMS: tl.constexpr = (H.group + MEMBERS - 1) // MEMBERS

@@ -1,7 +1,7 @@
 """The indexer: cache keys, score histories straight from the pages, and keep the best positions."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
@@ -9,96 +9,34 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fourstroke.worker.kernels import formats
 from fourstroke.worker.kernels.formats import Formats, round_up
 from fourstroke.worker.kernels.interface import Indexer, Rows
-from fourstroke.worker.kernels.triton.device import Device, ceil_div, helper, kernel, padded
+from fourstroke.worker.kernels.triton.activations import Parts, load_sums
+from fourstroke.worker.kernels.triton.cache_writer import TritonCacheWriter
+from fourstroke.worker.kernels.triton.device import Device
 from fourstroke.worker.kernels.triton.families import Tile
+from fourstroke.worker.kernels.triton.index_keys import (
+    SCALE_FLOOR,
+    IndexKeys,
+    IndexPage,
+    KeyLayout,
+    scale_pointers,
+)
+from fourstroke.worker.kernels.triton.jit import ceil_div, follow, kernel
 from fourstroke.worker.kernels.triton.numerics import (
     load_rotated,
     load_rows,
     locate,
-    locate_rows,
     paging,
-    partners,
     product,
     quantise,
-    rotate,
     store_rows,
     widen,
 )
-from fourstroke.worker.kernels.triton.topk import top_positions
+from fourstroke.worker.kernels.triton.topk import SCORE_ALIGNMENT, top_positions
 from fourstroke.worker.models.config import IndexerConfig
 
-SCALE_FLOOR = tl.constexpr(formats.INDEX_SCALE_FLOOR)
-LEAST_TILES = tl.constexpr(4)  # of keys for a program, to repay the loading of its queries
-WAVES = 16  # programs for each processor: many, because histories differ in length
-
-
-@dataclass(frozen=True)
-class IndexPage:
-    """A page holds all its keys and then, in FP8, all their scales, so that keys are 16-byte aligned."""
-
-    tokens: int
-    scales: int  # where they start, in elements of the cache
-    size: int
-    padded_heads: int
-    padded_dim: int
-
-    @classmethod
-    def of(cls, config: IndexerConfig, formats: Formats) -> "IndexPage":
-        keys = round_up(formats.block_size * config.dim, 16)
-        size = round_up(keys + 4 * formats.block_size, 16) if formats.fp8_index else keys
-        return cls(formats.block_size, keys, size, padded(config.heads), padded(config.dim, 32))
-
-
-@helper
-def _scale_pointers(cache: tl.tensor, pages: tl.tensor, places: tl.tensor, PAGE: tl.constexpr) -> tl.tensor:
-    return cache.to(tl.pointer_type(tl.float32)) + pages * (PAGE.size // 4) + PAGE.scales // 4 + places
-
-
-@kernel
-def store_index_keys(
-    keys: tl.tensor,
-    norm: tl.tensor,
-    turns: tl.tensor,
-    cache: tl.tensor,
-    positions: tl.tensor,
-    slots: tl.tensor,
-    tables: tl.tensor,
-    table_width: int,
-    count: int,
-    KEY_STRIDE: tl.constexpr,
-    C: tl.constexpr,
-    PAGE: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    """`norm` is the layer norm's weight, then its bias."""
-    rows = tl.program_id(0).to(tl.int64) * TILE.rows + tl.arange(0, TILE.rows)
-    real, pages, places = locate_rows(rows, count, positions, slots, tables, table_width, PAGE.tokens)
-    keys += rows * KEY_STRIDE
-    columns = tl.arange(0, PAGE.padded_dim)[None, :]
-    inside, rotates = columns < C.dim, columns < C.rope_dim
-    others = partners(columns, C.rope_dim, C.interleaved)
-    own = load_rows(keys, real, C.dim, PAGE.padded_dim).to(tl.float32)
-    partner = tl.load(keys[:, None] + others, mask=real[:, None] & rotates, other=0.0).to(tl.float32)
-
-    mean = tl.sum(own, 1)[:, None] / C.dim
-    own = tl.where(inside, own - mean, 0.0)
-    gain = tl.rsqrt(tl.sum(own * own, 1) / C.dim + C.norm_eps)[:, None]
-    own = _affine(own * gain, norm + columns, inside, C.dim)
-    partner = _affine((partner - mean) * gain, norm + others, rotates, C.dim)
-    key = rotate(own, partner, turns + rows[:, None] * C.rope_dim, real, columns, C.rope_dim, C.interleaved)
-
-    if cache.dtype.element_ty != tl.float32:
-        key, scales = quantise(key, SCALE_FLOOR, cache.dtype.element_ty)
-        tl.store(_scale_pointers(cache, pages, places, PAGE), scales, mask=real)
-    store_rows(cache + pages * PAGE.size + places * C.dim, real, key, C.dim)
-
-
-@helper
-def _affine(values: tl.tensor, norm: tl.tensor, mask: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    return values * tl.load(norm, mask=mask, other=0.0) + tl.load(norm + DIM, mask=mask, other=0.0)
+QUERY_TILE = Tile(warps=8)
 
 
 @kernel
@@ -109,19 +47,20 @@ def prepare_index_queries(
     out_queries: tl.tensor,
     out_weights: tl.tensor,
     QUERY_STRIDE: tl.constexpr,
-    WEIGHT_STRIDE: tl.constexpr,
+    WEIGHTS: tl.constexpr,
     GAIN: tl.constexpr,
     C: tl.constexpr,
     PAGE: tl.constexpr,
 ) -> None:
     """Rotate, quantise and pad with zeros. A head's scale goes into its weight."""
+    follow()
     row = tl.program_id(0).to(tl.int64)
     heads = tl.arange(0, PAGE.padded_heads)
     real = heads < C.heads
     starts = queries + row * QUERY_STRIDE + heads * C.dim
     turns += row * C.rope_dim
     values = load_rotated(starts, real, turns, C.rope_dim, C.interleaved, C.dim, PAGE.padded_dim)
-    weight = tl.load(weights + row * WEIGHT_STRIDE + heads, mask=real, other=0.0).to(tl.float32) * GAIN
+    weight = load_sums(weights + row * WEIGHTS.row_stride + heads, real, WEIGHTS) * GAIN
     if out_queries.dtype.element_ty != tl.float32:
         values, scales = quantise(values, SCALE_FLOOR, out_queries.dtype.element_ty)
         weight *= scales
@@ -148,6 +87,7 @@ def score_history(
     TILE: tl.constexpr,
 ) -> None:
     """One part of one row's history. The first of up to TOGETHER rows of a request scores for them all."""
+    follow()
     index = tl.program_id(0)
     row = (first_row + index).to(tl.int64)
     position, slot = tl.load(positions + row), tl.load(slots + row)
@@ -160,14 +100,15 @@ def score_history(
     follows &= tl.load(positions + row - 1, mask=follows, other=-1) == position - 1
     count = tl.sum(joined.to(tl.int32))
     length = position + count
-    share = tl.maximum(tl.cdiv(length, tl.num_programs(1) * TILE.rows), LEAST_TILES) * TILE.rows
+    share = tl.maximum(tl.cdiv(length, tl.num_programs(1) * TILE.rows) * TILE.rows, TILE.span)
     first = tl.program_id(1) * share
     if follows | (position < 0) | (length <= C.top_k) | (first >= length):
         return
 
+    # With the rows innermost, all heads of a row land in one thread, which then sums them alone.
     lines = tl.arange(0, TOGETHER * PAGE.padded_heads)
-    real = lines < count * PAGE.padded_heads
-    lines = row * PAGE.padded_heads + lines
+    real = lines % TOGETHER < count
+    lines = (row + lines % TOGETHER) * PAGE.padded_heads + lines // TOGETHER
     query = load_rows(queries + lines * PAGE.padded_dim, real, PAGE.padded_dim, PAGE.padded_dim)
     if query.dtype == tl.uint8:
         query = widen(query, tl.float16)
@@ -181,9 +122,9 @@ def score_history(
         pages, places = locate(table, history, seen, PAGE.tokens)
         keys = load_rows(cache + pages * PAGE.size + places * C.dim, seen, C.dim, PAGE.padded_dim)
         by_head = tl.maximum(product(widen(keys, query.dtype), tl.trans(query), None), 0.0) * weight[None, :]
-        total = tl.sum(tl.reshape(by_head, (TILE.rows, TOGETHER, PAGE.padded_heads)), 2)
+        total = tl.sum(tl.reshape(by_head, (TILE.rows, PAGE.padded_heads, TOGETHER)), 1)
         if keys.dtype != tl.float32:
-            total *= tl.load(_scale_pointers(cache, pages, places, PAGE), mask=seen, other=0.0)[:, None]
+            total *= tl.load(scale_pointers(cache, pages, places, PAGE), mask=seen, other=0.0)[:, None]
         tl.store(scores + history[:, None], total, mask=seen[:, None] & joined[None, :])
 
 
@@ -202,6 +143,7 @@ def cut_chunks(rows: Rows[Tensor], budget: int) -> Iterator[Chunk]:
     first = 0
     for (prefill, spans), end in zip(groups or [(False, [])], ends, strict=True):
         longest = max((span.first_position + span.rows for span in spans), default=rows.longest)
+        longest = round_up(longest, SCORE_ALIGNMENT)
         step = max(budget // (4 * longest), 1)
         for start in range(first, end, step):
             yield Chunk(range(start, min(start + step, end)), longest, prefill)
@@ -216,16 +158,12 @@ class TritonIndexer(Indexer[Tensor]):
         self.config = config
         self.page = IndexPage.of(config, formats)
         self.values = device.codes if formats.fp8_index else torch.float32
-        self.norm = norm.to(device.place, torch.float32, copy=True)
+        self.keys = IndexKeys(norm.to(device.place, torch.float32, copy=True), KeyLayout(config, self.page))
+        self.writer = TritonCacheWriter(device, formats.block_size, index_keys=self.keys)
         self.budget = budget
 
     def store(self, keys: Tensor, turns: Tensor, cache: Tensor, rows: Rows[Tensor]) -> None:
-        arrays = keys, self.norm, turns, cache.view(self.values), *paging(rows)
-        tile = self.device.tiles.store
-        constants = keys.stride(0), self.config, self.page, tile
-        self.device.launch(
-            store_index_keys, (ceil_div(len(keys), tile.rows),), tile, *arrays, len(keys), *constants
-        )
+        self.writer(None, keys, turns, None, cache, rows)
 
     def select(
         self, queries: Tensor, weights: Tensor, turns: Tensor, cache: Tensor, rows: Rows[Tensor]
@@ -258,8 +196,10 @@ class TritonIndexer(Indexer[Tensor]):
             device.empty(count, page.padded_heads, page.padded_dim, dtype=self.values),
             device.empty(count, page.padded_heads, dtype=torch.float32),
         )
-        constants = queries.stride(0), weights.stride(0), (config.heads * config.dim) ** -0.5, config, page
-        device.launch(prepare_index_queries, (count,), Tile(), queries, weights, turns, *prepared, *constants)
+        constants = queries.stride(0), Parts.of(weights), (config.heads * config.dim) ** -0.5, config, page
+        device.launch(
+            prepare_index_queries, (count,), QUERY_TILE, queries, weights, turns, *prepared, *constants
+        )
         return prepared
 
     def _score(
@@ -275,9 +215,10 @@ class TritonIndexer(Indexer[Tensor]):
         device, count = self.device, len(chunk.rows)
         tile = device.tiles.prefill_scores if chunk.prefill else device.tiles.decode_scores
         together = max(tile.columns // self.page.padded_heads, 1)
-        parts = min(ceil_div(WAVES * device.family.processors, count), ceil_div(chunk.longest, tile.rows))
+        programs = ceil_div(tile.waves * device.family.processors, ceil_div(count, together))
+        parts = min(programs, ceil_div(chunk.longest, max(tile.span, tile.rows)))
         scores = device.empty(count, chunk.longest, dtype=torch.float32)
-        arrays = queries, weights, cache.view(self.values), scores, *paging(rows)
+        arrays = queries, weights, self.device.as_codes(cache), scores, *paging(rows)
         constants = together, config, self.page, tile
         device.launch(
             score_history, (count, parts), tile, *arrays, chunk.rows.start, chunk.longest, *constants

@@ -1,18 +1,22 @@
 """The latent cache, plain or packed as FP8: writing an entry, and reading entries back."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import triton.language as tl
+from torch import Tensor
 
 from fourstroke.worker.kernels import formats
 from fourstroke.worker.kernels.formats import FP8_GROUP, Formats, PackedLatent
-from fourstroke.worker.kernels.triton.device import ceil_div, helper, kernel, padded
+from fourstroke.worker.kernels.triton.activations import load_sums
+from fourstroke.worker.kernels.triton.jit import COMPILED, ceil_div, follow, helper, kernel, padded
+from fourstroke.worker.kernels.triton.norm import load_gains, normalise
 from fourstroke.worker.kernels.triton.numerics import (
-    load_rotated,
     load_rows,
     locate,
-    locate_rows,
+    partners,
     quantise,
+    rotate,
     store_rows,
     widen,
 )
@@ -46,6 +50,20 @@ class LatentEntry:
         return cls(formats.fp8_latents, formats.block_size, *offsets, *widths)
 
 
+@dataclass(frozen=True)
+class LatentLayout:
+    config: AttentionConfig
+    entry: LatentEntry
+    eps: float
+
+
+class Latents(NamedTuple):
+    """What one layer needs to write its latents."""
+
+    norm: Tensor
+    layout: LatentLayout
+
+
 @helper
 def _rope_pointers(cache: tl.tensor, entries: tl.tensor, E: tl.constexpr) -> tl.tensor:
     if E.packed:
@@ -60,45 +78,42 @@ def _scale_pointers(cache: tl.tensor, entries: tl.tensor, E: tl.constexpr) -> tl
     return cache.to(tl.pointer_type(tl.float32)) + entries * (E.size // 4) + E.scales // 4
 
 
-@kernel
-def store_latents(
+@helper
+def write_latents(
     latents: tl.tensor,
     norm: tl.tensor,
     turns: tl.tensor,
     cache: tl.tensor,
-    positions: tl.tensor,
-    slots: tl.tensor,
-    tables: tl.tensor,
-    table_width: int,
-    count: int,
-    STRIDE: tl.constexpr,
-    EPS: tl.constexpr,
-    C: tl.constexpr,
-    E: tl.constexpr,
-    TILE: tl.constexpr,
+    rows: tl.tensor,
+    count: tl.tensor,
+    real: tl.tensor,
+    entries: tl.tensor,
+    P: tl.constexpr,
+    L: tl.constexpr,
 ) -> None:
-    """Norm, RoPE, quantisation and the write, in one pass."""
-    rows = tl.program_id(0).to(tl.int64) * TILE.rows + tl.arange(0, TILE.rows)
-    real, pages, places = locate_rows(rows, count, positions, slots, tables, table_width, E.page_tokens)
-    entries = pages * E.page_tokens + places
-    latents += rows * STRIDE
+    """Normalise, rotate, quantise and write. Loads do not wait to learn which rows are `real`."""
+    C: tl.constexpr = L.config
+    E: tl.constexpr = L.entry
+    exists, latents = rows < count, latents[:, None]
+    columns, rope_columns = tl.arange(0, E.padded_latent)[None, :], tl.arange(0, E.padded_rope)[None, :]
+    values = load_sums(latents + columns, exists[:, None] & (columns < C.latent_rank), P)
+    latents += C.latent_rank
+    rotates = exists[:, None] & (rope_columns < C.rope_dim)
+    own = load_sums(latents + rope_columns, rotates, P)
+    partner = load_sums(latents + partners(rope_columns, C.rope_dim, C.interleaved), rotates, P)
+    turns += rows[:, None] * C.rope_dim
+    key = rotate(own, partner, turns, exists, rope_columns, C.rope_dim, C.interleaved)
 
-    columns = tl.arange(0, E.padded_latent)
-    values = load_rows(latents, real, C.latent_rank, E.padded_latent).to(tl.float32)
-    values *= tl.rsqrt(tl.sum(values * values, 1) / C.latent_rank + EPS)[:, None]
-    values *= tl.load(norm + columns, mask=columns < C.latent_rank, other=0.0)[None, :]
+    values = normalise(values, load_gains(norm, C.latent_rank, E.padded_latent), C.latent_rank, L.eps)
     if E.packed:
+        ROWS: tl.constexpr = rows.shape[0]
         GROUPS: tl.constexpr = E.padded_latent // E.group
-        grouped = tl.reshape(values, (TILE.rows * GROUPS, E.group))
-        codes, scales = quantise(grouped, SCALE_FLOOR, cache.dtype.element_ty)
-        values, scales = tl.reshape(codes, values.shape), tl.reshape(scales, (TILE.rows, GROUPS))
+        codes, scales = quantise(
+            tl.reshape(values, (ROWS * GROUPS, E.group)), SCALE_FLOOR, cache.dtype.element_ty
+        )
+        values, scales = tl.reshape(codes, values.shape), tl.reshape(scales, (ROWS, GROUPS))
         store_rows(_scale_pointers(cache, entries, E), real, scales, E.groups)
     store_rows(cache + entries * E.size, real, values, C.latent_rank)
-
-    turns += rows[:, None] * C.rope_dim
-    key = load_rotated(
-        latents + C.latent_rank, real, turns, C.rope_dim, C.interleaved, C.rope_dim, E.padded_rope
-    )
     store_rows(_rope_pointers(cache, entries, E), real, key, C.rope_dim)
 
 
@@ -138,6 +153,43 @@ def unpack(values: tl.tuple, scales: tl.tuple, DTYPE: tl.constexpr, E: tl.conste
 
 
 @helper
+def load_code_pairs(
+    cache: tl.tensor, entries: tl.tensor, C: tl.constexpr, E: tl.constexpr
+) -> tuple[tl.tuple, tl.tuple]:
+    """Each group's codes as 16-bit pairs, which shared memory can transpose as it cannot bytes; and scales."""
+    GROUPS: tl.constexpr = E.groups
+    starts, every = (
+        cache.to(tl.pointer_type(tl.int16)) + entries * (E.size // 2),
+        tl.full(entries.shape, 1, tl.int1),
+    )
+    pairs: tl.tuple = ()
+    scales: tl.tuple = ()
+    for group in tl.static_range(GROUPS):
+        pairs += (
+            load_rows(
+                starts + group * (E.group // 2), every, (C.latent_rank - group * E.group) // 2, E.group // 2
+            ),
+        )
+        scales += (tl.load(_scale_pointers(cache, entries, E) + group),)
+    return pairs, scales
+
+
+_WIDEN = "{{.reg .b32 t; .reg .b16 m0, m1; prmt.b32 t, $1, 0, 0x3120; mov.b32 {{m0, m1}}, t; cvt.rn.f16x2.e4m3x2 $0, m{};}}"
+_WIDEN_FIRST, _WIDEN_SECOND = tl.constexpr(_WIDEN.format(0)), tl.constexpr(_WIDEN.format(1))
+
+
+@helper
+def widen_member(pairs: tl.tensor, MEMBER: tl.constexpr, DTYPE: tl.constexpr, cache: tl.tensor) -> tl.tensor:
+    """The first or the second code of each pair."""
+    if COMPILED and cache.dtype.element_ty.is_fp8():
+        code: tl.constexpr = _WIDEN_SECOND if MEMBER == 1 else _WIDEN_FIRST
+        values = tl.inline_asm_elementwise(code, "=r,r", [pairs], dtype=tl.float16, is_pure=True, pack=2)
+    else:
+        values = (pairs >> 8 * MEMBER).to(tl.uint8)
+    return widen(values, DTYPE)
+
+
+@helper
 def load_rope_keys(
     cache: tl.tensor,
     entries: tl.tensor,
@@ -166,6 +218,7 @@ def gather_latents(
     TILE: tl.constexpr,
 ) -> None:
     """Copy entries out of their pages, as plain [count, latent_rank + rope_dim]."""
+    follow()
     GROUPS: tl.constexpr = E.groups
     lines = tl.program_id(0) * TILE.rows + tl.arange(0, TILE.rows)
     real = lines < count

@@ -1,73 +1,70 @@
 """The one matmul kernel: plain or block-FP8 weights; one matrix, or one for each head or expert."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from fourstroke.worker.kernels.triton.device import Device, ceil_div, kernel, padded
+from fourstroke.worker.kernels.triton.activations import Operand
+from fourstroke.worker.kernels.triton.device import Device
 from fourstroke.worker.kernels.triton.families import Tile, Tiles
-from fourstroke.worker.kernels.triton.numerics import product, widen
+from fourstroke.worker.kernels.triton.jit import ceil_div, follow, kernel, padded, prefetch
+from fourstroke.worker.kernels.triton.numerics import along, oriented_product, widen
+from fourstroke.worker.kernels.triton.schedule import Schedule, find_members
 from fourstroke.worker.weights import Weight
 
 BAND = tl.constexpr(8)  # row tiles that run together, so that they share weights in the L2 cache
-
-
-class Operand(NamedTuple):
-    """Activations [rows, groups, inputs], or E4M3 codes with scales [rows, groups, inputs / block]."""
-
-    values: Tensor
-    scales: Tensor | None = None
-
-
-class Schedule(NamedTuple):
-    """Rows sorted by expert. A pair is row * chosen + rank, and numbers a row of the output."""
-
-    tiles: Tensor  # [tiles, 3] int32: expert, first index into `pairs`, count; spare tiles count 0
-    pairs: Tensor  # int32
-    pairs_per_row: int  # of the operand
+MOST_PREFETCHED_BYTES = 24 << 20  # more would push itself out of the L2 cache
 
 
 @dataclass(frozen=True)
 class Matrices:
-    """Weights on the device, [groups, outputs, inputs] with any strides."""
+    """Weights on the device: [matrices, outputs, inputs] with any strides, for each head or expert."""
 
     values: Tensor
-    scales: Tensor | None = None  # [groups, output blocks, input blocks] float32
+    scales: Tensor | None = None  # [matrices, output blocks, input blocks] float32
     block: tuple[int, int] = (1, 1)
 
     @classmethod
     def of(cls, device: Device, weight: Weight, dtype: torch.dtype | None = None) -> "Matrices":
-        """One group. FP8 stays FP8 unless its blocks are of a width that no tile fits."""
-        if weight.scales is None or weight.block[1] != padded(weight.block[1], 32):
+        """One matrix. FP8 stays FP8 unless its blocks are of a width that no tile fits."""
+        if weight.scales is None or not fits_a_tile(weight.block[1]):
             return cls(weight.dense().to(device.place, dtype or device.dtype, copy=True).contiguous()[None])
         codes = weight.values.view(device.codes).to(device.place, copy=True).contiguous()
         return cls(codes[None], weight.scales.to(device.place, copy=True).contiguous()[None], weight.block)
 
+    def activation_group(self, device: Device) -> int:
+        """The inputs under one scale if these weights multiply FP8 activations, or else 0."""
+        return self.block[1] if self.scales is not None and device.quantises else 0
+
+
+def fits_a_tile(block_inputs: int) -> bool:
+    return block_inputs == padded(block_inputs, 32)
+
 
 @dataclass(frozen=True)
 class _Shape:
-    """Sizes, and strides in elements."""
+    """Sizes, and strides in elements. A group is a head, or a slice of the inputs."""
 
     outputs: int
-    inputs: int
+    inputs: int  # of one group
+    groups: int
     depth: int  # inputs per step
     block_outputs: int
     block_inputs: int
-    pairs_per_row: int
+    slots: int  # pairs of each row, under a schedule
+    padded_slots: int
+    pairs_per_x_row: int
     x_row: int
     x_group: int
-    out_row: int
-    out_group: int
+    w_expert: int
     w_group: int
     w_output: int
     w_input: int
-    x_scale_row: int
-    x_scale_group: int
-    w_scale_group: int
+    w_scale_expert: int
     w_scale_output: int
+    prefetch_bytes: int  # of each output's weights
 
 
 @kernel
@@ -80,122 +77,158 @@ def matmul(
     out: tl.tensor,
     tiles: tl.tensor,
     pairs: tl.tensor,
+    x_scale_stride: int,
     first_row: int,
     rows: int,
     row_tiles: int,
     S: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Computes w @ x.T: with the weights on the left, even one token fills a warpgroup's 64 rows."""
+    """One tile of out [rows or pairs, groups, outputs]."""
+    LEFT: tl.constexpr = TILE.tokens_left
+    RIGHT: tl.constexpr = not TILE.tokens_left
     PER_BAND: tl.constexpr = BAND * ((S.outputs + TILE.columns - 1) // TILE.columns)
     band, within = tl.program_id(0) // PER_BAND, tl.program_id(0) % PER_BAND
     height = tl.minimum(row_tiles - band * BAND, BAND)
     row_tile, first_output = band * BAND + within % height, within // height * TILE.columns
-
-    lanes = tl.arange(0, TILE.rows)
     group = tl.program_id(1).to(tl.int64)
-    if tiles is None:
-        matrix = group
-        real = row_tile * TILE.rows + lanes < rows
-        out_rows = (first_row + row_tile * TILE.rows + lanes).to(tl.int64)
-        x_rows = out_rows
-    else:
-        count = tl.load(tiles + 3 * row_tile + 2)
-        if count == 0:
-            return
-        matrix = tl.load(tiles + 3 * row_tile).to(tl.int64)
-        real = lanes < count
-        members = tl.load(pairs + tl.load(tiles + 3 * row_tile + 1) + lanes, mask=real, other=0)
-        out_rows, x_rows = members.to(tl.int64), (members // S.pairs_per_row).to(tl.int64)
-
     outputs = first_output + tl.arange(0, TILE.columns)
     wanted = outputs < S.outputs
-    steps = tl.arange(0, S.depth)
-    x += group * S.x_group + x_rows[None, :] * S.x_row + steps[:, None]
-    w += matrix * S.w_group + outputs[:, None].to(tl.int64) * S.w_output + steps[None, :] * S.w_input
-    if x_scales is not None:
-        x_scales += group * S.x_scale_group + x_rows * S.x_scale_row
-    if w_scales is not None:
-        w_scales += matrix * S.w_scale_group
+    # Lanes past the last output or row read one that exists, so that the loop needs few masks.
+    w_rows = outputs if S.outputs % TILE.columns == 0 else tl.where(wanted, outputs, 0)
+    w_starts = group * S.w_group + w_rows.to(tl.int64) * S.w_output
+    if S.prefetch_bytes > 0 and row_tile == 0:
+        prefetch(w + w_starts, S.prefetch_bytes)
+    follow()
 
-    total = tl.full((TILE.columns, TILE.rows), 0, tl.float32)
+    if pairs is None:
+        lanes = row_tile * TILE.rows + tl.arange(0, TILE.rows)
+        real = lanes < rows
+        out_rows = (first_row + tl.where(real, lanes, 0)).to(tl.int64)
+        x_rows = out_rows
+    else:
+        expert, real, out_rows = find_members(
+            tiles, pairs, row_tile, rows, S.slots, S.padded_slots, TILE.rows
+        )
+        if expert < 0:
+            return
+        x_rows = out_rows // S.pairs_per_x_row
+        w += expert * S.w_expert
+        if w_scales is not None:
+            w_scales += expert * S.w_scale_expert
+
+    steps = tl.arange(0, S.depth)[None, :]
+    x += group * S.x_group + x_rows[:, None] * S.x_row + steps
+    w += w_starts[:, None] + steps * S.w_input
+    total = tl.full((TILE.rows, TILE.columns) if LEFT else (TILE.columns, TILE.rows), 0, tl.float32)
     for start in tl.range(0, S.inputs, S.depth, num_stages=TILE.stages):
-        x_mask, w_mask = real[None, :], wanted[:, None]
         if S.inputs % S.depth != 0:
-            x_mask = x_mask & (start + steps < S.inputs)[:, None]
-            w_mask = w_mask & (start + steps < S.inputs)[None, :]
-        right = tl.load(x + start, mask=x_mask, other=0.0)
-        left = tl.load(w + start * S.w_input, mask=w_mask, other=0.0)
-        if w_scales is None:
-            total = product(left, right.to(left.dtype), total)
+            tokens = tl.load(x + start, mask=start + steps < S.inputs, other=0.0)
+            weights = tl.load(w + start * S.w_input, mask=start + steps < S.inputs, other=0.0)
         else:
-            block = start // S.block_inputs
+            tokens = tl.load(x + start) if LEFT else tl.load(x + start, mask=real[:, None], other=0.0)
+            weights = tl.load(w + start * S.w_input)
+        if w_scales is None:
+            total = oriented_product(tokens.to(weights.dtype), weights, total, LEFT)
+        else:
+            block = (tl.program_id(1) * S.inputs + start) // S.block_inputs
             if S.block_outputs % TILE.columns == 0:
                 scale = tl.load(w_scales + first_output // S.block_outputs * S.w_scale_output + block)
             else:
-                scale_rows = outputs // S.block_outputs * S.w_scale_output
-                scale = tl.load(w_scales + scale_rows + block, mask=wanted, other=0.0)[:, None]
+                scale = along(tl.load(w_scales + w_rows // S.block_outputs * S.w_scale_output + block), RIGHT)
             if x_scales is None:
-                left = widen(left, right.dtype)
+                weights = widen(weights, tokens.dtype)
             else:
-                scale = scale * tl.load(x_scales + block, mask=real, other=0.0)[None, :]
-            total = tl.fma(product(left, right, None), scale, total)
+                scale = scale * along(tl.load(x_scales + block * x_scale_stride + x_rows), LEFT)
+            total += oriented_product(tokens, weights, None, LEFT) * scale
 
     if bias is not None:
-        total += tl.load(bias + outputs, mask=wanted, other=0.0)[:, None]
-    out += group * S.out_group + out_rows[None, :] * S.out_row + outputs[:, None]
-    tl.store(out, total, mask=wanted[:, None] & real[None, :])
+        total += along(tl.load(bias + outputs, mask=outputs < tl.where(group == 0, S.outputs, 0), other=0.0), RIGHT)
+    out += along((out_rows * S.groups + group) * S.outputs, LEFT) + along(outputs, RIGHT)
+    tl.store(out, total, mask=along(real, LEFT) & along(wanted, RIGHT))
 
 
 def tiles_for(device: Device, matrices: Matrices) -> Tiles:
     return device.family.float32_tiles if matrices.values.dtype == torch.float32 else device.tiles
 
 
-def choose_tile(tiles: Tiles, rows: int) -> Tile:
-    return next((tile for most, tile in tiles.small_matmuls if rows <= most), tiles.matmul)
+@dataclass
+class Product:
+    """Some matrices under one tile. Each row meets every head, or the experts that a schedule names.
+
+    With `slices`, the inputs are cut too, and the output holds a partial sum for each slice.
+    """
+
+    device: Device
+    matrices: Matrices
+    tile: Tile
+    slices: int = 1
+    head_stride: int = 0  # between the heads' inputs in a row, if there are heads
+    slots: int = 0  # pairs of each row, if there are experts
+    x_by_pair: bool = False  # the input has a row for each pair
+    _shapes: dict[int, _Shape] = field(default_factory=dict)  # by the stride of the input's rows
+
+    def __call__(self, x: Operand, out: Tensor, rows: range | Schedule, bias: Tensor | None = None) -> None:
+        tile, matrices, x_row = self.tile, self.matrices, x.values.stride(0)
+        shape = self._shapes.get(x_row) or self._shapes.setdefault(x_row, self._shape(x.values))
+        if isinstance(rows, range):
+            tiles, pairs, first_row, count = None, None, rows.start, len(rows)
+            row_tiles = ceil_div(count, tile.rows)
+        else:
+            (tiles, pairs, count, row_tiles), first_row = rows, 0
+        self.device.launch(
+            matmul, (row_tiles * ceil_div(shape.outputs, tile.columns), shape.groups), tile,
+            x.values, x.scales, matrices.values, matrices.scales, bias, out, tiles, pairs,
+            0 if x.scales is None else x.scales.stride(0), first_row, count, row_tiles, shape, tile,
+        )  # fmt: skip
+
+    def _shape(self, x: Tensor) -> _Shape:
+        values, scales, block = self.matrices.values, self.matrices.scales, self.matrices.block
+        count, outputs, inputs = values.shape
+        inputs //= self.slices
+        depth = self.tile.depth_bytes // max(x.itemsize, values.itemsize)
+        depth = min(depth, padded(inputs)) if scales is None else min(depth, padded(inputs, 32), block[1])
+        return _Shape(
+            outputs=outputs,
+            inputs=inputs,
+            groups=count if self.head_stride else self.slices,
+            depth=depth,
+            block_outputs=block[0],
+            block_inputs=block[1],
+            slots=self.slots,
+            padded_slots=padded(self.slots, 1) if self.slots else 0,
+            pairs_per_x_row=1 if self.x_by_pair else self.slots,
+            x_row=x.stride(0),
+            x_group=self.head_stride or inputs,
+            w_expert=values.stride(0) if self.slots else 0,
+            w_group=values.stride(0) if self.head_stride else inputs * values.stride(2),
+            w_output=values.stride(1),
+            w_input=values.stride(2),
+            w_scale_expert=scales.stride(0) if scales is not None and self.slots else 0,
+            w_scale_output=0 if scales is None else scales.stride(1),
+            prefetch_bytes=self._prefetch_bytes(inputs),
+        )
+
+    def _prefetch_bytes(self, inputs: int) -> int:
+        """A kernel that starts early fetches its weights while the one before it runs."""
+        values, size = self.matrices.values, self.matrices.values.itemsize
+        aligned = not any(
+            each * size % 16 for each in (inputs, values.storage_offset(), *values.stride()[:2])
+        )
+        whole_rows = values.stride(2) == 1 and aligned and values.numel() * size <= MOST_PREFETCHED_BYTES
+        early = self.device.family.pdl and not self.slots and not self.tile.tokens_left
+        return inputs * size if early and whole_rows else 0
 
 
-def multiply(
-    device: Device,
-    x: Operand,
-    matrices: Matrices,
-    out: Tensor,
-    tile: Tile,
-    rows: range | Schedule,
-    bias: Tensor | None = None,
-) -> None:
-    """out[row, group] = matrices[group] @ x[row, group]; under a schedule, x and out have one group."""
-    values, scales = matrices.values, matrices.scales
-    _, outputs, inputs = values.shape
-    least = 32 if scales is not None else 16
-    depth = min(
-        tile.depth_bytes // max(x.values.element_size(), values.element_size()), padded(inputs, least)
-    )
-    if scales is not None:
-        depth = min(depth, matrices.block[1])
-    shape = _Shape(
-        outputs,
-        inputs,
-        depth,
-        *matrices.block,
-        rows.pairs_per_row if isinstance(rows, Schedule) else 1,
-        *_strides(x.values),
-        *_strides(out),
-        *_strides(values),
-        values.stride(2),
-        *_strides(x.scales),
-        *_strides(scales),
-    )
-    work: tuple[Tensor | None, Tensor | None, int, int]
-    if isinstance(rows, Schedule):
-        row_tiles = len(rows.tiles)
-        work = rows.tiles, rows.pairs, 0, 0
-    else:
-        row_tiles = ceil_div(len(rows), tile.rows)
-        work = None, None, rows.start, len(rows)
-    grid = row_tiles * ceil_div(outputs, tile.columns), out.shape[1]
-    device.launch(matmul, grid, tile, *x, values, scales, bias, out, *work, row_tiles, shape, tile)
+class HeadProduct:
+    """A matrix for each head of attention."""
 
+    def __init__(self, device: Device, matrices: Matrices, head_stride: int) -> None:
+        self._products = [
+            (most, Product(device, matrices, tile, head_stride=head_stride))
+            for most, tile in device.tiles.matmuls
+        ]
 
-def _strides(tensor: Tensor | None) -> tuple[int, int]:
-    return (0, 0) if tensor is None else (tensor.stride(0), tensor.stride(1))
+    def __call__(self, x: Tensor, out: Tensor, rows: range) -> None:
+        product = next(product for most, product in self._products if len(rows) <= most)
+        product(Operand(x), out, rows)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fourstroke.worker.kernels import formats
 from fourstroke.worker.kernels.interface import Rows
-from fourstroke.worker.kernels.triton.device import helper
+from fourstroke.worker.kernels.triton.jit import helper
 
 FP8_MAX = tl.constexpr(formats.FP8_MAX)
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -36,6 +36,41 @@ def product(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
     else:
         total = tl.dot(left, right, total)
     return total
+
+
+@helper
+def oriented_product(
+    tokens: tl.tensor, others: tl.tensor, total: tl.tensor, TOKENS_LEFT: tl.constexpr
+) -> tl.tensor:
+    """`total` plus the product of [tokens, depth] and [others, depth], as [tokens, others] or its transpose.
+
+    A warpgroup multiplies 64 rows at once, so few tokens waste less on the right.
+    """
+    if TOKENS_LEFT:
+        total = product(tokens, tl.trans(others), total)
+    else:
+        total = product(others, tl.trans(tokens), total)
+    return total
+
+
+@helper
+def along(vector: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """A vector with one value for each row of a matrix or, if not ROWS, for each column."""
+    return vector[:, None] if ROWS else vector[None, :]
+
+
+@helper
+def rank_keys(scores: tl.tensor) -> tl.tensor:
+    """Unsigned integers in the order of the scores, with both zeros alike."""
+    bits = tl.where(scores == 0.0, 0, scores.to(tl.int32, bitcast=True))
+    return (bits ^ ((bits >> 31) | -0x80000000)).to(tl.uint32, bitcast=True)
+
+
+@helper
+def score_of(key: tl.tensor) -> tl.tensor:
+    """The inverse of `rank_keys`."""
+    bits = key.to(tl.int32, bitcast=True)
+    return tl.where(bits < 0, bits & 0x7FFFFFFF, ~bits).to(tl.float32, bitcast=True)
 
 
 @helper

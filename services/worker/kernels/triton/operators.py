@@ -14,6 +14,7 @@ from fourstroke.worker.gpu.probe import Gpu
 from fourstroke.worker.kernels.formats import Formats
 from fourstroke.worker.kernels.interface import (
     Attention,
+    CacheWriter,
     Draws,
     GroupedAttention,
     Indexer,
@@ -24,14 +25,18 @@ from fourstroke.worker.kernels.interface import (
 from fourstroke.worker.kernels.reference.basics import turns_at
 from fourstroke.worker.kernels.triton import sampling
 from fourstroke.worker.kernels.triton.attention import Router, TritonAttention
-from fourstroke.worker.kernels.triton.device import INTERPRETED, CudaDevice, Device
+from fourstroke.worker.kernels.triton.cache_writer import TritonCacheWriter
+from fourstroke.worker.kernels.triton.device import CudaDevice, Device
 from fourstroke.worker.kernels.triton.experts import Experts
 from fourstroke.worker.kernels.triton.families import Family
 from fourstroke.worker.kernels.triton.grouped import Tiler, TritonGroupedAttention
-from fourstroke.worker.kernels.triton.indexer import IndexPage, TritonIndexer
+from fourstroke.worker.kernels.triton.index_keys import IndexPage
+from fourstroke.worker.kernels.triton.indexer import TritonIndexer
+from fourstroke.worker.kernels.triton.jit import INTERPRETED
 from fourstroke.worker.kernels.triton.latents import LatentEntry
 from fourstroke.worker.kernels.triton.linear import Linear, Mlp
-from fourstroke.worker.kernels.triton.matmul import Matrices
+from fourstroke.worker.kernels.triton.locating import Locator
+from fourstroke.worker.kernels.triton.matmul import Matrices, fits_a_tile
 from fourstroke.worker.kernels.triton.norm import TritonNorm
 from fourstroke.worker.models.config import AttentionConfig, ExpertsConfig, GroupedConfig, IndexerConfig
 from fourstroke.worker.weights import ExpertReader, MlpWeights, Weight
@@ -55,7 +60,10 @@ class TritonKernels(Kernels[Tensor]):
         self.gpu = gpu
         self.device = gpu.place
         self.router = Router(gpu, score_budget)
+        self.locator = Locator(gpu, formats.block_size)
         self.tiler = Tiler(gpu)
+        # Kernels that feed FP8 weights quantise their results on the way.
+        self.group = formats.weight_group if gpu.quantises and fits_a_tile(formats.weight_group) else 0
 
     def describe(self) -> str:
         where = "the interpreter" if INTERPRETED else f"the {torch.cuda.get_device_name()}"
@@ -86,8 +94,11 @@ class TritonKernels(Kernels[Tensor]):
     def linear(self, weight: Weight, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
         return Linear(self.gpu, Matrices.of(self.gpu, weight), bias)
 
+    def split_linear(self, weight: Weight, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+        return Linear(self.gpu, Matrices.of(self.gpu, weight), bias, in_parts=True)
+
     def norm(self, weight: Tensor, eps: float) -> Norm[Tensor]:
-        return TritonNorm(self.gpu, weight, eps)
+        return TritonNorm(self.gpu, weight, eps, self.group)
 
     def rotary(self, frequencies: Tensor, gain: float) -> Callable[[Tensor], Tensor]:
         return partial(turns_at, frequencies=frequencies.to(self.device), gain=gain)  # once a step
@@ -99,7 +110,21 @@ class TritonKernels(Kernels[Tensor]):
     def attention(
         self, config: AttentionConfig, norm_weight: Tensor, eps: float, up: Weight
     ) -> Attention[Tensor]:
-        return TritonAttention(self.router, config, self.formats, norm_weight, eps, up)
+        return TritonAttention(
+            self.router, self.locator, config, self.formats, norm_weight, eps, up, self.group
+        )
+
+    def cache_writer(
+        self,
+        config: AttentionConfig,
+        attention: Attention[Tensor],
+        indexer: Indexer[Tensor] | None,
+        query_norm: Norm[Tensor] | None,
+    ) -> CacheWriter[Tensor]:
+        assert isinstance(attention, TritonAttention)
+        assert isinstance(indexer, TritonIndexer | None) and isinstance(query_norm, TritonNorm | None)
+        keys = indexer.keys if indexer else None
+        return TritonCacheWriter(self.gpu, self.formats.block_size, attention.latents, keys, query_norm)
 
     def grouped_attention(
         self, config: GroupedConfig, norms: Tensor | None, eps: float

@@ -7,15 +7,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fourstroke.worker.kernels.triton.device import Device, Work, varying_parameters
-from fourstroke.worker.kernels.triton.families import Family
+from fourstroke.worker.kernels.triton.device import Device, Work
+from fourstroke.worker.kernels.triton.families import Family, Tile
+from fourstroke.worker.kernels.triton.jit import varying_parameters
+from fourstroke.worker.kernels.triton.launcher import Options, launch_options
 
 
 class Launch(NamedTuple):
     kernel: Any
     grid: tuple[int, ...]
     args: tuple[Any, ...]
-    options: dict[str, int]
+    options: Options
 
     @property
     def name(self) -> str:
@@ -41,6 +43,7 @@ class Launch(NamedTuple):
 
 class Recorder(Device):
     place = torch.device("meta")
+    has_cublas = True
 
     def __init__(self, family: Family, dtype: torch.dtype) -> None:
         super().__init__(family, dtype)
@@ -57,8 +60,14 @@ class Recorder(Device):
             work()
         return list(works)
 
-    def _run(
-        self, kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], options: dict[str, int]
-    ) -> None:
-        launch = Launch(kernel, grid, args, options)
+    def mm(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.empty(len(left), right.shape[1], dtype=dtype)
+
+    def scaled_mm(self, left: Tensor, left_scales: Tensor, right: Tensor, right_scales: Tensor) -> Tensor:
+        return self.mm(left, right, self.dtype)
+
+    def _run(self, kernel: Any, grid: tuple[int, ...], tile: Tile, args: tuple[Any, ...]) -> None:
+        self._note(Launch(kernel, grid, args, launch_options(tile, self.family.pdl)))
+
+    def _note(self, launch: Launch) -> None:
         self.variants.setdefault(launch.variant, launch)

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from fourstroke.worker.kernels.interface import Draws
 from fourstroke.worker.kernels.reference import sampling
-from fourstroke.worker.kernels.triton.device import Device, helper, kernel
+from fourstroke.worker.kernels.triton.device import Device
+from fourstroke.worker.kernels.triton.jit import follow, helper, kernel
+from fourstroke.worker.kernels.triton.numerics import score_of
 from fourstroke.worker.kernels.triton.topk import kth_key
 
 MIX_FIRST, MIX_SECOND = tl.constexpr(sampling.MIX_FIRST), tl.constexpr(sampling.MIX_SECOND)
@@ -54,6 +56,7 @@ def _first_best(best: tl.tensor, holders: tl.tensor) -> tl.tensor:
 def sample_tokens(
     logits: tl.tensor, draws: tl.tensor, out: tl.tensor, VOCABULARY: tl.constexpr, STEP: tl.constexpr
 ) -> None:
+    follow()
     row = tl.program_id(0).to(tl.int64)
     logits += row * VOCABULARY
     draws += row * FIELDS
@@ -75,9 +78,7 @@ def sample_tokens(
         second_salt = _mix(where + tl.load(draws + 6).to(tl.uint32, bitcast=True))
         if (top_k > 0) & (top_k < VOCABULARY):
             key, _ = kth_key(logits, VOCABULARY, top_k, STEP)
-            bits = key.to(tl.int32, bitcast=True)
-            kth = tl.where(bits < 0, bits & 0x7FFFFFFF, ~bits).to(tl.float32, bitcast=True)
-            least = tl.maximum(least, _weigh(kth, top, temperature))
+            least = tl.maximum(least, _weigh(score_of(key), top, temperature))
 
         barred = 0.0  # this weight and all below it are outside the nucleus
         racing = True

@@ -1,6 +1,6 @@
-"""Exact top-k by radix selection: four counting passes find the k-th score, and a fifth lists the best.
+"""Exact top-k. A shortlist that fits a program's registers is found in two passes, and bisected there.
 
-Nothing is held in a buffer that could overflow, however many scores are close or equal.
+If too many scores tie for that, four counting passes find the k-th score and a fifth lists the best.
 """
 
 import math
@@ -9,16 +9,12 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fourstroke.worker.kernels.triton.device import Device, helper, kernel
+from fourstroke.worker.kernels.triton.device import Device
+from fourstroke.worker.kernels.triton.jit import follow, helper, kernel
+from fourstroke.worker.kernels.triton.numerics import rank_keys, score_of
 
 LEAST_PART = 8  # times top_k: a shorter part would discard too little
-
-
-@helper
-def rank_keys(scores: tl.tensor) -> tl.tensor:
-    """Unsigned integers in the order of the scores, with both zeros alike."""
-    bits = tl.where(scores == 0.0, 0, scores.to(tl.int32, bitcast=True))
-    return (bits ^ ((bits >> 31) | -0x80000000)).to(tl.uint32, bitcast=True)
+SCORE_ALIGNMENT = 16  # rows of scores that are padded to this are read 16 bytes at a time
 
 
 @helper
@@ -45,6 +41,89 @@ def kth_key(
     return floor, ties - k
 
 
+@helper
+def _bisect(
+    keys: tl.tensor, count: tl.tensor, K: tl.constexpr, SLACK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A floor that K to K + SLACK of `count` keys reach, or else the K-th key; and how many reach it.
+
+    A lane that holds no key has 0.
+    """
+    low, high = tl.min(keys - 1) + 1, tl.max(keys)
+    while (low < high) & (count > K + SLACK):
+        middle = high - ((high - low) >> 1)
+        reaching = tl.sum((keys >= middle).to(tl.int32))
+        enough = reaching >= K
+        low, count = tl.where(enough, middle, low), tl.where(enough, reaching, count)
+        high = tl.where(enough, high, middle - 1)
+    return low, count
+
+
+@helper
+def _load_scores(scores: tl.tensor, places: tl.tensor, count: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    """A mask that is constant over ALIGN places lets a thread load them together."""
+    values = tl.load(scores + places, mask=places < tl.cdiv(count, ALIGN) * ALIGN)
+    return tl.where(places < count, values, -float("inf"))
+
+
+@helper
+def _shortlist(
+    scores: tl.tensor,
+    count: tl.tensor,
+    shortlist: tl.tensor,
+    TOP_K: tl.constexpr,
+    STEP: tl.constexpr,
+    ALIGN: tl.constexpr,
+) -> tl.tensor:
+    """List the places of a superset of the best, in order. Returns its size; only STEP are written.
+
+    Each lane's maximum is one of the scores, so the K-th highest of those cannot exceed the K-th of all.
+    """
+    lanes = tl.arange(0, STEP)
+    best = tl.full((STEP,), -float("inf"), tl.float32)
+    for start in tl.range(0, count, STEP, num_stages=3):
+        best = tl.maximum(best, _load_scores(scores, start + lanes, count, ALIGN))
+    floor, _ = _bisect(rank_keys(best), tl.full((), STEP, tl.int32), TOP_K, STEP // 32)
+    least, found = score_of(floor), tl.full((), 0, tl.int32)
+    for start in tl.range(0, count, STEP, num_stages=3):
+        values = _load_scores(scores, start + lanes, count, ALIGN)
+        kept = ~(values < least) & (start + lanes < count)  # NaN stays on the list
+        ranks = found + tl.cumsum(kept.to(tl.int32), 0) - 1
+        tl.store(shortlist + ranks, start + lanes, mask=kept & (ranks < STEP))
+        found += tl.sum(kept.to(tl.int32))
+    tl.debug_barrier()  # other threads read the list
+    return found
+
+
+@helper
+def _keep(
+    keys: tl.tensor, inside: tl.tensor, floor: tl.tensor, losers: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Which keys beat `floor`, or equal it after the first `losers` that do; their ranks; and their marks."""
+    better, tie = inside & (keys > floor), inside & (keys == floor)
+    marks = better.to(tl.int32) + (tie.to(tl.int32) << 16)  # two counts in one scan
+    running = tl.cumsum(marks, 0)
+    spared = (running >> 16) - losers
+    return better | (tie & (spared > 0)), (running & 0xFFFF) + tl.maximum(spared, 0) - 1, marks
+
+
+@helper
+def _write(
+    picks: tl.tensor,
+    picked_scores: tl.tensor,
+    ranks: tl.tensor,
+    kept: tl.tensor,
+    places: tl.tensor,
+    values: tl.tensor,
+    labels: tl.tensor,
+    first: tl.tensor,
+) -> None:
+    names = first + places if labels is None else tl.load(labels + first + places, mask=kept)
+    tl.store(picks + ranks, names, mask=kept)
+    if picked_scores is not None:
+        tl.store(picked_scores + ranks, values, mask=kept)
+
+
 @kernel
 def select_best(
     scores: tl.tensor,
@@ -52,22 +131,25 @@ def select_best(
     positions: tl.tensor,
     picks: tl.tensor,
     picked_scores: tl.tensor,
+    shortlists: tl.tensor,
     first_row: int,
     stride: int,
     parts: int,
     TOP_K: tl.constexpr,
     LEAST: tl.constexpr,
     STEP: tl.constexpr,
+    ALIGN: tl.constexpr,
 ) -> None:
     """List the best in their own order; among equals the last wins.
 
     With `picked_scores`, each part of a row nominates its best. With `labels`, the scores are the nominees'.
     """
+    follow()
     row = tl.program_id(0).to(tl.int64)
     count = tl.load(positions + first_row + row) + 1
-    part_length = tl.maximum(tl.cdiv(count, parts), LEAST)
+    part_length = tl.cdiv(tl.maximum(tl.cdiv(count, parts), LEAST), ALIGN) * ALIGN
     first = tl.program_id(1) * part_length
-    scores += row * stride + first
+    scores += row * (stride // ALIGN * ALIGN) + first  # the rounding tells Triton of the alignment
     if picked_scores is None:
         target = (first_row + row) * TOP_K
     else:
@@ -75,34 +157,37 @@ def select_best(
         count = tl.minimum(count - first, part_length)
     if labels is not None:
         count = count // part_length * TOP_K + tl.minimum(count % part_length, TOP_K)
+        first = row * stride
+    lanes = tl.arange(0, STEP)
+
+    if shortlists is not None and count > TOP_K:
+        listed, found = lanes, count
+        if count > STEP:
+            shortlist = shortlists + (row * tl.num_programs(1) + tl.program_id(1)) * STEP
+            found = _shortlist(scores, count, shortlist, TOP_K, STEP, ALIGN)
+            listed = tl.load(shortlist + lanes)
+        if (found >= TOP_K) & (found <= STEP):
+            held = tl.load(scores + listed, mask=lanes < found, other=0.0)
+            held_keys = tl.where(lanes < found, tl.maximum(rank_keys(held), 1), 0)
+            least, reaching = _bisect(held_keys, found, TOP_K, 0)
+            taken, order, _ = _keep(held_keys, lanes < found, least, reaching - TOP_K)
+            _write(picks, picked_scores, target + order, taken, listed, held, labels, first)
+            return
 
     floor, losers = tl.full((), 0, tl.uint32), tl.full((), 0, tl.int32)
     if count > TOP_K:
         floor, losers = kth_key(scores, count, tl.full((), TOP_K, tl.int32), STEP)
-
-    better_seen, ties_seen = 0, 0
+    written = target
     for start in range(0, count, STEP):
-        places = start + tl.arange(0, STEP)
-        inside = places < count
-        values = tl.load(scores + places, mask=inside, other=0.0)
-        keys = rank_keys(values)
-        better, tie = inside & (keys > floor), inside & (keys == floor)
-        marks = better.to(tl.int32) + (tie.to(tl.int32) << 16)  # two counts in one scan
-        running = tl.cumsum(marks, 0)
-        ties = ties_seen + (running >> 16)
-        kept = better | (tie & (ties > losers))
-        ranks = target + (better_seen + (running & 0xFFFF) + tl.maximum(ties - losers, 0) - 1)
-        names = first + places if labels is None else tl.load(labels + row * stride + places, mask=kept)
-        tl.store(picks + ranks, names, mask=kept)
-        if picked_scores is not None:
-            tl.store(picked_scores + ranks, values, mask=kept)
+        values = tl.load(scores + start + lanes, mask=start + lanes < count, other=0.0)
+        kept, ranks, marks = _keep(rank_keys(values), start + lanes < count, floor, losers)
+        _write(picks, picked_scores, written + ranks, kept, start + lanes, values, labels, first)
         marked = tl.sum(marks)
-        better_seen += marked & 0xFFFF
-        ties_seen += marked >> 16
+        written += (marked & 0xFFFF) + tl.maximum((marked >> 16) - losers, 0)
+        losers = tl.maximum(losers - (marked >> 16), 0)
     if picked_scores is None:
         for start in range(count, TOP_K, STEP):
-            places = start + tl.arange(0, STEP)
-            tl.store(picks + target + places, -1, mask=places < TOP_K)
+            tl.store(picks + target + start + lanes, -1, mask=start + lanes < TOP_K)
 
 
 def longest_in_one_round(top_k: int) -> int:
@@ -119,13 +204,18 @@ def top_positions(device: Device, scores: Tensor, positions: Tensor, picks: Tens
     """Fill `picks` from `first_row` on, given scores [rows, longest] up to each row's own position."""
     (rows, longest), top_k, tile = scores.shape, picks.shape[1], device.tiles.scan
     parts = count_parts(device, rows, longest, top_k)
-    constants = top_k, LEAST_PART * top_k, tile.columns
-    labels = None
+    alignment = SCORE_ALIGNMENT if longest % SCORE_ALIGNMENT == top_k % SCORE_ALIGNMENT == 0 else 1
+    constants = top_k, LEAST_PART * top_k, tile.columns, alignment
+    labels = shortlists = None
+    if 2 * top_k <= tile.columns:  # otherwise a shortlist would seldom fit
+        shortlists = device.empty(rows * parts, tile.columns, dtype=torch.int32)
     if parts > 1:
         labels = device.empty(rows, parts * top_k, dtype=torch.int32)
         nominees = device.empty(rows, parts * top_k, dtype=torch.float32)
-        arrays = scores, None, positions, labels, nominees
+        arrays = scores, None, positions, labels, nominees, shortlists
         device.launch(select_best, (rows, parts), tile, *arrays, first_row, longest, parts, *constants)
         scores = nominees
     sizes = first_row, scores.shape[1], parts
-    device.launch(select_best, (rows,), tile, scores, labels, positions, picks, None, *sizes, *constants)
+    device.launch(
+        select_best, (rows,), tile, scores, labels, positions, picks, None, shortlists, *sizes, *constants
+    )
