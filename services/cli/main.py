@@ -10,10 +10,12 @@ from collections.abc import MutableMapping, Sequence
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
+from fourstroke.cli.model_argument import check_model_is_meant, take_model
+from fourstroke.cli.variables import adopt_vllm_key, drop_unread
 from fourstroke.cli.vllm_flags import translate
 from fourstroke.common.errors import StartupError
 from fourstroke.common.logs import configure_logging
-from fourstroke.common.settings import LogSettings, add_flags, as_environment, flag_name, load
+from fourstroke.common.settings import LogSettings, ModelSettings, add_flags, as_environment, load
 
 
 class Command(NamedTuple):
@@ -65,13 +67,18 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def read_settings(arguments: Sequence[str], environment: MutableMapping[str, str]) -> Invocation:
     """Flags go into `environment`, for `serve`'s children to inherit."""
-    notices: list[str] = []
+    words, notices = arguments, list[str]()
     if arguments and arguments[0] in COMMANDS:
-        known = [flag_name(field.name) for field in dataclasses.fields(settings_class(arguments[0]))]
-        arguments, notices = translate(arguments, {*known, *(flag.replace("--", "--no-") for flag in known)})
-    name, flags = _parse(arguments)
-    environment.update(as_environment(flags))
-    return Invocation(name, load(settings_class(name), environment), notices)
+        words, notices = translate(arguments, dataclasses.fields(settings_class(arguments[0])))
+    name, flags = _parse(words)
+    fields = dataclasses.fields(settings_class(name))
+    environment.update(as_environment(flags, fields))
+    notices += adopt_vllm_key(environment, fields)
+    notices += drop_unread(environment, fields)
+    settings = load(settings_class(name), environment)
+    if isinstance(settings, ModelSettings) and "model" not in flags:
+        check_model_is_meant(arguments, settings, environment)
+    return Invocation(name, settings, notices)
 
 
 def settings_class(command: str) -> Any:
@@ -99,9 +106,10 @@ def _parse(arguments: Sequence[str]) -> tuple[str, dict[str, Any]]:
                 subparser.add_argument(
                     "model_argument", nargs="?", metavar="MODEL", help="the same as --model"
                 )
-    flags = vars(parser.parse_args(arguments))
-    if model := flags.pop("model_argument", None):
-        flags["model"] = model
+    parsed, strays = parser.parse_known_args(arguments)
+    if strays:  # they are not quoted, because one could be a secret
+        raise StartupError(f"No flag takes {len(strays)} of these words. Quote a value that holds spaces.")
+    flags = take_model(vars(parsed))
     return flags.pop("command"), flags
 
 

@@ -3,9 +3,12 @@
 import json
 import re
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import Field
+from itertools import pairwise
 from typing import Any
 
 from fourstroke.common.errors import StartupError
+from fourstroke.common.settings import flag_name
 
 ALIASES = {
     "-tp": "--tensor-parallel-size",
@@ -51,8 +54,10 @@ IGNORED: dict[str, tuple[Collection[str] | None, str]] = {
 }
 
 
-def translate(arguments: Sequence[str], known: Collection[str]) -> tuple[list[str], list[str]]:
-    """Returns our arguments, and a notice for each flag that was dropped. `known` are the command's flags."""
+def translate(arguments: Sequence[str], options: Sequence[Field[Any]]) -> tuple[list[str], list[str]]:
+    """Returns our arguments, and a notice for each flag that was dropped. `options` are the command's."""
+    known = {flag_name(prefix + option.name) for option in options for prefix in ("", "no_")}
+    _shield_secrets(arguments, {flag_name(each.name) for each in options if each.metadata["secret"]}, known)
     kept: list[str] = []
     notices: list[str] = []
     objects: dict[str, dict[str, Any]] = {}
@@ -80,6 +85,27 @@ def translate(arguments: Sequence[str], known: Collection[str]) -> tuple[list[st
             raise StartupError(f"Give {name} either as JSON or as dotted options, not both.")
         kept.append(f"{name}={json.dumps(fields)}")
     return kept, notices
+
+
+def detached_values(arguments: Sequence[str]) -> list[tuple[str, list[str] | None]]:
+    """Each flag with the words that follow it, or with None if its value comes after `=`."""
+    flags: list[tuple[str, list[str] | None]] = []
+    for word, attached in _spelled_out(arguments):
+        if _is_flag(word):
+            flags.append((word, [] if attached is None else None))
+        elif flags and (values := flags[-1][1]) is not None:
+            values.append(word)
+    return flags
+
+
+def _shield_secrets(arguments: Sequence[str], secret: Collection[str], known: Collection[str]) -> None:
+    """A secret that begins with a hyphen would be taken for an unknown flag, and named in the refusal."""
+    for (flag, values), (after, _) in pairwise(detached_values(arguments)):
+        is_flag = after.partition(".")[0] in {*known, *IGNORED, "-h", "--help"}
+        if flag in secret and values is not None and not is_flag and not (values and after.startswith("--")):
+            raise StartupError(
+                f"{flag} is followed by an unknown flag. If that is a value, write {flag}=VALUE."
+            )
 
 
 def _is_flag(word: str) -> bool:

@@ -35,6 +35,8 @@ def secret_proof(settings: ServiceSettings) -> bytes:
 
 
 def read_pem(path: str) -> bytes:
+    if "-----BEGIN " in path:  # it may be a private key, which no message must quote
+        raise StartupError("The --rpc-tls flags take the path of a PEM file, not its text.")
     try:
         content = Path(path).read_bytes()
     except OSError as error:

@@ -1,7 +1,9 @@
 """Settings are frozen dataclasses. Each field is a flag and a FOURSTROKE_<NAME> variable."""
 
 import argparse
+import contextlib
 import dataclasses
+import json
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -13,10 +15,17 @@ from fourstroke.common.errors import StartupError
 T = TypeVar("T")
 Parser = Callable[[str], Any]
 
+DEMO_NAME = "fourstroke-demo"
 
-def option(default: T, parse: Parser, help: str) -> T:
-    """Declare a setting. `parse` reads its text, and raises ValueError with what it expected."""
-    return dataclasses.field(default=default, metadata={"parse": parse, "help": help})
+
+def option(default: T, parse: Parser, help: str, *, secret: bool = False, never_empty: bool = False) -> T:
+    """Declare a setting. `parse` reads its text, and raises ValueError with what it expected.
+
+    An empty variable counts as unset, unless that would take a protection away: `never_empty` refuses it.
+    A `secret` is never empty either, and its text is never shown.
+    """
+    metadata = {"parse": parse, "help": help, "secret": secret, "never_empty": secret or never_empty}
+    return dataclasses.field(default=default, repr=not secret, metadata=metadata)
 
 
 def integer(least: int, most: int | None = None) -> Callable[[str], int]:
@@ -58,6 +67,26 @@ def several(text: str) -> tuple[str, ...]:
     return tuple(value.strip() for value in text.split(",") if value.strip())
 
 
+def keys(text: str) -> tuple[str, ...]:
+    """Set apart by commas, or a JSON list, whose keys are taken whole as those on the command line are."""
+    found = text.split(",")
+    with contextlib.suppress(ValueError):
+        if isinstance(listed := json.loads(text), list):
+            found = listed
+    if not found or not all(isinstance(key, str) and key.strip() for key in found):
+        raise ValueError("expected keys of which none is empty")
+    return tuple(key.strip() for key in found)
+
+
+def is_list(field: dataclasses.Field[Any]) -> bool:
+    """Whether its flag takes all the words that follow."""
+    return field.metadata["parse"] in (several, keys)
+
+
+def _model(text: str) -> str | None:
+    return None if text == DEMO_NAME else text
+
+
 @dataclass(frozen=True)
 class LogSettings:
     log_level: str = option("info", one_of("debug", "info", "warning", "error"), "least severe level logged")
@@ -68,17 +97,23 @@ class LogSettings:
 @dataclass(frozen=True)
 class ServiceSettings(LogSettings):
     hang_timeout: float = option(30.0, positive_number, "seconds after which a frozen service is ended")
-    rpc_secret: str | None = option(None, str, "shared by the services; needed to listen beyond loopback")
-    rpc_tls_cert: str | None = option(None, str, "PEM certificate that a service shows to the others")
-    rpc_tls_key: str | None = option(None, str, "PEM key of that certificate")
-    rpc_tls_ca: str | None = option(None, str, "PEM certificates to trust; if given, links use TLS")
+    rpc_secret: str | None = option(
+        None, str, "shared by the services; needed to listen beyond loopback", secret=True
+    )
+    rpc_tls_cert: str | None = option(
+        None, str, "PEM certificate that a service shows to the others", never_empty=True
+    )
+    rpc_tls_key: str | None = option(None, str, "PEM key of that certificate", never_empty=True)
+    rpc_tls_ca: str | None = option(
+        None, str, "PEM certificates to trust; if given, links use TLS", never_empty=True
+    )
     metrics_listen: str | None = option(None, str, "HOST:PORT for /metrics of a scheduler, worker or detok")
 
 
 @dataclass(frozen=True)
 class ModelSettings(ServiceSettings):
     model: str | None = option(
-        None, str, "a checkpoint folder or a Hugging Face id; the demo model if absent"
+        None, _model, f"a checkpoint folder or a Hugging Face id; the demo model if absent or {DEMO_NAME}"
     )
     revision: str | None = option(None, str, "branch, tag or commit of a Hugging Face model")
 
@@ -101,28 +136,41 @@ def add_flags(parser: argparse.ArgumentParser, fields: Iterable[dataclasses.Fiel
         style: dict[str, Any] = {"metavar": field.name.rpartition("_")[2].upper()}
         if parse is switch:
             style = {"action": argparse.BooleanOptionalAction}
-        elif parse is several:
+        elif is_list(field):
             style["nargs"] = "+"
         parser.add_argument(flag_name(field.name), help=help_text, default=argparse.SUPPRESS, **style)
 
 
-def as_environment(flags: Mapping[str, Any]) -> dict[str, str]:
+def as_environment(flags: Mapping[str, Any], fields: Iterable[dataclasses.Field[Any]]) -> dict[str, str]:
     """Parsed flags as the variables that mean the same."""
-    return {
-        variable_name(name): ",".join(value) if isinstance(value, list) else str(value)
-        for name, value in flags.items()
-    }
+    variables = {}
+    for field in fields:
+        if (given := flags.get(field.name)) is None:
+            continue
+        words = given if isinstance(given, list) else [str(given)]
+        if not all(word.strip() for word in words):
+            raise StartupError(
+                f"{flag_name(field.name)} is empty, as an unset shell variable would leave it. "
+                "Give it a value, or leave it out."
+            )
+        join = json.dumps if field.metadata["parse"] is keys else ",".join
+        variables[variable_name(field.name)] = join(words)
+    return variables
 
 
 def load(settings_class: type[T], environment: Mapping[str, str]) -> T:
     values = {}
     for field in dataclasses.fields(settings_class):  # type: ignore[arg-type]
-        if text := environment.get(variable_name(field.name)):
+        variable = variable_name(field.name)
+        if (text := environment.get(variable, "")).strip():
             try:
                 values[field.name] = field.metadata["parse"](text)
             except ValueError as error:
-                source = f"{flag_name(field.name)} (or {variable_name(field.name)})"
-                raise StartupError(f"{source} cannot be {text!r}: {error}.") from None
+                shown = "used" if field.metadata["secret"] else repr(text)
+                source = f"{flag_name(field.name)} (or {variable})"
+                raise StartupError(f"{source} cannot be {shown}: {error}.") from None
+        elif variable in environment and field.metadata["never_empty"]:
+            raise StartupError(f"{variable} is set but empty. Give it a value, or unset it.")
     return settings_class(**values)
 
 

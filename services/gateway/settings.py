@@ -8,6 +8,7 @@ from typing import Any
 from fourstroke.common.settings import (
     ModelSettings,
     integer,
+    keys,
     one_of,
     option,
     positive_number,
@@ -57,7 +58,7 @@ class GatewaySettings(ModelSettings):
     store_responses: bool = option(True, switch, "keep responses of /v1/responses in Redis")
     response_ttl: int = option(3600, integer(1), "seconds that a stored response outlives its last use")
 
-    api_key: tuple[str, ...] = option((), several, "keys of which a client must present one")
+    api_key: tuple[str, ...] = option((), keys, "keys of which a client must present one", secret=True)
     allowed_origins: tuple[str, ...] = option((), origins, "origins that CORS admits, with commas; * is all")
     keep_alive_interval: float = option(10.0, positive_number, "seconds of silence before a keep-alive event")
     shutdown_timeout: int = option(30, integer(0), "seconds that requests get to finish after SIGTERM")

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 from fourstroke.cli.bench.workloads import STANDARD, Workload
 from fourstroke.common.errors import StartupError
-from fourstroke.common.settings import flag_name, integer, option, positive_number, several
+from fourstroke.common.settings import flag_name, integer, keys, option, positive_number, several
 
 
 def _server_url(text: str) -> str:
@@ -18,7 +18,7 @@ def _server_url(text: str) -> str:
 @dataclass(frozen=True)
 class BenchSettings:
     url: str = option("http://127.0.0.1:8000/v1", _server_url, "any OpenAI-compatible server")
-    api_key: tuple[str, ...] = option((), several, "the server's API key")
+    api_key: tuple[str, ...] = option((), keys, "the server's API key", secret=True)
     model_name: str | None = option(None, str, "the model to ask for; the first one listed if absent")
     workload: tuple[str, ...] = option(
         (), several, f"any of {', '.join(STANDARD)}; all if absent, unless other flags describe your own"
