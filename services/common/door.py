@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import hmac
-import ipaddress
 import signal
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
@@ -15,6 +14,7 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from fourstroke.common.errors import StartupError
+from fourstroke.common.hosts import is_loopback
 from fourstroke.common.identity import PROTOCOL, mismatch
 from fourstroke.common.rpc import IDENTITY_KEY, SECRET_KEY, M, Outbox, link_options, read_pem, secret_proof
 from fourstroke.common.settings import ServiceSettings
@@ -84,10 +84,7 @@ class Door:
 
 
 def _is_private(address: str) -> bool:
-    host = address.rpartition(":")[0].strip("[]")
-    with contextlib.suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost" or address.startswith("unix:")
+    return address.startswith("unix:") or is_loopback(address.rpartition(":")[0])
 
 
 async def answer(

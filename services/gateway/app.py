@@ -18,6 +18,7 @@ from fourstroke.gateway.gateway import Gateway
 from fourstroke.gateway.guards import RequireKey, refuse
 from fourstroke.gateway.jsontext import Json
 from fourstroke.gateway.routing import describe_bodies
+from fourstroke.gateway.sites import RefuseForeignSites
 from fourstroke.gateway.tracing import TraceRequests
 
 FORMATS = (
@@ -32,7 +33,7 @@ FORMATS = (
 _THREADS = 32  # more than there are cores, so that a few huge prompts hold up no small one
 
 
-def build_app(gateway: Gateway) -> FastAPI:
+def build_app(gateway: Gateway, on_loopback: bool) -> FastAPI:
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
@@ -66,10 +67,12 @@ def build_app(gateway: Gateway) -> FastAPI:
     settings = gateway.settings
     if settings.api_key:
         app.add_middleware(RequireKey, settings.api_key)
-    if settings.allowed_origins:  # added last, so it runs first: a preflight request carries no key
+    if settings.allowed_origins:  # added later, so it runs earlier: a preflight request carries no key
         app.add_middleware(
             CORSMiddleware, allow_origins=settings.allowed_origins, allow_methods=["*"], allow_headers=["*"]
         )
+    if not settings.api_key:
+        app.add_middleware(RefuseForeignSites, settings, on_loopback)
     app.add_middleware(TraceRequests)
     return app
 

@@ -14,6 +14,7 @@ from fourstroke.gateway.exchange import Exchange, Writer
 from fourstroke.gateway.inference import Inference
 from fourstroke.gateway.meters import Meters
 from fourstroke.gateway.model import ServedModel
+from fourstroke.gateway.owners import made_private
 from fourstroke.gateway.reply import Reply
 from fourstroke.gateway.response_store import ResponseStore
 from fourstroke.gateway.settings import GatewaySettings
@@ -38,7 +39,7 @@ class Gateway:
         return body
 
     async def tokenize(self, translate: Callable[[], Inference]) -> Sequence[int]:
-        return await asyncio.to_thread(lambda: self._admission.tokenize(translate()).ids[0])
+        return await asyncio.to_thread(lambda: self._admission.tokenize(made_private(translate())).ids[0])
 
     async def admit(self, translate: Callable[[], Inference], reply_id: str) -> Reply:
         """Translating and rendering a long history can take seconds, so both run on a thread."""
@@ -46,7 +47,7 @@ class Gateway:
         if context is None:
             raise ApiError(self.engine.obstacle or "No worker has joined yet.", status=503)
         with STAGE_SECONDS.labels("render").time():
-            return await asyncio.to_thread(lambda: self._admission.admit(translate(), reply_id, context))
+            return await asyncio.to_thread(lambda: self._admission.admit(made_private(translate()), reply_id, context))
 
     def answer(self, writer: Writer, stream: bool) -> Exchange:
         return Exchange(self.engine, writer, stream, self.settings.keep_alive_interval)

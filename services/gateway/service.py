@@ -11,6 +11,7 @@ from types import FrameType
 import uvicorn
 
 from fourstroke.common.errors import StartupError
+from fourstroke.common.hosts import is_loopback
 from fourstroke.common.watchdog import PET_SECONDS, Watchdog
 from fourstroke.gateway.app import build_app
 from fourstroke.gateway.gateway import Gateway
@@ -53,7 +54,7 @@ def run(settings: GatewaySettings) -> None:
         with _explaining(settings):  # before the model's files load, so that a busy port is reported at once
             listener.bind((settings.host, settings.port))
         config = uvicorn.Config(
-            build_app(Gateway(settings, ServedModel.load(settings))),
+            build_app(Gateway(settings, ServedModel.load(settings)), is_loopback(listener.getsockname()[0])),
             loop="uvloop",
             http="httptools",
             ws="none",

@@ -27,8 +27,8 @@ def json_object(text: str) -> dict[str, Any]:
 
 
 def origins(text: str) -> tuple[str, ...]:
-    """Set apart by commas, or a JSON list as vLLM takes it."""
-    return tuple(origin.strip('"') for origin in several(text.strip("[] ")))
+    """Set apart by commas, or a JSON list as vLLM takes it. They are spelt as browsers send them."""
+    return tuple(origin.strip('"').rstrip("/").lower() for origin in several(text.strip().strip("[]")))
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,10 @@ class GatewaySettings(ModelSettings):
     response_ttl: int = option(3600, integer(1), "seconds that a stored response outlives its last use")
 
     api_key: tuple[str, ...] = option((), keys, "keys of which a client must present one", secret=True)
-    allowed_origins: tuple[str, ...] = option((), origins, "origins that CORS admits, with commas; * is all")
+    allowed_origins: tuple[str, ...] = option((), origins, "web pages that may call, with commas; * is all")
+    allowed_hosts: tuple[str, ...] = option(
+        (), several, "names that a server with no key answers to, such as a proxy's; * is all"
+    )
     keep_alive_interval: float = option(10.0, positive_number, "seconds of silence before a keep-alive event")
     shutdown_timeout: int = option(30, integer(0), "seconds that requests get to finish after SIGTERM")
     recovery_timeout: float = option(

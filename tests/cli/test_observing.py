@@ -76,7 +76,7 @@ def test_known_load_gives_known_counts(server):
 def hold_open(server, **fields):
     body = json.dumps({"ignore_eos": True, "max_tokens": 30_000, **fields}).encode()
     connection = socket.create_connection(("127.0.0.1", server.port))
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n"
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n"
     connection.sendall(f"{head}Content-Type: application/json\r\n\r\n".encode() + body)
     return connection
 

@@ -1,0 +1,19 @@
+"""Which host names and addresses mean this machine alone."""
+
+import ipaddress
+
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+
+def ip_address(host: str) -> Address | None:
+    """None for a name. An IPv4 address that is written as IPv6 counts as itself."""
+    try:
+        address = ipaddress.ip_address(host.strip("[]"))
+    except ValueError:
+        return None
+    return getattr(address, "ipv4_mapped", None) or address
+
+
+def is_loopback(host: str) -> bool:
+    address = ip_address(host)
+    return address.is_loopback if address else host == "localhost"

@@ -1,0 +1,21 @@
+"""Whose request is being answered. Cached prompts and stored responses are private to their owner."""
+
+import hashlib
+from contextvars import ContextVar
+from dataclasses import replace
+
+from fourstroke.gateway.inference import Inference
+
+# Empty on a server with no key, whose clients are all one owner.
+current_owner: ContextVar[str] = ContextVar("owner", default="")
+
+
+def owner_of(key_digest: bytes) -> str:
+    """The same at every gateway and after a restart. It reaches Redis, where the key must not."""
+    return hashlib.blake2b(key_digest, digest_size=16, person=b"fourstroke owner").hexdigest()
+
+
+def made_private(inference: Inference) -> Inference:
+    """The salt keys every cache of prompts. The owner comes first, so no client's salt can pass for one."""
+    salt = f"{current_owner.get()}:{inference.sampling.cache_salt}"
+    return replace(inference, sampling=inference.sampling.model_copy(update={"cache_salt": salt}))
