@@ -1,4 +1,4 @@
-"""The model that a command line means. A slip must not serve the demo in its place, or make its path a key."""
+"""The model that a command line means. No slip may serve the demo instead, or make its path a key."""
 
 import os
 import re
@@ -34,7 +34,7 @@ def check_model_is_meant(
 ) -> None:
     """For a command line in which no model was found."""
     variable = environment.get(variable_name("model"))
-    named = bool(variable and variable.strip())
+    named = bool(variable)
     options = {flag_name(option.name): option for option in fields(settings)}
     for flag, values in detached_values(arguments):
         option = options.get(flag.partition(".")[0])

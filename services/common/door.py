@@ -33,6 +33,7 @@ class Door:
     def __init__(self, service: str, settings: ServiceSettings) -> None:
         self._service = service
         self._settings = settings
+        self._proof = secret_proof(settings)
         self._health = health.HealthServicer()
         self.identity = Identity(protocol=PROTOCOL)
         self._health.set(LIVE, health_pb2.HealthCheckResponse.SERVING)
@@ -41,7 +42,7 @@ class Door:
     def open(self, server: grpc.Server | grpc.aio.Server, address: str) -> None:
         """`address` is HOST:PORT or unix:PATH."""
         cert, key = self._settings.rpc_tls_cert, self._settings.rpc_tls_key
-        if not _is_private(address) and not self._settings.rpc_secret:
+        if not _is_private(address) and not self._proof:
             raise StartupError(
                 f"Other hosts could reach {address}: give every service the same --rpc-secret."
             )
@@ -68,8 +69,7 @@ class Door:
 
     def refusal(self, context: grpc.ServicerContext | AsyncContext) -> Refusal | None:
         metadata: dict[str, Any] = dict(tuple(context.invocation_metadata() or ()))
-        proof = secret_proof(self._settings)
-        if proof and not hmac.compare_digest(metadata.get(SECRET_KEY, b""), proof):
+        if self._proof and not hmac.compare_digest(metadata.get(SECRET_KEY, b""), self._proof):
             return grpc.StatusCode.UNAUTHENTICATED, f"The {self._service} needs its own --rpc-secret."
         try:
             caller = Identity.FromString(metadata.get(IDENTITY_KEY, b""))

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 from google.protobuf.message import Message
 
 from fourstroke.common.errors import StartupError
-from fourstroke.common.settings import ServiceSettings
+from fourstroke.common.settings import ServiceSettings, read_secret
 
 M = TypeVar("M", bound=Message)
 
@@ -31,7 +31,8 @@ def link_options(silence_ms: int) -> list[tuple[str, int]]:
 
 
 def secret_proof(settings: ServiceSettings) -> bytes:
-    return hashlib.sha256(settings.rpc_secret.encode()).digest() if settings.rpc_secret else b""
+    secret = settings.rpc_secret or (settings.rpc_secret_file and read_secret(settings.rpc_secret_file))
+    return hashlib.sha256(secret.encode()).digest() if secret else b""
 
 
 def read_pem(path: str) -> bytes:

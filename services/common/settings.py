@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,9 +23,9 @@ def option(default: T, parse: Parser, help: str, *, secret: bool = False, never_
     """Declare a setting. `parse` reads its text, and raises ValueError with what it expected.
 
     An empty variable counts as unset, unless that would take a protection away: `never_empty` refuses it.
-    A `secret` is never empty either, and its text is never shown.
+    The text of a `secret` is never shown.
     """
-    metadata = {"parse": parse, "help": help, "secret": secret, "never_empty": secret or never_empty}
+    metadata = {"parse": parse, "help": help, "secret": secret, "never_empty": never_empty}
     return dataclasses.field(default=default, repr=not secret, metadata=metadata)
 
 
@@ -83,6 +84,26 @@ def is_list(field: dataclasses.Field[Any]) -> bool:
     return field.metadata["parse"] in (several, keys)
 
 
+def redis_address(text: str) -> str:
+    if not re.match(r"(rediss?|unix)://", text):
+        raise ValueError("expected a redis://, rediss:// or unix:// URL")
+    if re.match(r"\w+://[^:/@]*:@", text):
+        raise ValueError("its password is empty")
+    return text
+
+
+def read_secret(path: str) -> str:
+    """The text of a file that holds one secret."""
+    try:
+        secret = Path(path).read_text("utf-8-sig").strip()
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "It is not UTF-8"
+        raise StartupError(f"Cannot read the secret in {path}: {cause}.") from None
+    if not secret:
+        raise StartupError(f"{path} should hold a secret, but it is empty.")
+    return secret
+
+
 def _model(text: str) -> str | None:
     return None if text == DEMO_NAME else text
 
@@ -98,7 +119,10 @@ class LogSettings:
 class ServiceSettings(LogSettings):
     hang_timeout: float = option(30.0, positive_number, "seconds after which a frozen service is ended")
     rpc_secret: str | None = option(
-        None, str, "shared by the services; needed to listen beyond loopback", secret=True
+        None, str, "shared by the services; needed to listen beyond loopback", secret=True, never_empty=True
+    )
+    rpc_secret_file: str | None = option(
+        None, str, "holds the secret, if --rpc-secret is absent", never_empty=True
     )
     rpc_tls_cert: str | None = option(
         None, str, "PEM certificate that a service shows to the others", never_empty=True
@@ -108,6 +132,19 @@ class ServiceSettings(LogSettings):
         None, str, "PEM certificates to trust; if given, links use TLS", never_empty=True
     )
     metrics_listen: str | None = option(None, str, "HOST:PORT for /metrics of a scheduler, worker or detok")
+
+
+@dataclass(frozen=True)
+class RedisSettings(ServiceSettings):
+    redis_url: str | None = option(
+        None,
+        redis_address,
+        "a redis://, rediss:// or unix:// URL; if absent, `serve` starts a private Redis",
+        secret=True,
+    )
+    redis_password_file: str | None = option(
+        None, str, "holds the password for a Redis URL that has none", never_empty=True
+    )
 
 
 @dataclass(frozen=True)
@@ -162,15 +199,16 @@ def load(settings_class: type[T], environment: Mapping[str, str]) -> T:
     values = {}
     for field in dataclasses.fields(settings_class):  # type: ignore[arg-type]
         variable = variable_name(field.name)
-        if (text := environment.get(variable, "")).strip():
+        text = environment.get(variable)
+        if field.metadata["never_empty"] and text is not None and not text.strip():
+            raise StartupError(f"{variable} is set but empty. Give it a value, or unset it.")
+        if text:
             try:
                 values[field.name] = field.metadata["parse"](text)
             except ValueError as error:
                 shown = "used" if field.metadata["secret"] else repr(text)
                 source = f"{flag_name(field.name)} (or {variable})"
                 raise StartupError(f"{source} cannot be {shown}: {error}.") from None
-        elif variable in environment and field.metadata["never_empty"]:
-            raise StartupError(f"{variable} is set but empty. Give it a value, or unset it.")
     return settings_class(**values)
 
 

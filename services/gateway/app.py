@@ -37,10 +37,9 @@ def build_app(gateway: Gateway, on_loopback: bool) -> FastAPI:
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
-        async with gateway.engine.connected():
+        async with gateway.engine.connected(), gateway.responses.connected():
             gc.freeze()  # a full collection over all that was imported would pause every stream
             yield
-        await gateway.responses.close()
 
     app = FastAPI(
         title="fourstroke",

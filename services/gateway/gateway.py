@@ -47,7 +47,9 @@ class Gateway:
         if context is None:
             raise ApiError(self.engine.obstacle or "No worker has joined yet.", status=503)
         with STAGE_SECONDS.labels("render").time():
-            return await asyncio.to_thread(lambda: self._admission.admit(made_private(translate()), reply_id, context))
+            return await asyncio.to_thread(
+                lambda: self._admission.admit(made_private(translate()), reply_id, context)
+            )
 
     def answer(self, writer: Writer, stream: bool) -> Exchange:
         return Exchange(self.engine, writer, stream, self.settings.keep_alive_interval)

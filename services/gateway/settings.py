@@ -7,11 +7,13 @@ from typing import Any
 
 from fourstroke.common.settings import (
     ModelSettings,
+    RedisSettings,
     integer,
     keys,
     one_of,
     option,
     positive_number,
+    redis_address,
     several,
     switch,
 )
@@ -32,7 +34,7 @@ def origins(text: str) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class GatewaySettings(ModelSettings):
+class GatewaySettings(ModelSettings, RedisSettings):
     host: str = option("127.0.0.1", str, "address that the HTTP API listens on")
     port: int = option(8000, integer(1, 65535), "port that the HTTP API listens on")
     served_model_name: tuple[str, ...] = option((), several, "names that clients use; MODEL if absent")
@@ -54,11 +56,20 @@ class GatewaySettings(ModelSettings):
     )
     enable_auto_tool_choice: bool = option(True, switch, "let the model decide whether to call a tool")
 
-    redis_url: str | None = option(None, str, "the Redis in which previous_response_id finds responses")
+    response_redis_url: str | None = option(
+        None, redis_address, "a Redis for stored responses alone; --redis-url if absent", secret=True
+    )
     store_responses: bool = option(True, switch, "keep responses of /v1/responses in Redis")
     response_ttl: int = option(3600, integer(1), "seconds that a stored response outlives its last use")
+    response_purge_interval: int = option(
+        60,
+        integer(0),
+        "seconds between purges of removed responses from Redis's append-only file; 0 is never",
+    )
 
-    api_key: tuple[str, ...] = option((), keys, "keys of which a client must present one", secret=True)
+    api_key: tuple[str, ...] = option(
+        (), keys, "keys of which a client must present one", secret=True, never_empty=True
+    )
     allowed_origins: tuple[str, ...] = option((), origins, "web pages that may call, with commas; * is all")
     allowed_hosts: tuple[str, ...] = option(
         (), several, "names that a server with no key answers to, such as a proxy's; * is all"

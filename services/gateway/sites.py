@@ -40,7 +40,9 @@ class RefuseForeignSites:
         self._hosts = {_Site.read(host).host for host in (settings.host, *settings.allowed_hosts)} - {""}
         self._on_loopback = on_loopback
         # Beyond loopback the server's names are unknown, unless the operator lists them.
-        self._checks_host = (on_loopback or bool(settings.allowed_hosts)) and "*" not in settings.allowed_hosts
+        self._checks_host = (
+            on_loopback or bool(settings.allowed_hosts)
+        ) and "*" not in settings.allowed_hosts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app

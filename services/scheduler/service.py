@@ -33,7 +33,7 @@ class SchedulerService(SchedulerServiceServicer):
         self.door = Door("scheduler", settings)
         self.term: Term | None = None
         self._settings = settings
-        self._store = Store(settings.redis_url or DEFAULT_REDIS_URL)
+        self._store = Store(settings.redis_url or DEFAULT_REDIS_URL, settings.redis_password_file)
         self._workers = Dialer("worker", settings.worker_address, settings, Identity(protocol=PROTOCOL))
         self._leading = asyncio.Event()
 

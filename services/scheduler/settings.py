@@ -2,18 +2,15 @@
 
 from dataclasses import dataclass
 
-from fourstroke.common.settings import ServiceSettings, integer, option, several, switch
+from fourstroke.common.settings import RedisSettings, integer, option, several, switch
 
 
 @dataclass(frozen=True)
-class SchedulerSettings(ServiceSettings):
+class SchedulerSettings(RedisSettings):
     scheduler_listen: str = option(
         "127.0.0.1:8101", str, "HOST:PORT or unix:PATH that the scheduler listens on"
     )
     worker_address: tuple[str, ...] = option(("127.0.0.1:8102",), several, "where the worker groups listen")
-    redis_url: str | None = option(
-        None, str, "a redis://, rediss:// or unix:// URL; if absent, `serve` starts a private Redis"
-    )
     enable_prefix_caching: bool = option(
         True, switch, "let requests reuse the cache blocks of equal prefixes"
     )

@@ -8,12 +8,10 @@ from importlib.resources import files
 from typing import Any, NamedTuple
 
 import msgpack
-from redis.asyncio import Redis
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
 from redis.exceptions import AuthenticationError, NoPermissionError, RedisError, ResponseError
 
 from fourstroke.common.errors import StartupError
+from fourstroke.common.redis_client import open_redis
 from fourstroke.common.tokens import unpack_ids
 from fourstroke.scheduler import layout
 from fourstroke.scheduler.journal import BlockNote
@@ -55,11 +53,8 @@ class Stored:
 
 
 class Store:
-    def __init__(self, url: str) -> None:
-        try:
-            self._redis: Any = Redis.from_url(url, retry=Retry(NoBackoff(), 0), socket_timeout=None)
-        except ValueError:  # its text could hold the password
-            raise StartupError("--redis-url must be a redis://, rediss:// or unix:// URL.") from None
+    def __init__(self, url: str, password_file: str | None = None) -> None:
+        self._redis: Any = open_redis(url, password_file)
         self._commit, self._acquire = (
             self._redis.register_script(files(__package__).joinpath(name).read_text())
             for name in ("commit.lua", "acquire.lua")
@@ -137,6 +132,6 @@ class Store:
             async with asyncio.timeout(seconds):
                 yield
         except (AuthenticationError, NoPermissionError) as error:
-            raise StartupError(f"Redis refused the user or password in --redis-url: {error}") from None
+            raise StartupError(f"Redis refused the user or password: {error}") from None
         except (RedisError, OSError) as error:
             raise Unreachable(str(error) or "It does not answer.") from None

@@ -134,7 +134,7 @@ def test_a_response_is_stored_until_it_is_deleted(agent):
 
 def test_stored_responses_expire_and_each_use_renews_the_conversation(agent):
     first = agent.ask(RESPONSES, input="Hi", max_output_tokens=3)["id"]
-    with redis.from_url(agent.server.redis_url) as store:
+    with redis.from_url(agent.server.response_redis_url) as store:
         [key] = store.keys(f"*:response:{first}")
         assert 0 < store.ttl(key) <= 3600
         store.expire(key, 600)
@@ -146,6 +146,6 @@ def test_nothing_is_stored_if_the_request_or_the_server_says_so(agent, guarded):
     for client, fields in ((agent, {"store": False}), (guarded, {})):
         response = client.ask(RESPONSES, input="Hi", max_output_tokens=1, **fields)
         assert response["store"] is False
-        with redis.from_url(client.server.redis_url) as store:
+        with redis.from_url(client.server.response_redis_url) as store:
             assert not store.keys(f"*:response:{response['id']}")
         assert client.refusal(RESPONSES, input="More", previous_response_id=response["id"])

@@ -94,7 +94,8 @@ def test_nothing_is_left_behind(folder, number):
         eventually(lambda: stream.arrivals)
         family = psutil.Process(server.process.pid).children(recursive=True)
         private = Path(server.redis_url.removeprefix("unix://")).parent
-        assert private.stat().st_mode & 0o777 == 0o700 and all(path.is_socket() for path in private.iterdir())
+        assert private.stat().st_mode & 0o777 == 0o700
+        assert [path.name for path in private.iterdir() if not path.is_socket()] == ["appendonlydir"]
         listening = [
             each.laddr for child in family for each in child.net_connections() if each.status == "LISTEN"
         ]

@@ -68,6 +68,7 @@ def test_no_flag_may_be_empty_whatever_its_variable_holds(command):
 
 def test_an_empty_variable_is_unset_unless_it_guards_something():
     guards = {"api_key", "rpc_secret", "rpc_tls_cert", "rpc_tls_key", "rpc_tls_ca"}
+    guards |= {"rpc_secret_file", "redis_password_file"}
     for field in dataclasses.fields(settings_class("serve")):
         empty = {variable_name(field.name): ""}
         if field.name in guards:

@@ -47,7 +47,7 @@ def clean_environment(extra=None):
     kept = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(("FOURSTROKE_", "TRITON_INTERPRET")) or name == "FOURSTROKE_CACHE_DIR"
+        if not name.startswith(("FOURSTROKE_", "VLLM_", "TRITON_INTERPRET")) or name == "FOURSTROKE_CACHE_DIR"
     }
     return kept | {"OMP_WAIT_POLICY": "passive"} | (extra or {})
 
@@ -74,7 +74,14 @@ class Server:
 
     @property
     def redis_url(self):
-        return psutil.Process(self.pids()["gateway"]).environ()["FOURSTROKE_REDIS_URL"]
+        return self._variable("FOURSTROKE_REDIS_URL")
+
+    @property
+    def response_redis_url(self):
+        return self._variable("FOURSTROKE_RESPONSE_REDIS_URL") or self.redis_url
+
+    def _variable(self, name):
+        return psutil.Process(self.pids()["gateway"]).environ().get(name)
 
     def pids(self):
         """The living children, by name."""
@@ -83,7 +90,7 @@ class Server:
             with contextlib.suppress(psutil.Error, IndexError):
                 command = child.cmdline()
                 if "redis-server" in command[0] or "valkey-server" in command[0]:
-                    found["redis"] = child.pid
+                    found["response-redis" if "/response-redis" in " ".join(command) else "redis"] = child.pid
                 elif command[:3] == FOURSTROKE and command[3] != "serve":
                     found[command[3]] = child.pid
         return found

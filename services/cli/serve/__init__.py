@@ -1,4 +1,4 @@
-"""`fourstroke serve`: the four services and a Redis as supervised children."""
+"""`fourstroke serve`: the four services and their Redis servers as supervised children."""
 
 import os
 import sys
@@ -12,18 +12,33 @@ from fourstroke.cli.serve.supervisor import Child, Supervisor
 from fourstroke.common.settings import variable_name
 
 SERVICES = ("worker", "scheduler", "detok", "gateway")  # the slowest to start comes first
+RECORDS, RESPONSES = "redis", "response-redis"
+_URL_SETTINGS = {RECORDS: "redis_url", RESPONSES: "response_redis_url"}
 
 
 def run(settings: ServeSettings) -> None:
     check_port(settings)
     check_model(settings)
-    program = None if settings.redis_url else redis_server.find_or_install()
+    stores = _missing_stores(settings)
+    program = redis_server.find_or_install() if stores else None
     with Family() as family:
-        environment = _wiring(family.folder) | dict(os.environ)
+        environment = dict(os.environ) | _wiring(family.folder, stores)
         children = [_service(name, family.folder, environment) for name in SERVICES]
         if program:
-            children.insert(1, Child("redis", redis_server.command(program, family.folder), environment))
+            children[1:1] = [_redis(name, program, family.folder) for name in stores]
         Supervisor(family, children, settings).run()
+
+
+def _missing_stores(settings: ServeSettings) -> list[str]:
+    """Stored responses get a Redis of their own, so that they can reach a disk while prompts do not."""
+    if settings.redis_url:
+        return []
+    return [RECORDS, RESPONSES] if settings.store_responses and not settings.response_redis_url else [RECORDS]
+
+
+def _redis(name: str, program: Path, folder: Path) -> Child:
+    command = redis_server.command(program, folder / name, keeps_file=name == RESPONSES)
+    return Child(name, command, os.environ, redis_socket=folder / name)
 
 
 def _service(name: str, folder: Path, environment: dict[str, str]) -> Child:
@@ -36,11 +51,11 @@ def _service(name: str, folder: Path, environment: dict[str, str]) -> Child:
     return Child(name, [sys.executable, "-m", "fourstroke", name], environment | own)
 
 
-def _wiring(folder: Path) -> dict[str, str]:
+def _wiring(folder: Path, stores: list[str]) -> dict[str, str]:
     """Private sockets for whatever the user has not given an address."""
-    wiring = {variable_name("redis_url"): redis_server.url(folder)}
+    wiring = {variable_name(_URL_SETTINGS[name]): redis_server.url(folder / name) for name in stores}
     for service in ("scheduler", "worker", "detok"):
         listen = variable_name(f"{service}_listen")
         wiring[listen] = os.environ.get(listen) or f"unix:{folder / service}"
         wiring[variable_name(f"{service}_address")] = wiring[listen].replace("0.0.0.0:", "127.0.0.1:")
-    return wiring
+    return {name: address for name, address in wiring.items() if not os.environ.get(name)}

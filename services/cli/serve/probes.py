@@ -2,7 +2,7 @@
 
 import contextlib
 import socket
-from urllib.parse import unquote
+from pathlib import Path
 
 from fourstroke.cli.serve.settings import ServeSettings
 
@@ -21,10 +21,10 @@ def gateway_is_ready(settings: ServeSettings) -> bool:
     return False
 
 
-def redis_answers(url: str) -> bool:
+def redis_answers(path: Path) -> bool:
     with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(_PATIENCE_SECONDS)
-        connection.connect(unquote(url.removeprefix("unix://")))
+        connection.connect(str(path))
         connection.sendall(b"PING\r\n")
-        return connection.recv(64).startswith(b"+PONG")
+        return connection.recv(64).startswith((b"+PONG", b"-LOADING"))
     return False

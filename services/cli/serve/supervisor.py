@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from types import FrameType
 
 import psutil
@@ -17,7 +18,6 @@ from fourstroke.cli.serve.family import Family
 from fourstroke.cli.serve.probes import gateway_is_ready, redis_answers
 from fourstroke.cli.serve.settings import ServeSettings
 from fourstroke.common.errors import StartupError
-from fourstroke.common.settings import variable_name
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +32,7 @@ class Child:
     name: str
     command: Sequence[str]
     environment: Mapping[str, str]
+    redis_socket: Path | None = None  # if it is a Redis
     process: "subprocess.Popen[bytes] | None" = None
     failures: int = 0
     start_at: float = 0
@@ -67,7 +68,9 @@ class Supervisor:
             recovering = not self._was_ready or any(child.failures for child in self._children)
             if (
                 recovering
-                and all(child.process for child in self._children)
+                and all(
+                    child.process and self._responds(child, child.process.pid) for child in self._children
+                )
                 and gateway_is_ready(self._settings)
             ):
                 self._note_ready()
@@ -125,7 +128,7 @@ class Supervisor:
         with contextlib.suppress(psutil.Error):
             if psutil.Process(pid).status() == psutil.STATUS_STOPPED:
                 return False
-        return child.name != "redis" or redis_answers(child.environment[variable_name("redis_url")])
+        return child.redis_socket is None or redis_answers(child.redis_socket)
 
     def _drain(self) -> None:
         """The gateway goes first, and needs the others until then. A second signal cuts that short."""

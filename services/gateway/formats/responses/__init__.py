@@ -8,7 +8,6 @@ from fourstroke.gateway.formats.responses.body import ResponsesBody
 from fourstroke.gateway.formats.responses.writer import ResponsesWriter
 from fourstroke.gateway.gateway import Gateway
 from fourstroke.gateway.reply import Reply, new_id
-from fourstroke.gateway.response_store import History
 from fourstroke.gateway.routing import Routes
 
 routes = Routes()
@@ -19,9 +18,10 @@ _OWN_NAMES = {"messages": "input", "response_format": "text.format"}  # of field
 @routes.takes("/v1/responses", ResponsesBody)
 async def create_response(gateway: Gateway, body: ResponsesBody) -> Response:
     """Write the next assistant turn as a list of items."""
-    history, reply_id = await _history(gateway, body.previous_response_id), new_id("resp_")
+    previous, reply_id = body.previous_response_id, new_id("resp_")
+    history = await gateway.responses.history(previous) if previous else None
     try:
-        reply = await gateway.admit(lambda: body.inference(history.messages), reply_id)
+        reply = await gateway.admit(lambda: body.inference(history.messages if history else ()), reply_id)
     except ApiError as error:
         error.param = _OWN_NAMES.get(error.param or "", error.param)
         if not (body.stream and isinstance(error, ContextOverflow)):
@@ -29,7 +29,7 @@ async def create_response(gateway: Gateway, body: ResponsesBody) -> Response:
         # Codex compacts only when the stream itself reports the overflow.
         writer = ResponsesWriter(Reply(reply_id, gateway.model.resolve(body.model)), body, gateway.responses)
         return Response(writer.opening() + writer.failure(error), media_type=EVENT_STREAM)
-    return gateway.answer(ResponsesWriter(reply, body, gateway.responses, history.lineage), body.stream)
+    return gateway.answer(ResponsesWriter(reply, body, gateway.responses, history), body.stream)
 
 
 @routes.get("/v1/responses/{response_id}")
@@ -46,12 +46,3 @@ async def delete_response(request: Request, response_id: str) -> Response:
     if not await store.delete(response_id):
         raise ApiError(store.not_found(response_id), status=404)
     return json_response({"id": response_id, "object": "response.deleted", "deleted": True})
-
-
-async def _history(gateway: Gateway, response_id: str | None) -> History:
-    if not response_id:
-        return History()
-    if (history := await gateway.responses.history(response_id)) is None:
-        message = gateway.responses.not_found(response_id)
-        raise ApiError(message, "previous_response_id", code="previous_response_not_found")
-    return history

@@ -1,7 +1,6 @@
 """A reply as one of OpenAI's responses."""
 
 import time
-from collections.abc import Sequence
 from typing import Any
 
 from fourstroke.gateway.errors import ApiError
@@ -10,7 +9,7 @@ from fourstroke.gateway.formats.responses.body import ResponsesBody
 from fourstroke.gateway.formats.responses.tools import InputReader, custom_input
 from fourstroke.gateway.jsontext import Json
 from fourstroke.gateway.reply import Choice, Event, Part, Reply, new_id
-from fourstroke.gateway.response_store import ResponseStore
+from fourstroke.gateway.response_store import History, ResponseStore
 from fourstroke.gateway.schema import OtherType
 from fourstroke.v1.request_pb2 import Progress
 
@@ -59,12 +58,12 @@ class _Item:
 
 class ResponsesWriter(Writer):
     def __init__(
-        self, reply: Reply, body: ResponsesBody, store: ResponseStore, lineage: Sequence[str] = ()
+        self, reply: Reply, body: ResponsesBody, store: ResponseStore, history: History | None = None
     ) -> None:
         super().__init__(reply)
         self._body = body
         self._store = store
-        self._lineage = lineage
+        self._history = history
         self._stored = body.store and store.enabled
         self._items: dict[Part, _Item] = {}
         self._sequence = -1
@@ -122,7 +121,7 @@ class ResponsesWriter(Writer):
         }
         if self._stored:
             try:
-                await self._store.save(self._final, self._lineage, [*self._body.messages, choice.message()])
+                await self._store.save(self._final, self._history, [*self._body.messages, choice.message()])
             except ApiError:  # the answer is still good; it only cannot be continued
                 self._final["store"] = False
 
