@@ -147,17 +147,33 @@ async def test_only_its_owner_finds_a_response_and_one_without_an_owner_is_open(
         assert await said(store, private) == ["open", "private"]
 
 
+@pytest.fixture(params=["the same Redis", "the same Redis by another URL", "a new Redis"])
+def home(request, cluster):
+    """Where responses are stored from now on."""
+    if request.param == "a new Redis":
+        with Cluster(None).start_all() as new:
+            eventually(lambda: answers(new.redis))
+            yield new, new.settings["redis_url"]
+    else:
+        yield cluster, None if request.param == "the same Redis" else cluster.settings["redis_url"] + "/0"
+
+
 @pytest.mark.parametrize("deleted", [(), ("root",), ("middle", "root")])
 @asynchronous
-async def test_responses_of_format_v1_open_whole(cluster, deleted):
+async def test_responses_of_format_v1_open_whole(cluster, home, deleted):
+    holder, url = home
     kept = {name: response for name, response in OLD_RESPONSES.items() if name not in (*deleted, "deleted")}
 
     async def readable():
         return {name: found for name in OLD if (found := await store.response(OLD[name]))}
 
     current_owner.set("anyone")
-    async with opened(cluster) as store, opened(cluster) as other:
-        assert (await readable())["root"] == OLD_RESPONSES["root"] and not new_keys(cluster)
+    async with (
+        opened(cluster, response_redis_url=url) as store,
+        opened(cluster, response_redis_url=url) as other,
+    ):
+        assert await store.response(new_id("resp_")) is None and not new_keys(holder)
+        assert (await readable())["root"] == OLD_RESPONSES["root"]
         for name in deleted:
             assert await store.delete(OLD[name])
         history, branch = await asyncio.gather(store.history(OLD["leaf"]), said(other, OLD["branch"]))
@@ -174,7 +190,8 @@ async def test_responses_of_format_v1_open_whole(cluster, deleted):
         assert await readable() == kept
         with pytest.raises(ApiError, match="continues one that is no longer stored"):
             await store.history(OLD["orphan"])
-    assert all(cluster.redis.ttl(key) > 0 for key in new_keys(cluster))
+    assert all(holder.redis.ttl(key) > 0 for key in new_keys(holder))
+    assert not cluster.redis.keys("fourstroke:v1:*") + holder.redis.keys("fourstroke:v1:*")
 
 
 @asynchronous

@@ -31,12 +31,12 @@ class History:
 
 class ResponseStore:
     def __init__(self, settings: GatewaySettings) -> None:
-        url = settings.response_redis_url or settings.redis_url
-        self._redis = open_redis(url, settings.redis_password_file, PATIENCE_SECONDS) if url else None
+        urls = dict.fromkeys(url for url in (settings.response_redis_url, settings.redis_url) if url)
+        self._clients = [open_redis(url, settings.redis_password_file, PATIENCE_SECONDS) for url in urls]
         self._purge_interval = settings.response_purge_interval
-        self._records = (
-            Records(self._redis, settings.response_ttl) if self._redis and settings.store_responses else None
-        )
+        self._records = None
+        if self._clients and settings.store_responses:
+            self._records = Records(settings.response_ttl, *self._clients)
 
     @property
     def enabled(self) -> bool:
@@ -46,10 +46,10 @@ class ResponseStore:
     async def connected(self) -> AsyncIterator[None]:
         """It purges even if it stores nothing now, because the disk may hold what was stored before."""
         async with contextlib.AsyncExitStack() as stack:
-            if self._redis:
-                stack.push_async_callback(self._redis.aclose)
-                if self._purge_interval:
-                    stack.callback(asyncio.create_task(Purger(self._redis).run(self._purge_interval)).cancel)
+            for client in self._clients:
+                stack.push_async_callback(client.aclose)
+            if self._clients and self._purge_interval:
+                stack.callback(asyncio.create_task(Purger(self._clients[0]).run(self._purge_interval)).cancel)
             yield
 
     async def save(self, response: Json, earlier: History | None, messages: Sequence[Message]) -> None:

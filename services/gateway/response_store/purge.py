@@ -3,8 +3,8 @@
 import asyncio
 import logging
 
+from redis import exceptions
 from redis.asyncio import Redis
-from redis.exceptions import RedisError, ResponseError
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +22,9 @@ class Purger:
             try:
                 await self.purge()
                 reported = None
-            except RedisError as error:
+            except exceptions.ConnectionError:  # it is starting or lost, and the next round finds out
+                pass
+            except exceptions.RedisError as error:
                 if type(error) is not reported:
                     log.warning("Cannot purge deleted responses from Redis's disk: %s", error)
                 reported = type(error)
@@ -44,6 +46,6 @@ class Purger:
         try:
             await self._redis.bgrewriteaof()
             self._purged = removed
-        except ResponseError as error:
+        except exceptions.ResponseError as error:
             if "in progress" not in str(error):  # that one may be too early, so the next round tries again
                 raise
