@@ -2,16 +2,29 @@
 # Any FOURSTROKE_* variable in a file named .env reaches all four services.
 name: fourstroke
 
+x-password: &password
+  REDIS_PASSWORD: # only `secrets` reads it, but a change has to restart all who use the password
+
 x-environment: &environment
-  FOURSTROKE_MODEL: ${FOURSTROKE_MODEL:-}
-  FOURSTROKE_API_KEY: ${FOURSTROKE_API_KEY:-}
+  <<: *password
   HF_TOKEN: ${HF_TOKEN:-}
-  # The inner ports are not published. Set both secrets if others can reach this host's Docker networks.
-  FOURSTROKE_RPC_SECRET: ${FOURSTROKE_RPC_SECRET:-not-a-secret}
-  FOURSTROKE_REDIS_URL: redis://:${REDIS_PASSWORD:-not-a-secret}@redis:6379
+  # With no value here, a variable is passed on only if it is set. An empty secret would be refused.
+  FOURSTROKE_MODEL:
+  FOURSTROKE_API_KEY:
+  VLLM_API_KEY:
+  FOURSTROKE_RPC_SECRET:
+  FOURSTROKE_RPC_SECRET_FILE: /secrets/rpc-secret
+  FOURSTROKE_REDIS_PASSWORD_FILE: /secrets/redis-password
+  # Inside its container the gateway cannot see that its port is published on loopback.
+  FOURSTROKE_ALLOWED_HOSTS: ${FOURSTROKE_ALLOWED_HOSTS:-gateway,host.docker.internal}
+  FOURSTROKE_REDIS_URL: redis://redis:6379
+  FOURSTROKE_RESPONSE_REDIS_URL: redis://response-redis:6379
   FOURSTROKE_SCHEDULER_ADDRESS: scheduler:8101
   FOURSTROKE_WORKER_ADDRESS: worker:8102
   FOURSTROKE_DETOK_ADDRESS: detok:8103
+
+x-after-secrets: &after-secrets
+  secrets: { condition: service_completed_successfully }
 
 x-service: &service
   restart: unless-stopped
@@ -19,7 +32,8 @@ x-service: &service
   stop_grace_period: ${STOP_GRACE_PERIOD:-45s} # longer than --shutdown-timeout
   env_file: [{ path: .env, required: false }]
   environment: *environment
-  volumes: [models:/models, cache:/cache]
+  volumes: [models:/models, cache:/cache, secrets:/secrets:ro]
+  depends_on: *after-secrets
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 
@@ -33,12 +47,34 @@ x-health: &health
   retries: 3
   start_period: 6h # time to download and load 756 GB
 
+x-redis: &redis
+  image: &redis-image redis:8.2.1-alpine # its entry point drops root
+  restart: unless-stopped
+  depends_on: *after-secrets
+  environment: *password
+  healthcheck:
+    test: [CMD, sh, -c, 'REDISCLI_AUTH=$$(cat /secrets/redis-password) redis-cli -e -p 6379 ping']
+    interval: 10s
+
 services:
+  # Makes the inner passwords at the first start, and exits.
+  secrets:
+    image: *redis-image
+    entrypoint: [sh, /make-secrets.sh, /secrets]
+    environment: *password
+    volumes: [./deploy/make-secrets.sh:/make-secrets.sh:ro, secrets:/secrets]
+    network_mode: none
+
   gateway:
     <<: *front
     command: [fourstroke, gateway, --host, 0.0.0.0, --port, "8000"]
     ports: ["${GATEWAY_HOST:-127.0.0.1}:${GATEWAY_PORT:-8000}:8000"]
-    depends_on: [scheduler, detok, worker] # so it stops first, and drains while they still run
+    depends_on: # so it stops first, and drains while they still run
+      <<: *after-secrets
+      scheduler: &started { condition: service_started }
+      detok: *started
+      worker: *started
+      response-redis: *started
     healthcheck:
       <<: *health
       test: [CMD, fourstroke, health, --target, "http://127.0.0.1:8000/ready"]
@@ -46,7 +82,7 @@ services:
   scheduler:
     <<: *front
     command: [fourstroke, scheduler, --scheduler-listen, "0.0.0.0:8101", --metrics-listen, "0.0.0.0:9100"]
-    depends_on: [redis]
+    depends_on: { <<: *after-secrets, redis: *started }
     healthcheck:
       <<: *health
       test: [CMD, fourstroke, health, --target, "127.0.0.1:8101"]
@@ -66,30 +102,24 @@ services:
       <<: *health
       test: [CMD, fourstroke, health, --target, "127.0.0.1:8103"]
 
+  # It holds the prompts of open requests, so it writes no file. If it restarts, the scheduler fills it again.
   redis:
-    image: redis:8.2.1-alpine # its entry point drops root
-    restart: unless-stopped
-    # With appendonly, stored responses outlive a restart, and prompts reach the volume.
-    command:
-      - redis-server
-      - --bind
-      - 0.0.0.0
-      - --port
-      - "6379"
-      - --requirepass
-      - ${REDIS_PASSWORD:-not-a-secret}
-      - --save
-      - ""
-      - --appendonly
-      - ${REDIS_APPENDONLY:-yes}
-      - --maxmemory
-      - ${REDIS_MAXMEMORY:-2gb}
-    environment:
-      REDISCLI_AUTH: ${REDIS_PASSWORD:-not-a-secret}
-    volumes: [redis:/data]
-    healthcheck:
-      test: [CMD, redis-cli, -e, -p, "6379", ping]
-      interval: 10s
+    <<: *redis
+    command: [
+      redis-server, --bind, 0.0.0.0, --port, "6379", --include, /secrets/redis.conf, --save, "",
+      --appendonly, "no", --maxmemory, "${REDIS_MAXMEMORY:-2gb}",
+    ]
+    volumes: [secrets:/secrets:ro, { type: tmpfs, target: /data }]
+
+  response-redis:
+    <<: *redis
+    # A Redis that is killed while it rewrites its file leaves a copy, from which nothing would be purged.
+    entrypoint: [sh, -c, 'rm -f temp-*.aof; exec "$$0" "$$@"', docker-entrypoint.sh]
+    command: [
+      redis-server, --bind, 0.0.0.0, --port, "6379", --include, /secrets/redis.conf, --save, "",
+      --appendonly, "${REDIS_APPENDONLY:-yes}", --maxmemory, "${REDIS_MAXMEMORY:-2gb}",
+    ]
+    volumes: [secrets:/secrets:ro, redis:/data]
 
   prometheus:
     image: prom/prometheus:v3.5.0
@@ -122,5 +152,6 @@ services:
 volumes:
   models: # downloads from the Hugging Face Hub
   cache: # compiled kernels and the demo model
-  redis:
+  redis: # stored responses
+  secrets: # the inner passwords
   prometheus:

@@ -17,7 +17,12 @@ def compose():
     def resolve(*overrides, **variables):
         files = [part for name in ("compose.yaml", *overrides) for part in ("-f", ROOT / name)]
         command = [program, *files, "--env-file", os.devnull, "config", "--format", "json"]
-        return json.loads(run(*command, env={"HOME": str(Path.home()), **variables}))["services"]
+        text = run(*command, env={"HOME": str(Path.home()), **variables})
+        services = json.loads(text.replace("$$", "$"))["services"]
+        for service in services.values():
+            environment = service.get("environment", {})
+            service["environment"] = {name: value for name, value in environment.items() if value is not None}
+        return services
 
     return resolve
 

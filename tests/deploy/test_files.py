@@ -3,13 +3,18 @@
 import dataclasses
 import re
 import tomllib
+from urllib.parse import urlsplit
 
 import pytest
 import yaml
+from starlette.responses import Response
+from starlette.testclient import TestClient
 
 from fourstroke.cli.main import COMMANDS, read_settings, settings_class
+from fourstroke.common.errors import StartupError
 from fourstroke.common.settings import variable_name
-from tests.deploy.tools import ROOT, conda_program, promtool, run
+from fourstroke.gateway.sites import RefuseForeignSites
+from tests.deploy.tools import ROOT, manifests, promtool, run
 
 SERVICES = ("gateway", "scheduler", "worker", "detok")
 VARIABLES = {variable_name(field.name) for field in dataclasses.fields(settings_class("serve"))}
@@ -27,7 +32,9 @@ def settings_of(command, environment):
 @pytest.mark.parametrize("overrides", [(), ("compose.gpu.yaml",)])
 def test_compose_is_closed_pinned_and_restarts(compose, overrides):
     services = compose(*overrides)
-    assert set(services) == {*SERVICES, "redis", "prometheus", "grafana"}
+    assert set(services) == {*SERVICES, "secrets", "redis", "response-redis", "prometheus", "grafana"}
+    once = services.pop("secrets")
+    assert once["network_mode"] == "none" and once["image"] == services["redis"]["image"]
     published = {
         name: [port["host_ip"] for port in each["ports"]]
         for name, each in services.items()
@@ -59,6 +66,46 @@ def test_one_variable_changes_the_model_of_every_service(compose):
             assert settings_of(services[name]["command"], services[name]["environment"]).model == model
 
 
+@pytest.mark.parametrize("overrides", [(), ("compose.gpu.yaml",)])
+def test_compose_waits_for_its_passwords_and_gives_only_stored_responses_a_disk(compose, overrides):
+    services = compose(*overrides)
+    for name in (*SERVICES, "redis", "response-redis"):
+        assert services[name]["depends_on"]["secrets"]["condition"] == "service_completed_successfully"
+        [mount] = [each for each in services[name]["volumes"] if each.get("source") == "secrets"]
+        assert mount["read_only"]
+    for name in SERVICES:
+        own = settings_of(services[name]["command"], services[name]["environment"])
+        assert own.rpc_secret is None and own.rpc_secret_file == "/secrets/rpc-secret"
+    gateway = settings_of(services["gateway"]["command"], services["gateway"]["environment"])
+    disks = {
+        url: [each.get("source") for each in services[urlsplit(url).hostname]["volumes"]]
+        for url in (gateway.redis_url, gateway.response_redis_url)
+    }
+    assert disks == {
+        "redis://redis:6379": ["secrets", None],
+        "redis://response-redis:6379": ["secrets", "redis"],
+    }
+
+
+@pytest.mark.parametrize("variable", ["FOURSTROKE_API_KEY", "VLLM_API_KEY"])
+def test_a_key_in_the_shell_reaches_compose_s_gateway_and_an_empty_one_stops_it(compose, variable):
+    def keys(**variables):
+        gateway = compose(**variables)["gateway"]
+        return settings_of(gateway["command"], gateway["environment"]).api_key
+
+    assert keys() == () and keys(**{variable: "k"}) == ("k",)
+    with pytest.raises(StartupError, match=f"{variable} is set but empty"):
+        keys(**{variable: ""})
+
+
+def test_a_page_cannot_reach_compose_s_published_port_under_its_own_name(compose):
+    gateway = compose()["gateway"]
+    settings = settings_of(gateway["command"], gateway["environment"])
+    client = TestClient(RefuseForeignSites(Response(), settings, on_loopback=False))
+    hosts = ["localhost:8000", "gateway:8000", "172.18.0.5:8000", "page.example:8000"]
+    assert [client.get("/", headers={"Host": host}).status_code for host in hosts] == [200, 200, 200, 403]
+
+
 def test_the_front_image_s_dependencies_are_the_package_s_own():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     assert set(project["dependency-groups"]["front"]) < set(project["project"]["dependencies"])
@@ -66,8 +113,7 @@ def test_the_front_image_s_dependencies_are_the_package_s_own():
 
 @pytest.mark.parametrize("overlay", ["base", "multi-node"])
 def test_the_manifests_build_and_their_commands_parse(overlay):
-    kubectl = conda_program("kubectl", "kubernetes-client")
-    objects = list(yaml.safe_load_all(run(kubectl, "kustomize", ROOT / "deploy/kubernetes" / overlay)))
+    objects = manifests(overlay)
     maps = {each["metadata"]["name"]: each["data"] for each in objects if each["kind"] == "ConfigMap"}
     services = {each["metadata"]["name"]: each["spec"] for each in objects if each["kind"] == "Service"}
     pods = [each["spec"]["template"] for each in objects if each["kind"] == "Deployment"]

@@ -13,9 +13,9 @@ import openai
 import pytest
 import yaml
 
-from fourstroke.cli.serve.redis_server import find_or_install
 from tests.deploy.stack import Stack
 from tests.deploy.tools import ROOT, conda_program, run
+from tests.support.disks import OLD_RESPONSES, on_disk, restore_old_volume
 from tests.support.server import PROBES, eventually
 
 pytestmark = pytest.mark.slow
@@ -36,9 +36,12 @@ def front(wheel, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def stack(compose, front, tmp_path_factory):
-    programs = {"front": front, "worker-cpu": Path(sys.executable).parent, "redis": find_or_install().parent}
-    with Stack(compose(), programs, tmp_path_factory.mktemp("stack")) as stack:
-        for name in ("redis", "scheduler", "detok", "gateway"):
+    programs = {"front": front, "worker-cpu": Path(sys.executable).parent}
+    services = compose()
+    services["gateway"]["environment"]["FOURSTROKE_RESPONSE_PURGE_INTERVAL"] = "1"
+    with Stack(services, programs, tmp_path_factory.mktemp("stack")) as stack:
+        restore_old_volume(stack.volume("redis"))
+        for name in ("redis", "response-redis", "scheduler", "detok", "gateway"):
             stack.up(name)
         assert not stack.is_healthy("gateway") and not stack.is_healthy("scheduler")
         stack.up("worker")
@@ -46,11 +49,14 @@ def stack(compose, front, tmp_path_factory):
         yield stack
 
 
-def ask(stack, number=0):
-    client = openai.OpenAI(
+def client_of(stack):
+    return openai.OpenAI(
         base_url=f"http://{stack.address('gateway', 8000)}/v1", api_key="none", max_retries=0
     )
-    return client.chat.completions.create(
+
+
+def ask(stack, number=0):
+    return client_of(stack).chat.completions.create(
         model="", messages=QUESTION, temperature=0, max_tokens=12, extra_body={"cache_salt": str(number)}
     )
 
@@ -101,3 +107,20 @@ def test_the_stack_serves_scales_and_fills_its_dashboard(stack):
         name for rule in group["rules"] for name in re.findall(r"(?:vllm:|fourstroke_)\w+", rule["expr"])
     }:
         assert query(stack, metric), metric
+
+
+def test_a_volume_of_the_last_release_opens_and_then_holds_only_stored_responses(stack):
+    responses, volume, leaf = client_of(stack).responses, stack.volume("redis"), OLD_RESPONSES["leaf"]
+    assert responses.with_raw_response.retrieve(leaf["id"]).http_response.json() == leaf
+    eventually(lambda: b"This one was deleted" not in on_disk(volume), 30, "the old file to be purged")
+
+    responses.create(input="A secret.", max_output_tokens=1, store=False)
+    stored = responses.create(input="A keeper.", max_output_tokens=1, previous_response_id=leaf["id"])
+    written = on_disk(volume.parent)
+    assert stored.id.encode() in written and b"A secret." not in written and b":request:" not in written
+
+    for name in ("redis", "response-redis"):
+        stack.kill_and_restart(name)
+    assert responses.retrieve(stored.id) == stored
+    responses.delete(stored.id)
+    eventually(lambda: stored.id.encode() not in on_disk(volume), 30, "the response to leave the volume")

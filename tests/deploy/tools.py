@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import yaml
 
 from fourstroke.cli.serve.conda import install_once
 from fourstroke.common.errors import StartupError
@@ -26,6 +27,11 @@ def conda_program(name, package):
         )
     except StartupError as error:
         pytest.skip(str(error))
+
+
+def manifests(overlay):
+    kubectl = conda_program("kubectl", "kubernetes-client")
+    return list(yaml.safe_load_all(run(kubectl, "kustomize", ROOT / "deploy/kubernetes" / overlay)))
 
 
 def promtool():

@@ -62,7 +62,7 @@ class Cluster(contextlib.AbstractContextManager):
         variables = {
             f"FOURSTROKE_{key.upper()}": str(value) for key, value in (self.settings | own | settings).items()
         }
-        if kind == "redis":
+        if kind == "redis" and command is None:
             place = ["--bind", "127.0.0.1", "--port", str(self.ports[name]), "--dir", self.scratch]
             command = [find_or_install(), *place, "--save", "", *self.redis_flags]
         with (self.scratch / f"{name}.log").open("ab") as log:

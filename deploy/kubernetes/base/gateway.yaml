@@ -22,6 +22,9 @@ spec:
           envFrom:
             - configMapRef: { name: fourstroke-front }
             - secretRef: { name: fourstroke }
+          env:
+            - name: FOURSTROKE_RESPONSE_REDIS_URL
+              value: redis://:$(REDIS_PASSWORD)@fourstroke-response-redis:6379
           ports: [{ name: http, containerPort: 8000 }]
           resources:
             requests: { cpu: "2", memory: 2Gi }

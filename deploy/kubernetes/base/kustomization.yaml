@@ -1,7 +1,8 @@
 # GLM-5.2 in FP8 on one node with eight GPUs. docs/deploying.md says what to create first.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [gateway.yaml, scheduler.yaml, detok.yaml, worker.yaml, redis.yaml, network-policy.yaml]
+resources:
+  [gateway.yaml, scheduler.yaml, detok.yaml, worker.yaml, redis.yaml, response-redis.yaml, network-policy.yaml]
 labels:
   - pairs: { app.kubernetes.io/name: fourstroke }
     includeSelectors: true

@@ -1,4 +1,4 @@
-# It writes no file: if it restarts, the scheduler fills it again, and only stored responses are lost.
+# It holds the prompts of open requests, so it writes no file. If it restarts, the scheduler fills it again.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
