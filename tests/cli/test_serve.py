@@ -153,3 +153,13 @@ def test_the_banner_s_request_works_when_pasted(folder):
         assert "opensesame" not in banner
         again = CLIENT.post(words[1], headers=headers, json=json.loads(words[-1])).json()["usage"]
         assert again["prompt_tokens"] > 16 and again["prompt_tokens_details"]["cached_tokens"] == 0
+
+
+@pytest.mark.slow
+def test_a_redis_that_cannot_read_its_responses_ends_serve(folder):
+    with running_server(folder) as server:
+        private = Path(server.response_redis_url.removeprefix("unix://")).parent
+        (private / "appendonlydir/appendonly.aof.manifest").write_text("damaged")
+        os.kill(server.pids()["response-redis"], signal.SIGKILL)
+        assert server.process.wait(120) == 2
+        assert "The response-redis exited with status 1. It has failed 6 times" in server.log

@@ -26,7 +26,8 @@ async def copy_all(source: Redis, target: Redis) -> list[str]:
         keys = [PREFIX + response_id for response_id in ids]
         reading, writing = source.pipeline(), target.pipeline()
         for key in keys:
-            reading.hgetall(key).pexpiretime(key)
+            reading.hgetall(key)
+            reading.pexpiretime(key)
         found = await reading.execute()
         for key, fields, deadline in zip(keys, found[::2], found[1::2], strict=True):
             if fields:
