@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import gc
 import hmac
-import ipaddress
 import signal
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
@@ -15,6 +14,7 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from fourstroke.common.errors import StartupError
+from fourstroke.common.hosts import is_loopback
 from fourstroke.common.identity import PROTOCOL, mismatch
 from fourstroke.common.rpc import IDENTITY_KEY, SECRET_KEY, M, Outbox, link_options, read_pem, secret_proof
 from fourstroke.common.settings import ServiceSettings
@@ -33,6 +33,7 @@ class Door:
     def __init__(self, service: str, settings: ServiceSettings) -> None:
         self._service = service
         self._settings = settings
+        self._proof = secret_proof(settings)
         self._health = health.HealthServicer()
         self.identity = Identity(protocol=PROTOCOL)
         self._health.set(LIVE, health_pb2.HealthCheckResponse.SERVING)
@@ -41,7 +42,7 @@ class Door:
     def open(self, server: grpc.Server | grpc.aio.Server, address: str) -> None:
         """`address` is HOST:PORT or unix:PATH."""
         cert, key = self._settings.rpc_tls_cert, self._settings.rpc_tls_key
-        if not _is_private(address) and not self._settings.rpc_secret:
+        if not _is_private(address) and not self._proof:
             raise StartupError(
                 f"Other hosts could reach {address}: give every service the same --rpc-secret."
             )
@@ -68,8 +69,7 @@ class Door:
 
     def refusal(self, context: grpc.ServicerContext | AsyncContext) -> Refusal | None:
         metadata: dict[str, Any] = dict(tuple(context.invocation_metadata() or ()))
-        proof = secret_proof(self._settings)
-        if proof and not hmac.compare_digest(metadata.get(SECRET_KEY, b""), proof):
+        if self._proof and not hmac.compare_digest(metadata.get(SECRET_KEY, b""), self._proof):
             return grpc.StatusCode.UNAUTHENTICATED, f"The {self._service} needs its own --rpc-secret."
         try:
             caller = Identity.FromString(metadata.get(IDENTITY_KEY, b""))
@@ -84,10 +84,7 @@ class Door:
 
 
 def _is_private(address: str) -> bool:
-    host = address.rpartition(":")[0].strip("[]")
-    with contextlib.suppress(ValueError):
-        return ipaddress.ip_address(host).is_loopback
-    return host == "localhost" or address.startswith("unix:")
+    return address.startswith("unix:") or is_loopback(address.rpartition(":")[0])
 
 
 async def answer(

@@ -7,10 +7,13 @@ from typing import Any
 
 from fourstroke.common.settings import (
     ModelSettings,
+    RedisSettings,
     integer,
+    keys,
     one_of,
     option,
     positive_number,
+    redis_address,
     several,
     switch,
 )
@@ -26,12 +29,12 @@ def json_object(text: str) -> dict[str, Any]:
 
 
 def origins(text: str) -> tuple[str, ...]:
-    """Set apart by commas, or a JSON list as vLLM takes it."""
-    return tuple(origin.strip('"') for origin in several(text.strip("[] ")))
+    """Set apart by commas, or a JSON list as vLLM takes it. They are spelt as browsers send them."""
+    return tuple(origin.strip('"').rstrip("/").lower() for origin in several(text.strip().strip("[]")))
 
 
 @dataclass(frozen=True)
-class GatewaySettings(ModelSettings):
+class GatewaySettings(ModelSettings, RedisSettings):
     host: str = option("127.0.0.1", str, "address that the HTTP API listens on")
     port: int = option(8000, integer(1, 65535), "port that the HTTP API listens on")
     served_model_name: tuple[str, ...] = option((), several, "names that clients use; MODEL if absent")
@@ -53,12 +56,24 @@ class GatewaySettings(ModelSettings):
     )
     enable_auto_tool_choice: bool = option(True, switch, "let the model decide whether to call a tool")
 
-    redis_url: str | None = option(None, str, "the Redis in which previous_response_id finds responses")
+    response_redis_url: str | None = option(
+        None, redis_address, "a Redis for stored responses alone; --redis-url if absent", secret=True
+    )
     store_responses: bool = option(True, switch, "keep responses of /v1/responses in Redis")
     response_ttl: int = option(3600, integer(1), "seconds that a stored response outlives its last use")
+    response_purge_interval: int = option(
+        60,
+        integer(0),
+        "seconds between purges of removed responses from Redis's append-only file; 0 is never",
+    )
 
-    api_key: tuple[str, ...] = option((), several, "keys of which a client must present one")
-    allowed_origins: tuple[str, ...] = option((), origins, "origins that CORS admits, with commas; * is all")
+    api_key: tuple[str, ...] = option(
+        (), keys, "keys of which a client must present one", secret=True, never_empty=True
+    )
+    allowed_origins: tuple[str, ...] = option((), origins, "web pages that may call, with commas; * is all")
+    allowed_hosts: tuple[str, ...] = option(
+        (), several, "names that a server with no key answers to, such as a proxy's; * is all"
+    )
     keep_alive_interval: float = option(10.0, positive_number, "seconds of silence before a keep-alive event")
     shutdown_timeout: int = option(30, integer(0), "seconds that requests get to finish after SIGTERM")
     recovery_timeout: float = option(
