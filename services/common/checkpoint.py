@@ -14,6 +14,7 @@ import orjson
 
 from fourstroke.common.errors import StartupError
 from fourstroke.common.settings import ModelSettings, cache_folder
+from fourstroke.common.tokenizer_files import TokenizerFiles
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -22,14 +23,24 @@ log = logging.getLogger(__name__)
 
 DEMO_NAME = "fourstroke-demo"
 DEMO_SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# What SmolLM2's model card advises. At temperature 1 so small a model writes nonsense.
+DEMO_SAMPLING = {"temperature": 0.2, "top_p": 0.9}
+WEIGHT_FILE = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 SMALL_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
+    TOOL_TEMPLATE,
     WEIGHT_INDEX,
+    ADAPTER_CONFIG,
 )
 
 
@@ -57,6 +68,7 @@ class Checkpoint:
             raise StartupError(f"The model {model} is not a folder.")
         else:
             checkpoint = cls(model, _download(model, settings.revision, SMALL_FILES), on_hub=True)
+        checkpoint._refuse_adapter()
         checkpoint.require("config.json")
         return checkpoint
 
@@ -81,39 +93,99 @@ class Checkpoint:
     def config(self) -> dict[str, Any]:
         return self.read_json("config.json")
 
+    @property
+    def generation_file(self) -> str:
+        """Older checkpoints keep their generation settings in config.json."""
+        return "generation_config.json" if self._has("generation_config.json") else "config.json"
+
     @cached_property
     def generation_config(self) -> dict[str, Any]:
-        return self.read_json("generation_config.json")
+        # Applied here, the demo's defaults also reach a folder that an earlier release built.
+        is_demo = self.folder.resolve() == demo_folder().resolve()
+        return (DEMO_SAMPLING if is_demo else {}) | self.read_json(self.generation_file)
 
     @cached_property
     def tokenizer_config(self) -> dict[str, Any]:
         return self.read_json("tokenizer_config.json")
 
-    def load_tokenizer(self) -> "Tokenizer":
+    @cached_property
+    def tokenizer_files(self) -> TokenizerFiles:
+        return TokenizerFiles(self)
+
+    def load_tokenizer(self, described: dict[str, Any] | None = None) -> "Tokenizer":
         from tokenizers import Tokenizer
 
-        path = self.require("tokenizer.json")
+        path, described = self.require("tokenizer.json"), described or self.tokenizer_files.describe()
         try:
-            tokenizer: Tokenizer = Tokenizer.from_file(str(path))
+            tokenizer: Tokenizer = Tokenizer.from_buffer(orjson.dumps(described))
         except Exception as error:  # the library raises nothing narrower
             raise StartupError(f"Cannot read {path}: {error}.") from None
+        for token in described["added_tokens"]:
+            # The library numbers added tokens in order, whatever the file says.
+            if (found := tokenizer.token_to_id(token["content"])) != token["id"]:
+                raise StartupError(
+                    f"{path} gives {token['content']!r} the id {token['id']}, but its place implies {found}."
+                )
         return tokenizer
 
     def count_text_tokens(self) -> int:
         """Ids from here on only pad the embedding: they have no text and must never be sampled."""
-        self.require("tokenizer.json")
-        described = self.read_json("tokenizer.json")
-        vocabulary = described["model"]["vocab"]
-        last = max(vocabulary.values()) if isinstance(vocabulary, dict) else len(vocabulary) - 1
-        return int(max([last, *(token["id"] for token in described.get("added_tokens", ()))])) + 1
+        return self._token_counts[1]
+
+    def count_plain_tokens(self) -> int:
+        """From here on, ids are added tokens or padding, whose weights may be untrained."""
+        return self._token_counts[0]
+
+    @cached_property
+    def _token_counts(self) -> tuple[int, int]:
+        described = self.tokenizer_files.describe()
+        vocabulary, added = described["model"]["vocab"], {token["id"] for token in described["added_tokens"]}
+        ids = set(vocabulary.values() if isinstance(vocabulary, dict) else range(len(vocabulary)))
+        return max(ids - added, default=0) + 1, max(ids | added) + 1
+
+    @property
+    def has_weights(self) -> bool:
+        """A folder with only a config is enough for planning."""
+        return self.on_hub or any(self.folder.glob("*.safetensors"))
 
     def weight_files(self) -> list[Path]:
-        shards = sorted(set(self.read_json(WEIGHT_INDEX).get("weight_map", {}).values()))
-        names = shards or ["model.safetensors"]
-        if self.on_hub and not all((self.folder / name).exists() for name in names):
+        """Tools that save again in the other form leave the earlier file or index behind."""
+        chosen = self.config.get("transformers_weights")
+        if chosen not in (None, WEIGHT_FILE, WEIGHT_INDEX):
+            raise StartupError(f"config.json has transformers_weights {chosen!r}, which is not supported.")
+        shards = [] if chosen == WEIGHT_FILE else self._list_shards()
+        if self.on_hub and not (self._has(WEIGHT_FILE) or (shards and all(map(self._has, shards)))):
             # A snapshot's folder is named after its commit, so the weights match the config.
-            _download(self.name, self.folder.name, names, show_progress=True)
-        return [self.require(name) for name in names]
+            _download(self.name, self.folder.name, [WEIGHT_FILE, *shards], show_progress=True)
+        if self._has(WEIGHT_FILE) and WEIGHT_FILE not in shards and chosen != WEIGHT_INDEX:
+            if any(map(self._has, shards)):
+                raise StartupError(
+                    f"The model {self.name} has both {WEIGHT_FILE} and the shards of {WEIGHT_INDEX}, and "
+                    "either may be left from an earlier save; remove the one that is."
+                )
+            shards = []
+        return [self.require(name) for name in shards or [WEIGHT_FILE]]
+
+    def _list_shards(self) -> list[str]:
+        files = self.read_json(WEIGHT_INDEX).get("weight_map", {})
+        if not isinstance(files, dict) or not all(isinstance(name, str) for name in files.values()):
+            raise StartupError(f"{self.folder / WEIGHT_INDEX} needs weight_map, from tensors to file names.")
+        return sorted(set(files.values()))
+
+    def _refuse_adapter(self) -> None:
+        """transformers would apply it, and nothing says whether the weights beside it already contain it."""
+        if not self._has(ADAPTER_CONFIG):
+            return
+        if self.on_hub:
+            _download(self.name, self.folder.name, ADAPTER_WEIGHTS)
+        if found := next(filter(self._has, ADAPTER_WEIGHTS), None):
+            raise StartupError(
+                f"The model {self.name} has an adapter ({ADAPTER_CONFIG} and {found}), which is not applied; "
+                f"merge it into {WEIGHT_FILE} or its shards, and remove those two files."
+            )
+
+    def _has(self, name: str) -> bool:
+        return (self.folder / name).exists()
 
 
 def is_offline() -> bool:

@@ -2,13 +2,15 @@
 
 import codecs
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import orjson
 
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.errors import StartupError
+from fourstroke.common.markup import TAGS
+from fourstroke.common.tokenizer_files import find_steps, list_tokens
 
 # Byte-level BPE writes a visible Latin-1 byte as itself, and the others, in order, from U+0100 on.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -24,15 +26,17 @@ class Spellings(NamedTuple):
     special: frozenset[int]
 
 
-def read_spellings(checkpoint: Checkpoint) -> Spellings:
+def read_spellings(checkpoint: Checkpoint, as_text: Collection[str] = TAGS) -> Spellings:
+    """`as_text` are never special: fine-tunes often mark the tags so, which parsers and grammars must see."""
     path = checkpoint.require("tokenizer.json")
-    described = checkpoint.read_json("tokenizer.json")
+    described = checkpoint.tokenizer_files.describe()
     try:
-        tokens = _list_tokens(described)
-        special = frozenset(token["id"] for token in described.get("added_tokens", ()) if token["special"])
+        tokens = list_tokens(described)
+        added = described["added_tokens"]
+        special = frozenset(t["id"] for t in added if t["special"] and t["content"] not in as_text)
         decoder = described.get("decoder")
         inner = list(map(speller(decoder), tokens))
-        first = inner if _is_byte_level(decoder) else list(map(speller(decoder, first=True), tokens))
+        first = inner if find_steps(decoder, "ByteLevel") else list(map(speller(decoder, first=True), tokens))
     except Exception as error:  # the tokenizers library raises nothing narrower
         raise StartupError(f"{path} does not describe a tokenizer: {error!r}.") from None
     return Spellings(inner, first, special)
@@ -40,7 +44,7 @@ def read_spellings(checkpoint: Checkpoint) -> Spellings:
 
 def speller(decoder: dict[str, Any] | None, first: bool = False) -> Callable[[str], bytes]:
     """From a token, as tokenizer.json writes it, to its bytes. `decoder` is that file's entry."""
-    if _is_byte_level(decoder):
+    if find_steps(decoder, "ByteLevel"):
         return _spell_byte_level
     # Ask the tokenizer's own decoder what it writes for the token between two others.
     decode, before = _load_decoder(decoder), [] if first else ["a"]
@@ -52,23 +56,6 @@ def speller(decoder: dict[str, Any] | None, first: bool = False) -> Callable[[st
         return bytes.fromhex(fallback[1]) if fallback else text.encode()
 
     return spell
-
-
-def _list_tokens(described: dict[str, Any]) -> list[str]:
-    """Each id's token; empty for an id that has none."""
-    vocabulary = described["model"]["vocab"]
-    if isinstance(vocabulary, dict):
-        by_id = {token_id: token for token, token_id in vocabulary.items()}
-    else:
-        by_id = {token_id: token for token_id, (token, _score) in enumerate(vocabulary)}
-    by_id.update((token["id"], token["content"]) for token in described.get("added_tokens", ()))
-    return [by_id.get(token_id, "") for token_id in range(max(by_id) + 1)]
-
-
-def _is_byte_level(decoder: dict[str, Any] | None) -> bool:
-    if decoder is None:
-        return False
-    return decoder["type"] == "ByteLevel" or any(map(_is_byte_level, decoder.get("decoders", ())))
 
 
 def _spell_byte_level(token: str) -> bytes:

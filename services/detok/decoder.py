@@ -20,6 +20,8 @@ class Decoder:
         self._vocabulary = vocabulary
         self._decoding = decoding
         self._skipped = frozenset() if decoding.keep_special_tokens else vocabulary.special
+        if vocabulary.special_tags and (decoding.thinking or decoding.call_format):
+            self._skipped -= vocabulary.special_tags
         self._begun = False
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._parser = Parser(decoding)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from fourstroke.common.checkpoint import Checkpoint
+from fourstroke.common.markup import TAGS
 from fourstroke.common.spellings import read_spellings
 
 
@@ -26,9 +27,11 @@ class Vocabulary:
     inner: _Table
     first: _Table
     special: frozenset[int]
+    special_tags: frozenset[int] = frozenset()  # those of them that spell markup, which a parser must see
 
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> "Vocabulary":
-        inner, first, special = read_spellings(checkpoint)
+        inner, first, special = read_spellings(checkpoint, as_text=())
+        tags = frozenset(token for token in special if inner[token] in map(str.encode, TAGS))
         table = _Table(inner)
-        return cls(table, table if first is inner else _Table(first), special)
+        return cls(table, table if first is inner else _Table(first), special, tags)

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fourstroke.common.markup import TOOL_NAME
 from fourstroke.common.tokens import pack_ids
@@ -45,36 +45,41 @@ class Admission:
     def admit(self, inference: Inference, reply_id: str, context: int) -> Reply:
         """One job for each prompt and choice, in that order. Raises ApiError."""
         check_limits(inference, self.settings)
+        inference = replace(inference, sampling=self.model.defaults.complete(inference.sampling))
         sampling = self._sampling(inference.sampling)
         # A replay runs no model, so the context does not bind it.
         prompts = self.tokenize(inference, None if inference.script else context)
         decoding = self._decoding(inference, prompts.thinking)
         sampling.grammar = self._grammar(inference, prompts.thinking)
-        script = self._script(inference.script, inference.sampling) if inference.script else None
         end_tokens = self._end_tokens(inference.sampling)
+        answer_ends = end_tokens | self._turn_markers(inference.sampling, constrained=bool(sampling.grammar))
+        ends = [answer_ends if self._is_answer(inference, ids) else end_tokens for ids in prompts.ids]
+        script = self._script(inference.script, ends[0]) if inference.script else None
 
-        shared = sum(part.ByteSize() for part in (sampling, decoding, script) if part) + 4 * len(end_tokens)
+        shared = sum(part.ByteSize() for part in (sampling, decoding, script) if part) + 4 * len(answer_ends)
         check_expansion(inference.n * sum(shared + 4 * len(ids) for ids in prompts.ids), self.settings)
 
         jobs: list[Job] = []
-        for ids in prompts.ids:
+        for ids, own_ends in zip(prompts.ids, ends, strict=True):
             request = Request(
                 prompt=pack_ids(ids),
-                end_tokens=end_tokens,
+                end_tokens=sorted(own_ends),
                 sampling=sampling,
                 logprobs=inference.logprobs,
                 prompt_logprobs=inference.prompt_logprobs,
                 priority=inference.sampling.priority,
                 cache_salt=inference.sampling.cache_salt,
             )
+            least, most = self._output_bounds(inference, len(ids))
             if not script:
-                request.max_tokens = _room_for_output(inference, len(ids), context)
-                request.sampling.min_tokens = min(inference.sampling.min_tokens, request.max_tokens)
+                request.max_tokens = _room_for_output(inference, most, len(ids), context)
+                request.sampling.min_tokens = least = min(least, request.max_tokens)
             seed = inference.sampling.seed
             request.sampling.seed = secrets.randbits(64) if seed is None else seed % 2**64
             if not isinstance(inference.source, Conversation):
                 decoding = deepcopy(decoding)
                 decoding.context[:] = ids[-_CONTEXT_TOKENS:]
+            decoding.min_tokens = least
             for choice in range(inference.n):
                 job = Job(deepcopy(request), decoding, deepcopy(script))
                 job.request.id = f"{reply_id}-{len(jobs)}"
@@ -91,7 +96,13 @@ class Admission:
         limit = context or self.settings.max_tokenize_tokens
 
         def encode(segments: Sequence[Segment]) -> Sequence[int]:
-            return vocabulary.encode(segments, limit, framed=inference.add_special_tokens, salt=salt)
+            ids = vocabulary.encode(segments, limit, framed=inference.add_special_tokens, salt=salt)
+            if context and vocabulary.outgrows_model and (last := max(ids, default=0)) >= vocabulary.size:
+                problem = "is in the model's tokenizer, but past the vocab_size of its config.json."
+                raise ApiError(
+                    f"The token {quote(vocabulary.name(last))} {problem}", _prompt_field(inference)
+                )
+            return ids
 
         def read(prompt: Prompt) -> Sequence[int]:
             if isinstance(prompt, str):
@@ -102,7 +113,7 @@ class Admission:
         vocabulary = self.model.vocabulary
         try:
             if isinstance(source, Conversation):
-                rendering = self.model.require_template().render(source)
+                rendering = self.model.require_template(bool(source.tools)).render(source)
                 return Prompts([encode(rendering.segments)], rendering.thinking)
             return Prompts([read(prompt) for prompt in source])
         except TooManyTokens as excess:
@@ -112,8 +123,7 @@ class Admission:
 
     def _sampling(self, fields: SamplingFields) -> Sampling:
         """The proto's zero switches a rule off, where the API's neutral value is often 1."""
-        given = {name: getattr(fields, name) for name in self.model.sampling_defaults}
-        rules = self.model.sampling_defaults | {name: v for name, v in given.items() if v is not None}
+        rules = dict(fields)
         return Sampling(
             temperature=0 if min(rules["temperature"], rules["top_p"]) < _TINY else rules["temperature"],
             top_p=rules["top_p"] if rules["top_p"] < 1 else 0,
@@ -133,9 +143,29 @@ class Admission:
         check_token_ids(clamped, self.model.vocabulary.size, "logit_bias")
         return clamped
 
-    def _end_tokens(self, fields: SamplingFields) -> list[int]:
+    def _end_tokens(self, fields: SamplingFields) -> set[int]:
         check_token_ids(fields.stop_token_ids, self.model.vocabulary.size, "stop_token_ids")
-        return sorted({*fields.stop_token_ids, *(() if fields.ignore_eos else self.model.end_tokens)})
+        return {*fields.stop_token_ids, *(() if fields.ignore_eos else self.model.end_tokens)}
+
+    def _turn_markers(self, fields: SamplingFields, constrained: bool) -> frozenset[int]:
+        """To a grammar, a marker that is not special is text, which must not cut a value short."""
+        markers = frozenset() if fields.ignore_eos else self.model.turns.tokens
+        return frozenset(filter(self.model.vocabulary.is_special, markers)) if constrained else markers
+
+    def _is_answer(self, inference: Inference, prompt: Sequence[int]) -> bool:
+        """Otherwise the model may have to open a turn itself."""
+        if isinstance(source := inference.source, Conversation):
+            return source.add_generation_prompt or source.continue_final_message
+        return self.model.turns.is_answering(prompt)
+
+    def _output_bounds(self, inference: Inference, prompt_tokens: int) -> tuple[int, int | None]:
+        """The fewest tokens and the most. Whatever the request states outranks the checkpoint."""
+        fields, defaults, most = inference.sampling, self.model.defaults, inference.max_tokens
+        if most is None:
+            known = filter(None, (defaults.most_tokens(prompt_tokens), inference.default_max_tokens))
+            most = min((max(limit, fields.min_tokens) for limit in known), default=None)
+        stated = "min_tokens" in fields.model_fields_set
+        return fields.min_tokens if stated else defaults.least_tokens(prompt_tokens), most
 
     def _decoding(self, inference: Inference, thinking: Thinking.ValueType) -> Decoding:
         fields = inference.sampling
@@ -144,10 +174,9 @@ class Admission:
             include_stop_string=fields.include_stop_str_in_output,
             keep_special_tokens=not fields.skip_special_tokens,
             thinking=thinking,
-            min_tokens=fields.min_tokens,
         )
         if (tools := _callable_tools(inference)) and inference.tool_choice != "none":
-            decoding.call_format = self.model.require_template().call_format
+            decoding.call_format = self.model.require_template(with_tools=True).call_format
             decoding.single_call = not inference.parallel_tool_calls
             for tool in tools:
                 if decoding.call_format == CALL_FORMAT_TAGS and not TOOL_NAME.fullmatch(tool["name"]):
@@ -161,7 +190,7 @@ class Admission:
         left_to_model = tools and inference.tool_choice == "auto" and not inference.named_tool
         if left_to_model and not self.settings.enable_auto_tool_choice:
             raise ApiError("tool_choice auto needs a server with --enable-auto-tool-choice.", "tool_choice")
-        template = self.model.template
+        template = self.model.require_template(with_tools=True) if tools else self.model.template
         # A model that never learnt tools, if forced to call, repeats its call rather than end the turn.
         would_loop = inference.tool_choice == "required" and not (template and template.shows_tools)
         try:
@@ -178,7 +207,7 @@ class Admission:
         except ConstraintError as error:
             raise ApiError(error.message, error.param) from None
 
-    def _script(self, script: Script, fields: SamplingFields) -> Progress:
+    def _script(self, script: Script, ends: set[int]) -> Progress:
         """The token log that the scheduler would have written."""
         vocabulary, limit = self.model.vocabulary, self.settings.max_tokenize_tokens
         try:
@@ -189,7 +218,6 @@ class Admission:
         if len(ids) > limit:
             raise too_many_tokens("output", self.settings)
         check_token_ids(ids, vocabulary.size, "output")
-        ends = set(self._end_tokens(fields))
         if (end := next((place for place, token in enumerate(ids) if token in ends), None)) is not None:
             return Progress(tokens=ids[: end + 1], finish=FINISH_END_TOKEN)
         if script.ended_by == "length":
@@ -199,13 +227,13 @@ class Admission:
         return Progress(tokens=[*ids, self.model.end_tokens[0]], finish=FINISH_END_TOKEN)
 
 
-def _room_for_output(inference: Inference, prompt_tokens: int, context: int) -> int:
+def _room_for_output(inference: Inference, most: int | None, prompt_tokens: int, context: int) -> int:
     room = context - prompt_tokens
     if not prompt_tokens:
         raise ApiError("The prompt is empty; it needs at least one token.", _prompt_field(inference))
-    if room < (0 if inference.max_tokens == 0 else 1):
+    if room < (0 if most == 0 else 1):
         raise ContextOverflow(prompt_tokens, context, _prompt_field(inference))
-    return room if inference.max_tokens is None else min(room, inference.max_tokens)
+    return room if most is None else min(room, most)
 
 
 def _callable_tools(inference: Inference) -> list[Json]:

@@ -28,6 +28,7 @@ class Message:
     calls: list[Call] = field(default_factory=list)
     call_id: str = ""  # of the call that a tool message answers
     revealed_tools: Sequence[str] = ()  # deferred tools that a tool message brings into view
+    name: str = ""  # of the speaker
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Script:
 class Inference:
     source: Conversation | Sequence[Prompt]
     sampling: SamplingFields
-    max_tokens: int | None  # None: as many as fit
+    max_tokens: int | None  # None: the checkpoint's default, or as many as fit
     n: int = 1
     logprobs: int | None = None  # alternatives per scored token; None scores nothing
     prompt_logprobs: int | None = None
@@ -65,6 +66,7 @@ class Inference:
     allowed_tools: frozenset[str] | None = None  # all are shown, but only these may be called
     parallel_tool_calls: bool = True
     script: Script | None = None
+    default_max_tokens: int | None = None  # the route's own, which the checkpoint's can only lower
 
 
 def read_arguments(arguments: Any) -> Json:

@@ -2,19 +2,15 @@
 
 from dataclasses import dataclass
 
-from pydantic import ValidationError
-
 from fourstroke.common.checkpoint import Checkpoint
-from fourstroke.common.errors import StartupError
 from fourstroke.common.identity import identify
+from fourstroke.gateway.defaults import Defaults
 from fourstroke.gateway.errors import ApiError, quote
-from fourstroke.gateway.prompts.template import ChatTemplate, named_tokens
+from fourstroke.gateway.prompts.template import ChatTemplate
+from fourstroke.gateway.prompts.turns import TurnMarkers
 from fourstroke.gateway.prompts.vocabulary import Vocabulary
-from fourstroke.gateway.schema import SamplingFields
 from fourstroke.gateway.settings import GatewaySettings
 from fourstroke.v1.identity_pb2 import Identity
-
-_NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 @dataclass(frozen=True)
@@ -22,20 +18,26 @@ class ServedModel:
     names: tuple[str, ...]
     vocabulary: Vocabulary
     template: ChatTemplate | None
+    tool_template: ChatTemplate | None  # for conversations with tools, if the checkpoint has a second one
     end_tokens: tuple[int, ...]
-    sampling_defaults: dict[str, float]
+    turns: TurnMarkers
+    defaults: Defaults
     identity: Identity
 
     @classmethod
     def load(cls, settings: GatewaySettings) -> "ServedModel":
         checkpoint = Checkpoint.open(settings)
         vocabulary = Vocabulary(checkpoint)
+        template = ChatTemplate.load(checkpoint, vocabulary, settings)
+        for_tools = ChatTemplate.load(checkpoint, vocabulary, settings, "tool_use")
         return cls(
             names=settings.served_model_name or (checkpoint.name,),
             vocabulary=vocabulary,
-            template=ChatTemplate.load(checkpoint, vocabulary, settings),
+            template=template,
+            tool_template=for_tools if for_tools and for_tools.shows_tools else None,
             end_tokens=_end_tokens(checkpoint, vocabulary),
-            sampling_defaults=_sampling_defaults(checkpoint),
+            turns=TurnMarkers.find(template, vocabulary) if template else TurnMarkers(),
+            defaults=Defaults.read(checkpoint),
             identity=identify(checkpoint),
         )
 
@@ -45,7 +47,9 @@ class ServedModel:
             raise ApiError(message, "model", status=404, code="model_not_found")
         return name or self.names[0]
 
-    def require_template(self) -> ChatTemplate:
+    def require_template(self, with_tools: bool = False) -> ChatTemplate:
+        if with_tools and self.tool_template:
+            return self.tool_template
         if self.template is None:
             raise ApiError("This model has no chat template; the server needs --chat-template.", "messages")
         return self.template
@@ -57,16 +61,5 @@ def _end_tokens(checkpoint: Checkpoint, vocabulary: Vocabulary) -> tuple[int, ..
     for config in (checkpoint.generation_config, checkpoint.config):
         named = config.get("eos_token_id")
         found += named if isinstance(named, list) else [named]
-    found.append(vocabulary.find(named_tokens(checkpoint).get("eos_token", "")))
+    found.append(vocabulary.find(checkpoint.tokenizer_files.named_tokens.get("eos_token", "")))
     return tuple(dict.fromkeys(t for t in found if isinstance(t, int) and 0 <= t < vocabulary.size))
-
-
-def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, float]:
-    config = checkpoint.generation_config
-    defaults = _NEUTRAL | {name: config[name] for name in _NEUTRAL if config.get(name) is not None}
-    try:
-        SamplingFields.model_validate(defaults)
-    except ValidationError as error:
-        mistake = error.errors()[0]
-        raise StartupError(f"{mistake['loc'][0]} in generation_config.json: {mistake['msg']}.") from None
-    return defaults

@@ -4,6 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args, get_ori
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     GetCoreSchemaHandler,
@@ -16,8 +17,16 @@ from fourstroke.gateway.jsontext import Json
 
 T = TypeVar("T")
 
+
+def _as_integer(value: Any) -> Any:
+    """Clients that hold every number as a double send 3.0, which JSON Schema counts as an integer."""
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
+WHOLE = BeforeValidator(_as_integer)  # goes after an integer's bounds, so that the schema shows them
 Many = Annotated[list[T], Field(fail_fast=True)]  # a million bad items must not make a million errors
-Count = Annotated[int, Field(ge=0)]
+Count = Annotated[int, Field(ge=0), WHOLE]
+Positive = Annotated[int, Field(ge=1), WHOLE]
 Name = Annotated[str, Field(min_length=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -82,7 +91,7 @@ class OtherType(Shape):
 
 
 class SamplingFields(Body):
-    """vLLM's names and meanings. A field left at None takes the checkpoint's default."""
+    """vLLM's names and meanings. A field that is left out takes the checkpoint's default."""
 
     unsupported: ClassVar[tuple[str, ...]] = (
         *("use_beam_search", "allowed_token_ids", "bad_words", "truncate_prompt_tokens", "logits_processors"),
@@ -92,13 +101,13 @@ class SamplingFields(Body):
     stream: bool = False
     temperature: Annotated[float, Field(ge=0, le=1000)] | None = None
     top_p: Share | None = None
-    top_k: Annotated[int, Field(ge=-1)] | None = None
+    top_k: Annotated[int, Field(ge=-1), WHOLE] | None = None
     min_p: Share | None = None
     repetition_penalty: Annotated[float, Field(ge=0.001, le=1000)] | None = None
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     logit_bias: dict[str, float] = {}
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64), WHOLE] | None = None
     min_tokens: Count = 0
     ignore_eos: bool = False
     stop: str | Many[str] = []
@@ -106,7 +115,7 @@ class SamplingFields(Body):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     structured_outputs: Json | None = None
-    priority: Annotated[int, Field(ge=-(2**63), lt=2**63)] = 0
+    priority: Annotated[int, Field(ge=-(2**63), lt=2**63), WHOLE] = 0
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
 
     @property

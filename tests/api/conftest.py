@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from tests.api import models
-from tests.gateway.toy import PUBLISHED
 from tests.support.server import running_server
 
 pytest.register_assert_rewrite("tests.api.client")
@@ -33,8 +32,6 @@ def toy(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def glm(tmp_path_factory):
-    if not (PUBLISHED / "tokenizer.json").exists():
-        pytest.skip("GLM-5.2's published tokenizer and template are not in ../shared/glm-5.2")
     with serving(models.write_random_glm(tmp_path_factory.mktemp("glm"))) as client:
         yield client
 

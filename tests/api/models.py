@@ -5,9 +5,9 @@ from itertools import pairwise
 
 import torch
 
-from tests.gateway.toy import PUBLISHED
 from tests.support.chat_files import write_chat_files
 from tests.support.checkpoints import edit_config, read_tensors, write_checkpoint, write_tensors
+from tests.support.published import glm_folder
 
 CONTEXT = 8192  # what the shared request cases assume
 AGENT_CONTEXT = 2048
@@ -29,9 +29,10 @@ def write_random(folder):
 
 def write_random_glm(folder):
     """Random weights behind GLM-5.2's own tokenizer, template and defaults."""
+    published = glm_folder()
     write_checkpoint(folder, vocab_size=154880, **SMALL)
     for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"):
-        shutil.copyfile(PUBLISHED / name, folder / name)
+        shutil.copyfile(published / name, folder / name)
     edit_config(folder, eos_token_id=154820)
     return folder
 

@@ -1,16 +1,13 @@
 """Small real tokenizers of several kinds, and GLM-5.2's published one."""
 
-from pathlib import Path
-
-import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from fourstroke.common.checkpoint import Checkpoint
+from tests.support.published import glm_folder
 
 TAGS = [f"<{slash}{name}>" for name in ("think", "tool_call", "arg_key", "arg_value") for slash in ("", "/")]
 SPECIAL = ["<|end|>", "<|user|>"]  # ids 0 and 1
 CORPUS = ['The cat said "Grüße, 你好" and left. It\'s {"name": "value", "items": [12, true, null]}\n'] * 2
-GLM_FOLDER = Path(__file__).parents[3] / "shared/glm-5.2"
 
 
 def _train(model, trainer, pre_tokenizer, decoder, **options):
@@ -65,6 +62,4 @@ def save(tokenizer, folder):
 
 
 def glm_checkpoint():
-    if not (GLM_FOLDER / "tokenizer.json").exists():
-        pytest.skip("GLM-5.2's published tokenizer is not in ../shared/glm-5.2")
-    return Checkpoint("glm", GLM_FOLDER)
+    return Checkpoint("glm", glm_folder())

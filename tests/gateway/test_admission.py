@@ -26,7 +26,7 @@ def test_the_checkpoint_supplies_defaults_and_every_end_token(front):
     request = front.jobs(messages=HI)[0].request
     assert (request.sampling.temperature, request.sampling.top_p) == pytest.approx((0.7, 0.95))
     ends = {front.model.vocabulary.name(token) for token in request.end_tokens}
-    assert ends == {"<|endoftext|>", "<|user|>", "<|observation|>"}
+    assert ends == {"<|endoftext|>", "<|system|>", "<|user|>", "<|assistant|>", "<|observation|>"}
     assert front.jobs(messages=HI, ignore_eos=True, stop_token_ids=[7])[0].request.end_tokens == [7]
 
 

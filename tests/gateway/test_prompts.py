@@ -16,8 +16,9 @@ from fourstroke.v1.detok_pb2 import (
     THINKING_OPTIONAL,
     THINKING_UNSPECIFIED,
 )
-from tests.gateway.toy import PUBLISHED, READ_FILE, Front, assistant, call, function, user
+from tests.gateway.toy import READ_FILE, Front, assistant, call, function, user
 from tests.support.chat_files import SPECIALS, TAGS, TEMPLATE, write_chat_files
+from tests.support.published import glm_folder
 
 PLAIN_TEMPLATE = (
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{{ eos_token }}{% endfor %}<|assistant|>"
@@ -51,9 +52,7 @@ def toy_folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def glm():
-    if not (PUBLISHED / "tokenizer.json").exists():
-        pytest.skip(f"GLM-5.2's tokenizer and template are not in {PUBLISHED}")
-    return Front(PUBLISHED)
+    return Front(glm_folder())
 
 
 @pytest.fixture(scope="module", params=["toy", "glm"])

@@ -1,7 +1,6 @@
 """A way to render requests without a server, and short ways to write them."""
 
 import json
-from pathlib import Path
 
 from fourstroke.gateway.admission import Admission
 from fourstroke.gateway.bodies import parse_body
@@ -9,7 +8,6 @@ from fourstroke.gateway.formats.chat.body import ChatBody
 from fourstroke.gateway.model import ServedModel
 from fourstroke.gateway.settings import GatewaySettings
 
-PUBLISHED = Path(__file__).parents[3] / "shared/glm-5.2"
 READ_FILE = {
     "name": "files__read",
     "description": "Read a file.",

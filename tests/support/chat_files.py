@@ -36,3 +36,8 @@ def write_chat_files(folder, words=()):
         (folder / name).write_text(json.dumps(content))
     shutil.copyfile(TEMPLATE, folder / "chat_template.jinja")
     return tokenizer
+
+
+def edit_json(path, without=(), **fields):
+    content = (json.loads(path.read_text()) if path.exists() else {}) | fields
+    path.write_text(json.dumps({name: value for name, value in content.items() if name not in without}))

@@ -1,9 +1,9 @@
 """What completions and chat completions share: their options, and an envelope around a list of choices."""
 
 from abc import abstractmethod
-from typing import Annotated, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from fourstroke.gateway.errors import ApiError
 from fourstroke.gateway.exchange import Writer
@@ -11,7 +11,7 @@ from fourstroke.gateway.formats.scores import ScoreWriter
 from fourstroke.gateway.jsontext import Json, dump_json
 from fourstroke.gateway.model import ServedModel
 from fourstroke.gateway.reply import Choice, Reply, Usage
-from fourstroke.gateway.schema import Count, SamplingFields, Shape
+from fourstroke.gateway.schema import Count, Positive, SamplingFields, Shape
 
 _DONE = b"data: [DONE]\n\n"
 
@@ -24,7 +24,7 @@ class StreamOptions(Shape):
 class ChoicesBody(SamplingFields):
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
-    n: Annotated[int, Field(ge=1)] = 1
+    n: Positive = 1
     stream_options: StreamOptions | None = None
     response_format: Json | None = None
     prompt_logprobs: Count | None = None

@@ -8,6 +8,7 @@ from pydantic import Field
 
 from fourstroke.gateway.errors import ApiError
 from fourstroke.gateway.formats.choices import ChoicesBody, ChoicesWriter
+from fourstroke.gateway.formats.offsets import locate_output, locate_prompt
 from fourstroke.gateway.gateway import Gateway
 from fourstroke.gateway.inference import Inference, Prompt
 from fourstroke.gateway.jsontext import Json
@@ -19,16 +20,17 @@ from fourstroke.v1.request_pb2 import Progress, Score
 
 routes = Routes()
 
+_DEFAULT_MAX_TOKENS = 16
+
 
 class CompletionBody(ChoicesBody):
     unsupported = (*ChoicesBody.unsupported, "suffix", "prompt_embeds")
 
     prompt: Annotated[str | Many[Count] | Many[str] | Many[Many[Count]], Field(union_mode="left_to_right")]
-    max_tokens: Count | None = 16
     echo: bool = False
     logprobs: Count | None = None
     add_special_tokens: bool = True
-    best_of: int | None = None
+    best_of: Count | None = None
 
     @property
     def prompts(self) -> Sequence[Prompt]:
@@ -51,6 +53,7 @@ class CompletionBody(ChoicesBody):
             prompt_logprobs=max((count for count in wanted if count is not None), default=None),
             add_special_tokens=self.add_special_tokens,
             response_format=self.response_format,
+            default_max_tokens=_DEFAULT_MAX_TOKENS,
         )
 
 
@@ -82,14 +85,21 @@ class CompletionWriter(ChoicesWriter):
             entry["token_ids"] = list(tokens)
             if first:
                 entry["prompt_token_ids"] = list(choice.prompt)
+        echoed: list[int] = []  # where the prompt's tokens start
         if body.echo and first:
             prompt = body.prompts[choice.index // body.n]
-            entry["text"] = (prompt if isinstance(prompt, str) else self._vocabulary.decode(prompt)) + text
-            tokens, scores = [*choice.prompt, *tokens], [None, *choice.prompt_scores, *scores]
+            shown = prompt if isinstance(prompt, str) else self._vocabulary.decode(prompt)
+            entry["text"], self._offsets[choice.index] = shown + text, len(shown)
+            if body.logprobs is not None:
+                framed = isinstance(prompt, str) and body.add_special_tokens
+                echoed = locate_prompt(self._vocabulary, choice.prompt, shown, framed)
         if body.logprobs is not None:
-            entry["logprobs"], self._offsets[choice.index] = self.scores.for_completion(
-                tokens, scores, body.logprobs, self._offsets[choice.index]
+            *offsets, self._offsets[choice.index] = locate_output(
+                self._vocabulary, tokens, self._offsets[choice.index], body.skip_special_tokens
             )
+            if echoed:
+                tokens, scores = [*choice.prompt, *tokens], [None, *choice.prompt_scores, *scores]
+            entry["logprobs"] = self.scores.for_completion(tokens, scores, body.logprobs, echoed + offsets)
         return entry
 
 

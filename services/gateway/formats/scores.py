@@ -8,7 +8,6 @@ from fourstroke.gateway.prompts.vocabulary import Vocabulary
 from fourstroke.v1.request_pb2 import Score
 
 _FLOOR = -9999.0  # JSON cannot write minus infinity
-_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
 @dataclass(frozen=True)
@@ -24,14 +23,9 @@ class ScoreWriter:
         ]
 
     def for_completion(
-        self, tokens: Sequence[int], scores: Sequence[Score | None], alternatives: int, offset: int
-    ) -> tuple[Json, int]:
-        """`offset` counts the characters before these tokens; the result's counts those after them too."""
-        offsets = []
-        for token in tokens:
-            offsets.append(offset)
-            offset += len(self.vocabulary.token_bytes(token).translate(None, _CONTINUATION_BYTES))
-        logprobs = {
+        self, tokens: Sequence[int], scores: Sequence[Score | None], alternatives: int, offsets: list[int]
+    ) -> Json:
+        return {
             "tokens": [self._spell(token) for token in tokens],
             "token_logprobs": [score and max(score.logprob, _FLOOR) for score in scores],
             "top_logprobs": [
@@ -40,7 +34,6 @@ class ScoreWriter:
             ],
             "text_offset": offsets,
         }
-        return logprobs, offset
 
     def for_prompt(self, prompt: Sequence[int], scores: Sequence[Score], count: int) -> list[Json | None]:
         """vLLM's `prompt_logprobs`. Nothing precedes the first token, so it has no score."""

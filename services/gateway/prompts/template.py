@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from jinja2 import TemplateSyntaxError
 
-from fourstroke.common.checkpoint import Checkpoint
+from fourstroke.common.checkpoint import TOOL_TEMPLATE, Checkpoint
 from fourstroke.common.errors import StartupError
 from fourstroke.gateway.errors import ApiError
 from fourstroke.gateway.inference import Conversation, Effort, Message
@@ -55,10 +55,11 @@ class ChatTemplate:
 
     @classmethod
     def load(
-        cls, checkpoint: Checkpoint, vocabulary: Vocabulary, settings: GatewaySettings
+        cls, checkpoint: Checkpoint, vocabulary: Vocabulary, settings: GatewaySettings, name: str = "default"
     ) -> "ChatTemplate | None":
-        source = _find_source(checkpoint, settings.chat_template)
-        return None if source is None else cls(source, vocabulary, named_tokens(checkpoint), settings)
+        source = _find_sources(checkpoint, settings.chat_template).get(name)
+        named_tokens = checkpoint.tokenizer_files.named_tokens
+        return None if source is None else cls(source, vocabulary, named_tokens, settings)
 
     def render(self, conversation: Conversation) -> Rendering:
         messages, tools = list(conversation.messages), conversation.tools
@@ -72,7 +73,8 @@ class ChatTemplate:
         if prefill is not None:
             messages[-1] = replace(messages[-1], content=prefill + end_mark)
 
-        variables = self._switches(conversation) | {
+        variables = {"documents": None} | self._switches(conversation)
+        variables |= {
             "messages": [entry for message in messages for entry in _entries(message)],
             "tools": [{"type": "function", "function": tool} for tool in tools] or None,
             "add_generation_prompt": conversation.add_generation_prompt,
@@ -122,33 +124,37 @@ class ChatTemplate:
         return THINKING_UNSPECIFIED if prefill or text.endswith("</think>") else THINKING_OPTIONAL
 
 
-def named_tokens(checkpoint: Checkpoint) -> dict[str, str]:
-    """bos_token, eos_token and their like, which templates use as variables."""
-    spellings = {
-        name: value.get("content") if isinstance(value, dict) else value
-        for name, value in checkpoint.tokenizer_config.items()
-        if name.endswith("_token")
+def _find_sources(checkpoint: Checkpoint, chosen: str | None) -> dict[str, str]:
+    """By name. As in transformers, template files replace whatever the tokenizer's config has."""
+    if chosen:
+        is_text = "{{" in chosen or "{%" in chosen
+        return {"default": chosen if is_text else _read_source(Path(chosen).expanduser())}
+    paths = {
+        "default": checkpoint.folder / "chat_template.jinja",
+        "tool_use": checkpoint.folder / TOOL_TEMPLATE,
     }
-    return {name: text for name, text in spellings.items() if isinstance(text, str)}
+    if found := {name: _read_source(path) for name, path in paths.items() if path.exists()}:
+        return found
+    stated: Any = checkpoint.tokenizer_config.get("chat_template") or {}
+    if isinstance(stated, list) and all(isinstance(named, dict) for named in stated):
+        stated = {str(named.get("name")): named.get("template") for named in stated}
+    sources = stated if isinstance(stated, dict) else {"default": stated}
+    if not all(isinstance(source, str) for source in sources.values()):
+        raise StartupError("chat_template in tokenizer_config.json is neither a text nor named templates.")
+    return sources
 
 
-def _find_source(checkpoint: Checkpoint, chosen: str | None) -> str | None:
-    if chosen and ("{{" in chosen or "{%" in chosen):
-        return chosen
-    path = Path(chosen).expanduser() if chosen else checkpoint.folder / "chat_template.jinja"
-    if chosen or path.exists():
-        try:
-            return path.read_text(encoding="utf-8-sig")  # a byte order mark would begin every prompt
-        except (OSError, UnicodeError) as error:
-            raise StartupError(f"Cannot read the chat template {path}: {error}.") from None
-    source: Any = checkpoint.tokenizer_config.get("chat_template")
-    if isinstance(source, list):
-        source = next((named["template"] for named in source if named["name"] == "default"), None)
-    return source if isinstance(source, str) else None
+def _read_source(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")  # a byte order mark would begin every prompt
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"Cannot read the chat template {path}: {error}.") from None
 
 
 def _entries(message: Message) -> Iterator[Json]:
     entry: Json = {"role": message.role, "content": message.content}
+    if message.name:
+        entry["name"] = message.name
     if message.reasoning is not None:
         entry["reasoning_content"] = entry["reasoning"] = message.reasoning
     if message.calls:

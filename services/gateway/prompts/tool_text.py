@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -23,10 +24,13 @@ def spell_out_tools(
             continue
         for message in run:
             lines = [message.content, *(_write_call(call, call_format) for call in message.calls)]
-            plain.append(Message(message.role, "\n".join(filter(None, lines)), message.reasoning))
+            plain.append(replace(message, content="\n".join(filter(None, lines)), calls=[], call_id=""))
     if tools:
-        preamble = plain.pop(0).content + "\n\n" if plain[0].role == "system" else ""
-        plain.insert(0, Message("system", preamble + _list_tools(tools, call_format)))
+        listed = _list_tools(tools, call_format)
+        if plain[0].role == "system":
+            plain[0].content += f"\n\n{listed}"
+        else:
+            plain.insert(0, Message("system", listed))
     return plain
 
 

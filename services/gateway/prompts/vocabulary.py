@@ -4,12 +4,13 @@ import re
 import threading
 from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-import orjson
+from tokenizers import Tokenizer
 
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.spellings import speller
+from fourstroke.common.tokenizer_files import Json, find_steps
 
 Segment = str | int  # plain text, or the id of a special token
 
@@ -25,22 +26,24 @@ class TooManyTokens(Exception):
 
 class Vocabulary:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        tokenizer = checkpoint.load_tokenizer()
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        tokenizer.encode_special_tokens = True  # despite the name: spell them out, as any other text
-        self._tokenizer = tokenizer
+        described = checkpoint.tokenizer_files.describe()
+        self._tokenizer = tokenizer = _load_plain(checkpoint, described)
+        # SentencePiece may put its space only before the whole text. What follows a special token has none.
+        self._inner: Tokenizer | None = None
+        for step in find_steps(described.get("pre_tokenizer"), "Metaspace"):
+            if step.get("prepend_scheme") == "first":
+                step["prepend_scheme"] = "never"
+                self._inner = _load_plain(checkpoint, described)
         self._added = tokenizer.get_added_tokens_decoder()
-        self._spell = speller(tokenizer.decoder and orjson.loads(tokenizer.decoder.__getstate__()))
-        self._cache = _SegmentCache()
+        self._spell = speller(described.get("decoder"))
+        self._cache, self._inner_cache = _SegmentCache(), _SegmentCache()
         self.size: int = checkpoint.config.get("vocab_size") or tokenizer.get_vocab_size()
+        self.outgrows_model = tokenizer.get_vocab_size() > self.size  # tokens were added, but no weights
         self.specials = {added.content: token for token, added in self._added.items() if added.special}
         longest_first = sorted(self.specials, key=len, reverse=True)
         self.special_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
-        framed = tokenizer.encode("a")
-        self._opening = framed.ids[: framed.special_tokens_mask.index(0)] if framed.ids else []
-        self._closing = framed.ids[len(self._opening) + framed.special_tokens_mask.count(0) :]
+        self.opening, self.closing = self._frame(checkpoint)
 
     def find_specials(self, text: str) -> list[Segment]:
         """A raw prompt, in which every spelling of a special token means that token."""
@@ -56,7 +59,7 @@ class Vocabulary:
     ) -> "array[int]":
         """`framed` adds what the tokenizer puts around a text, such as BOS. Raises TooManyTokens."""
         self._refuse_hopeless(segments, limit)
-        ids = array("i", self._opening if framed else ())
+        ids = array("i", self.opening if framed else ())
         for index, segment in enumerate(segments):
             if isinstance(segment, int):
                 ids.append(segment)
@@ -66,8 +69,11 @@ class Vocabulary:
                 segment = segment.lstrip()
             if isinstance(after, int) and self._added[after].lstrip:
                 segment = segment.rstrip()
-            ids.extend(self._encode_cached(segment, salt))
-        ids.extend(self._closing if framed else ())
+            if index and self._inner:
+                ids.extend(self._encode_cached(segment, salt, self._inner_cache, self._encode_inner))
+            else:
+                ids.extend(self._encode_cached(segment, salt, self._cache, self._encode_plain))
+        ids.extend(self.closing if framed else ())
         if len(ids) > limit:
             raise TooManyTokens(len(ids))
         return ids
@@ -83,22 +89,58 @@ class Vocabulary:
         token: int | None = self._tokenizer.token_to_id(name)
         return token
 
+    def is_added(self, token: int) -> bool:
+        return token in self._added
+
+    def is_special(self, token: int) -> bool:
+        return token in self._added and self._added[token].special
+
     def token_bytes(self, token: int) -> bytes:
         return self._spell(self.name(token))
+
+    def _frame(self, checkpoint: Checkpoint) -> tuple[list[int], list[int]]:
+        """What goes around a raw prompt. The config can ask for what tokenizer.json leaves out."""
+        framed, files = self._tokenizer.encode("a"), checkpoint.tokenizer_files
+        marks = framed.special_tokens_mask
+        start = marks.index(0) if 0 in marks else len(marks)
+        ends = {"bos": framed.ids[:start], "eos": framed.ids[start + marks.count(0) :]}
+        for end, present in ends.items():
+            wanted = checkpoint.tokenizer_config.get(f"add_{end}_token")
+            token = self.find(files.named_tokens.get(f"{end}_token", ""))
+            # Only Llama's class ever took a token away or appended one on the config's word.
+            if (
+                token is None
+                or wanted is None
+                or not (files.kind == "LlamaTokenizer" or (wanted and end == "bos"))
+            ):
+                continue
+            if not wanted:
+                ends[end] = [other for other in present if other != token]
+            elif token not in present:
+                present.insert(0, token)
+        return ends["bos"], ends["eos"]
+
+    def _encode_inner(self, text: str) -> list[int]:
+        assert self._inner is not None
+        ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
 
     def _encode_plain(self, text: str) -> list[int]:
         # The batch form lets other threads run meanwhile, and tracks no offsets.
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
 
-    def _encode_cached(self, text: str, salt: str) -> Sequence[int]:
+    @staticmethod
+    def _encode_cached(
+        text: str, salt: str, cache: "_SegmentCache", encode: Callable[[str], list[int]]
+    ) -> Sequence[int]:
         """An agent resends its history on every turn, so only its last few segments are new."""
         if len(text) < _LEAST_CACHED_CHARACTERS:
-            return self._encode_plain(text) if text else ()
-        ids = self._cache.get(salt, text)
+            return encode(text) if text else ()
+        ids = cache.get(salt, text)
         if ids is None:
-            ids = array("i", self._encode_plain(text))
-            self._cache.put(salt, text, ids)
+            ids = array("i", encode(text))
+            cache.put(salt, text, ids)
         return ids
 
     def _refuse_hopeless(self, segments: Sequence[Segment], limit: int) -> None:
@@ -116,6 +158,14 @@ class Vocabulary:
                 read, count = read + len(piece), count + len(self._encode_plain(piece))
                 if count > 1.1 * limit + 100:  # a cut between slices can add a few tokens
                     raise TooManyTokens(count * length // read)
+
+
+def _load_plain(checkpoint: Checkpoint, described: Json) -> Tokenizer:
+    tokenizer = checkpoint.load_tokenizer(described)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    tokenizer.encode_special_tokens = True  # despite the name: spell them out, as any other text
+    return tokenizer
 
 
 class _SegmentCache:

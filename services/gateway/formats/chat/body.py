@@ -54,6 +54,7 @@ class ChatMessage(Shape):
     reasoning_content: str | None = None
     tool_calls: Many[ToolCall] = Field(default_factory=list)
     tool_call_id: str = ""
+    name: str = ""
 
     def message(self, index: int) -> Message:
         param = f"messages[{index}].content"
@@ -69,7 +70,9 @@ class ChatMessage(Shape):
                 problem = f"{param} has a part of type {quote(part.type)}, but this model reads only text."
                 raise ApiError(problem, param)
         role = "system" if self.role == "developer" else self.role
-        message = Message(role, "".join(texts), call_id=self.tool_call_id, revealed_tools=revealed)
+        message = Message(
+            role, "".join(texts), call_id=self.tool_call_id, revealed_tools=revealed, name=self.name
+        )
         if role == "assistant":
             message.reasoning = self.reasoning_content or self.reasoning or self.reasoning_content
             message.calls = [
