@@ -1,10 +1,11 @@
-"""What can be decided from the config alone. `serve` does this too, to refuse before it starts anything."""
+"""What can be decided before any weight loads. `serve` does this too, to refuse before it starts anything."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.errors import StartupError
 from fourstroke.worker.backend import Backend, Workload, choose_backend
+from fourstroke.worker.header import stores_own_head
 from fourstroke.worker.kernels.formats import Formats
 from fourstroke.worker.layout import Layout
 from fourstroke.worker.memory import CacheSize, gpu_room_for_cache, host_room_for_cache, size_cache
@@ -69,6 +70,14 @@ def read_model(checkpoint: Checkpoint, settings: StepSettings) -> tuple[Architec
 
 def draw_blueprint(checkpoint: Checkpoint, settings: WorkerSettings) -> Blueprint:
     architecture, config = read_model(checkpoint, settings)
+    blueprint = _draw(architecture, config, settings)  # first, so that a refusal costs no download
+    if config.tied_embeddings and checkpoint.has_weights and stores_own_head(checkpoint.weight_files()):
+        # Merging tools store a head that was trained apart, and leave the config as it was.
+        return _draw(architecture, replace(config, tied_embeddings=False), settings)
+    return blueprint
+
+
+def _draw(architecture: Architecture, config: ModelConfig, settings: WorkerSettings) -> Blueprint:
     tensors = architecture.tensors(config)
     formats = choose_formats(settings)
     layout = Layout.of(settings)

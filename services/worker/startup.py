@@ -51,7 +51,8 @@ def start_runner(
     rules = LogitRules(checkpoint, config.vocab_size, kernels.device)
 
     def load_model() -> GlmModel[Any]:
-        with open_weights(checkpoint.weight_files(), peers.share(config), blueprint.tensors) as weights:
+        paths, plain_tokens = checkpoint.weight_files(), checkpoint.count_plain_tokens()
+        with open_weights(paths, peers.share(config), blueprint.tensors, plain_tokens) as weights:
             return blueprint.architecture.model_class()(config, weights, kernels, peers)
 
     runner: Runner[Any]

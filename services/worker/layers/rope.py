@@ -16,6 +16,8 @@ def rotary_frequencies(rope: Mapping[str, Any], width: int) -> tuple[Tensor, flo
     if rope["rope_type"] == "default":
         return 1 / periods, 1.0
     factor, trained = rope["factor"], rope["original_max_position_embeddings"]
+    if rope["rope_type"] == "linear":
+        return 1 / periods / factor, 1.0
     if rope["rope_type"] == "llama3":
         slow, fast = rope["low_freq_factor"], rope["high_freq_factor"]  # turns within the trained length
         kept = ((trained / (2 * math.pi * periods) - slow) / (fast - slow)).clamp(0, 1)

@@ -8,10 +8,17 @@ from typing import Any
 from fourstroke.worker.models.fields import (
     Fields,
     UnsupportedCheckpoint,
+    check_plain_layers,
     read_fp8_block,
     read_rope,
     yarn_gain,
 )
+
+_OTHER_NAMES = {
+    "num_local_experts": "n_routed_experts",
+    "num_experts": "n_routed_experts",
+    "num_mtp_layers": "num_nextn_predict_layers",
+}
 
 
 @dataclass(frozen=True)
@@ -113,10 +120,10 @@ class ModelConfig:
 
 def read_glm_config(raw: Mapping[str, Any]) -> ModelConfig:
     """GLM-5 and, given their own defaults, the other latent-attention models."""
-    fields = Fields(raw)
-    for name, only in (("hidden_act", "silu"), ("mlp_bias", False), ("moe_layer_freq", 1)):
-        fields.choice(name, only)
+    fields = Fields({name: raw[other] for other, name in _OTHER_NAMES.items() if other in raw} | Fields(raw))
+    fields.choice("moe_layer_freq", 1)
     layers = fields.count("num_hidden_layers")
+    check_plain_layers(fields, layers)
     rope = read_rope(fields, fields.count("qk_rope_head_dim"))
     attention = _read_attention(fields, rope)
     indexer = _read_indexer(fields, attention) if "index_topk" in fields else None

@@ -5,7 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from fourstroke.worker.models.config import GroupedConfig, ModelConfig
-from fourstroke.worker.models.fields import Fields, UnsupportedCheckpoint, read_fp8_block, read_rope
+from fourstroke.worker.models.fields import (
+    Fields,
+    UnsupportedCheckpoint,
+    check_plain_layers,
+    read_fp8_block,
+    read_rope,
+)
 
 
 def read_llama(raw: Mapping[str, Any]) -> ModelConfig:
@@ -14,13 +20,18 @@ def read_llama(raw: Mapping[str, Any]) -> ModelConfig:
 
 
 def read_qwen2(raw: Mapping[str, Any]) -> ModelConfig:
-    fields = Fields(raw)
+    fields = _qwen_fields(raw)
     return _read_model(fields, replace(_read_attention(fields), has_bias=True, has_out_bias=False))
 
 
 def read_qwen3(raw: Mapping[str, Any]) -> ModelConfig:
-    fields = Fields({"head_dim": 128} | Fields(raw))
+    fields = _qwen_fields({"head_dim": 128} | Fields(raw))
     return _read_model(fields, replace(_read_attention(fields), has_norms=True))
+
+
+def _qwen_fields(raw: Mapping[str, Any]) -> Fields:
+    """Qwen's configs state a window even when it is switched off."""
+    return Fields({**raw, "sliding_window": None})
 
 
 def _read_attention(fields: Fields) -> GroupedConfig:
@@ -38,12 +49,9 @@ def _read_attention(fields: Fields) -> GroupedConfig:
 
 
 def _read_model(fields: Fields, attention: GroupedConfig) -> ModelConfig:
-    for name, only in (("hidden_act", "silu"), ("mlp_bias", False), ("use_sliding_window", False)):
-        fields.choice(name, only)
+    fields.choice("use_sliding_window", False)
     layers = fields.count("num_hidden_layers")
-    meanings = {"full_attention": False, "sliding_attention": True}
-    if "layer_types" in fields and any(fields.per_layer("layer_types", layers, meanings)):
-        raise UnsupportedCheckpoint("layer_types has sliding_attention; sliding windows are not supported.")
+    check_plain_layers(fields, layers)
     return ModelConfig(
         vocab_size=fields.count("vocab_size"),
         hidden_size=fields.count("hidden_size"),

@@ -28,7 +28,9 @@ def read_deepseek_v2(raw: Mapping[str, Any]) -> ModelConfig:
 
 
 def read_deepseek_v3(raw: Mapping[str, Any]) -> ModelConfig:
-    return read_glm_config(_DEEPSEEK_V3 | Fields(raw) | _NO_INDEXER)
+    # These two are true if absent, yet transformers reads null as false.
+    nulls = {name: False for name in ("norm_topk_prob", "rope_interleave") if raw.get(name, True) is None}
+    return read_glm_config(_DEEPSEEK_V3 | Fields(raw) | nulls | _NO_INDEXER)
 
 
 def read_deepseek_v32(raw: Mapping[str, Any]) -> ModelConfig:

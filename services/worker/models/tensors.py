@@ -17,7 +17,7 @@ def glm_tensors(config: ModelConfig) -> Shapes:
             "input_layernorm.weight": (config.hidden_size,),
             "post_attention_layernorm.weight": (config.hidden_size,),
             **_under("self_attn", _attention(config)),
-            **_under("self_attn.indexer", _indexer(config) if config.owns_indexer[layer] else {}),
+            **_under("self_attn.indexer", indexer_tensors(config) if config.owns_indexer[layer] else {}),
             **_under(
                 "mlp", _experts(config) if config.has_experts[layer] else _mlp(config, config.mlp_width)
             ),
@@ -83,7 +83,7 @@ def _biases(shapes: Shapes, *modules: str) -> Shapes:
     return {f"{name}.bias": shapes[f"{name}.weight"][:1] for name in modules if f"{name}.weight" in shapes}
 
 
-def _indexer(config: ModelConfig) -> Shapes:
+def indexer_tensors(config: ModelConfig) -> Shapes:
     dims = config.indexer
     assert dims is not None and isinstance(config.attention, AttentionConfig)
     return {

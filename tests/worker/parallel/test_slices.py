@@ -7,12 +7,13 @@ import pytest
 import torch
 
 from fourstroke.common.checkpoint import Checkpoint
+from fourstroke.worker.header import HEADER_LENGTH
 from fourstroke.worker.layout import Layout
 from fourstroke.worker.loader import open_weights
 from fourstroke.worker.models.config import read_glm_config
 from fourstroke.worker.models.tensors import glm_tensors
 from fourstroke.worker.parallel.share import Share
-from fourstroke.worker.shard import HEADER_LENGTH, Shard
+from fourstroke.worker.shard import Shard
 from tests.support.checkpoints import read_tensors, write_checkpoint
 from tests.worker.parallel.checkpoints import quantise
 
