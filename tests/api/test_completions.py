@@ -106,6 +106,12 @@ def test_each_of_the_checkpoints_end_tokens_ends_the_text(either, end):
     assert kept["text"] == end * 2
 
 
+def test_a_marker_that_opens_a_turn_ends_the_answer(either):
+    [token] = either.tokenize("<|assistant|>")
+    reply = either.ask(CHAT, messages=HI, logit_bias={token: 100}, max_tokens=5)
+    assert (reply["choices"][0]["finish_reason"], reply["usage"]["completion_tokens"]) == ("stop", 1)
+
+
 def test_cached_tokens_count_a_shared_prefix_within_one_salt(agent):
     def cached(salt):
         usage = agent.ask(COMPLETIONS, prompt=random_tokens(9, 70), max_tokens=1, cache_salt=salt)["usage"]

@@ -27,6 +27,12 @@ def demo():
         yield client
 
 
+def test_the_banners_question_gets_an_answer_about_light(demo):
+    for seed in range(3):
+        answer = demo.chat(messages=[user("Why is the sky blue?")], max_tokens=100, seed=seed)["content"]
+        assert answer.startswith("The sky") and "scatter" in answer
+
+
 def test_a_schema_gets_a_sensible_answer(demo):
     shape = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
     message = demo.chat(messages=[user("What is the capital of France?")], response_format=shape, **SHORT)

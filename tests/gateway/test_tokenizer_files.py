@@ -29,7 +29,7 @@ CONFIG, NAMES, ADDITIONS = "tokenizer_config.json", "special_tokens_map.json", "
 PLAN = "<|plan|>"
 TOOL_TURNS = "<|start|>tools\n{{ tools | tojson }} Write calls inside <tool_call> tags.<|end|>" + TURNS
 LONG = "name a tree " * 8  # long enough to be cached
-CHAT = [user(LONG), assistant(" an oak "), user(LONG)]
+CHAT = [user(LONG), assistant(" an oak"), user(LONG)]
 TOOLS = [function(READ_FILE)]
 
 
@@ -121,8 +121,9 @@ def test_a_token_that_only_another_file_adds_is_known_to_every_service(tmp_path,
     assert served_text(tmp_path, job, [260, 64]).pieces[0].content == expected
 
 
-def test_the_config_can_change_how_a_token_treats_blanks(tmp_path):
-    listed = {"259": added_token(END, lstrip=True)}
+@pytest.mark.parametrize("flag", ["lstrip", "single_word"])
+def test_the_config_can_change_how_a_token_treats_its_neighbours(tmp_path, flag):
+    listed = {"259": added_token(END, **{flag: True})}
     assert check_chat(write_bytes_tokenizer(tmp_path)) != check_chat(
         write_bytes_tokenizer(tmp_path, added_tokens_decoder=listed)
     )

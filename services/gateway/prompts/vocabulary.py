@@ -59,6 +59,7 @@ class Vocabulary:
     ) -> "array[int]":
         """`framed` adds what the tokenizer puts around a text, such as BOS. Raises TooManyTokens."""
         self._refuse_hopeless(segments, limit)
+        segments = self._spell_out_glued(segments)
         ids = array("i", self.opening if framed else ())
         for index, segment in enumerate(segments):
             if isinstance(segment, int):
@@ -119,6 +120,19 @@ class Vocabulary:
             elif token not in present:
                 present.insert(0, token)
         return ends["bos"], ends["eos"]
+
+    def _spell_out_glued(self, segments: Sequence[Segment]) -> list[Segment]:
+        """A token that is marked as a single word is plain text where it touches a word."""
+        result: list[Segment] = []
+        for index, segment in enumerate(segments):
+            if isinstance(segment, int) and self._added[segment].single_word:
+                before, after = segments[index - 1], segments[index + 1]  # text always surrounds a token
+                if re.search(r"\w", str(before)[-1:] + str(after)[:1]):
+                    segment = self.name(segment)
+            if isinstance(segment, str) and result and isinstance(result[-1], str):
+                segment = f"{result.pop()}{segment}"
+            result.append(segment)
+        return result
 
     def _encode_inner(self, text: str) -> list[int]:
         assert self._inner is not None
