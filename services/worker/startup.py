@@ -56,7 +56,8 @@ def start_runner(
         if settings.load_format == "dummy":
             log.warning("The weights are random, so every answer will be nonsense")
             return build(config, DummyWeights(share, blueprint.tensors, kernels.device), kernels, peers)
-        with open_weights(checkpoint.weight_files(), share, blueprint.tensors) as weights:
+        paths, plain_tokens = checkpoint.weight_files(), checkpoint.count_plain_tokens()
+        with open_weights(paths, share, blueprint.tensors, plain_tokens) as weights:
             return build(config, weights, kernels, peers)
 
     runner: Runner[Any]

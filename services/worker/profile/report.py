@@ -31,7 +31,9 @@ class Profiler:
         assert backend.family is not None
         context, self.timer = wanted_context(config, settings), None
         if timed:
-            blueprint = draw_blueprint(checkpoint, replace(settings, attention_backend="triton"), gpu)
+            blueprint = draw_blueprint(
+                checkpoint, replace(settings, attention_backend="triton", load_format="dummy"), gpu
+            )
             self.timer = StepTimer(blueprint, settings)
             self._limit = StepLimit(
                 lone_rank(layout).share(config), blueprint.tensors, formats, backend.family.fp8

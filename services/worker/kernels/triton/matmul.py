@@ -143,7 +143,9 @@ def matmul(
             total += oriented_product(tokens, weights, None, LEFT) * scale
 
     if bias is not None:
-        total += along(tl.load(bias + outputs, mask=outputs < tl.where(group == 0, S.outputs, 0), other=0.0), RIGHT)
+        total += along(
+            tl.load(bias + outputs, mask=outputs < tl.where(group == 0, S.outputs, 0), other=0.0), RIGHT
+        )
     out += along((out_rows * S.groups + group) * S.outputs, LEFT) + along(outputs, RIGHT)
     tl.store(out, total, mask=along(real, LEFT) & along(wanted, RIGHT))
 
