@@ -113,6 +113,9 @@ class Indexer(ABC, Generic[A]):
 
 
 class Attention(ABC, Generic[A]):
+    def expect(self, input_sizes: Tensor, down: Weight, bias: Tensor | None) -> None:
+        """Advice, before the first `store`: its latents are `down` and `bias` of inputs about this large."""
+
     @abstractmethod
     def store(self, latents: A, turns: A, cache: A, rows: Rows[A]) -> None:
         """Normalise, rotate and cache latents [rows, latent_rank + rope_dim]."""

@@ -74,6 +74,11 @@ class AttentionLayer(Generic[A]):
             config.norm_eps,
             weights.matrix(f"{prefix}.kv_b_proj"),
         )
+        attention.expect(
+            weights.vector(f"model.layers.{layer}.input_layernorm.weight"),
+            weights.matrix(downs[-1]),
+            None if down_bias is None else down_bias[dims.query_rank :],
+        )
         self.attention = StripedAttention(attention, stripe) if stripe else attention
         self.out = kernels.linear(weights.matrix(f"{prefix}.o_proj"), out_bias)
         self.indexer = None

@@ -66,7 +66,8 @@ def lay_nothing(*arguments, compile=compile_instead(cpu.panels._lay)):
     return compile(*arguments) or 0
 
 cpu.panels._lay = lay_nothing
-for module in (cpu.attention, cpu.basics, cpu.experts, cpu.indexer, cpu.matmul, cpu.sampling, cpu.grouped):
+for part in "attention balance basics experts grouped indexer matmul sampling".split():
+    module = getattr(cpu, part)
     for name, value in list(vars(module).items()):
         if hasattr(value, "targetoptions") and not value.targetoptions.get("no_cpython_wrapper"):
             setattr(module, name, compile_instead(value))
@@ -76,7 +77,7 @@ for folder in sys.argv[1:]:
 """
 KERNEL_TESTS = (
     *("-m", "pytest", "-qx", "-m", "not slow", "-k", "not triton and not reference] and not reference-"),
-    *("tests/worker/kernels", "tests/worker/test_model.py"),
+    *("tests/worker/kernels", "tests/worker/test_model.py", "tests/worker/test_outliers.py"),
 )
 
 

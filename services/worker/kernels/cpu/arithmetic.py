@@ -64,6 +64,13 @@ def copy(source: Pointer, count: int, target: Pointer, room: int) -> None:
 
 
 @routine
+def multiply(source: Pointer, factors: Pointer, count: int, target: Pointer) -> None:
+    """`target` may be `source`."""
+    for at in range(0, count, LANES):
+        store(target + at, load(source + at, count - at) * load(factors + at, count - at), count - at)
+
+
+@routine
 def load_alternating(source: Pointer, count: int) -> tuple[Floats, Floats]:
     """Of up to 32 values, the even-numbered ones and the odd-numbered ones."""
     halves: tuple[Floats, Floats] = simd.alternate_lanes(

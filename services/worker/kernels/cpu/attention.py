@@ -23,6 +23,7 @@ from fourstroke.worker.kernels.cpu.tiles import TILE_ROWS
 from fourstroke.worker.kernels.formats import round_up
 from fourstroke.worker.kernels.interface import Attention, Rows
 from fourstroke.worker.models.config import AttentionConfig
+from fourstroke.worker.weights import Weight
 
 SHARED_ROWS_PER_THREAD = 4  # with more rows than this, whole rows keep the threads busy
 MOST_SHARED_PARTS = 1024
@@ -46,11 +47,22 @@ class CpuAttention(Attention[Array]):
         self.absorb = Matrix(machine, lambda head: per_head[head, : config.nope_dim].T, config.heads)
         self.value_up = Matrix(machine, lambda head: per_head[head, config.nope_dim :], config.heads)
         self.part_words = 2 * round_up(config.heads, LANES) + config.heads * latent.padded_rank
+        self._balance(np.ones(latent.rank + latent.rope_dim, np.float32))
+
+    def expect(self, input_sizes: Tensor, down: Weight, bias: Tensor | None) -> None:
+        sizes = (down.dense().float() * input_sizes.float()).norm(dim=1)
+        self._balance(as_vector(sizes if bias is None else sizes.hypot(bias.float())))
+
+    def _balance(self, sizes: Array) -> None:
+        """Keys are cached times `gains`. Queries and mixed values are multiplied by `undo`."""
+        sizes[: self.latent.rank] *= abs(self.norm_weight)
+        self.gains = self.latent.gains_for(sizes)
+        self.undo = 1 / self.gains
 
     def store(self, latents: Array, turns: Array, cache: Array, rows: Rows[Array]) -> None:
         store_latents(
-            np.ascontiguousarray(latents), self.norm_weight, self.eps, turns, rows.positions, rows.slots,
-            rows.block_tables, self.latent, cache,
+            np.ascontiguousarray(latents), self.norm_weight, self.eps, self.gains, turns, rows.positions,
+            rows.slots, rows.block_tables, self.latent, cache,
         )  # fmt: skip
 
     def attend(
@@ -84,7 +96,7 @@ class CpuAttention(Attention[Array]):
         # A row's mix replaces its absorbed queries, which are no longer needed by then.
         _attend(
             absorbed, heads, turns, NO_PICKS if picks is None else picks, rows.positions, rows.slots,
-            rows.block_tables, cache, self.latent, self.config.softmax_scale,
+            rows.block_tables, cache, self.latent, self.undo, self.config.softmax_scale,
             shared_splits, self.machine.scratch(threads * thread_words + shared_words), thread_words,
             self.part_words, threads, log_sums,
         )  # fmt: skip
@@ -94,14 +106,14 @@ class CpuAttention(Attention[Array]):
 @kernel
 def _attend(
     absorbed: Array, queries: Array, turns: Array, picks: Array, positions: Array, slots: Array,
-    block_tables: Array, cache: Array, latent: Latent, scale: float, shared_splits: int,
+    block_tables: Array, cache: Array, latent: Latent, undo: Array, scale: float, shared_splits: int,
     scratch: Array, thread_words: int, part_words: int, threads: int, log_sums: Array,
 ) -> None:  # fmt: skip
     tickets = simd.counters(1)
     shared = scratch[threads * thread_words :]
     share(
         _take_tasks, threads, len(positions) * shared_splits > 1,
-        absorbed, queries, turns, picks, positions, slots, block_tables, cache, latent, scale,
+        absorbed, queries, turns, picks, positions, slots, block_tables, cache, latent, undo, scale,
         shared_splits, scratch, thread_words, shared, part_words, tickets, log_sums,
     )  # fmt: skip
     if shared_splits > 1:
@@ -111,7 +123,7 @@ def _attend(
             seen = _keys_seen(positions[row], picks)
             for split in range(1, -(-seen // SPLIT)):
                 _fold(total, total + split * part_words, heads, latent.padded_rank)
-            _finish(total, heads, latent, seen, start(absorbed[row * heads]))
+            _finish(total, heads, latent, undo, seen, start(absorbed[row * heads]))
             _note_log_sums(total, seen, log_sums, row)
 
 
@@ -123,7 +135,7 @@ def _keys_seen(position: int, picks: Array) -> int:
 @routine
 def _take_tasks(
     thread: int, absorbed: Array, queries: Array, turns: Array, picks: Array, positions: Array, slots: Array,
-    block_tables: Array, cache: Array, latent: Latent, scale: float, shared_splits: int,
+    block_tables: Array, cache: Array, latent: Latent, undo: Array, scale: float, shared_splits: int,
     scratch: Array, thread_words: int, shared: Array, part_words: int, tickets: Pointer,
     log_sums: Array,
 ) -> None:  # fmt: skip
@@ -144,7 +156,7 @@ def _take_tasks(
         end = min(seen, (first_split + 1) * SPLIT) if shared_splits > 1 else seen
         for first in range(first_split * SPLIT, end, SPLIT):
             if row != laid_row:
-                lay_queries(absorbed, queries, row * heads, heads, start(turns[row]), latent, columns)
+                lay_queries(absorbed, queries, row * heads, heads, start(turns[row]), latent, undo, columns)
                 laid_row = row
             count = min(SPLIT, seen - first)
             find_keys(picks, row, first, count, slots[row], block_tables, cache, latent, decoded, addresses)
@@ -155,7 +167,7 @@ def _take_tasks(
             if shared_splits == 1 and first:
                 _fold(own_total, own_part, heads, latent.padded_rank)
         if shared_splits == 1:
-            _finish(own_total, heads, latent, seen, start(absorbed[row * heads]))
+            _finish(own_total, heads, latent, undo, seen, start(absorbed[row * heads]))
             _note_log_sums(own_total, seen, log_sums, row)
 
 
@@ -190,9 +202,10 @@ def _fold(total: Pointer, part: Pointer, heads: int, stride: int) -> None:
 
 
 @routine
-def _finish(total: Pointer, heads: int, latent: Latent, seen: int, out: Pointer) -> None:
+def _finish(total: Pointer, heads: int, latent: Latent, undo: Array, seen: int, out: Pointer) -> None:
     lanes, rank, stride = -(-heads // LANES) * LANES, latent.rank, latent.padded_rank
     for head in range(heads):
         mix, gain = total + 2 * lanes + head * stride, 1 / total[lanes + head]
         for at in range(0, rank, LANES):
-            store(out + head * rank + at, load(mix + at, LANES) * gain if seen else splat(0.0), rank - at)
+            values = load(mix + at, LANES) * gain * load(start(undo) + at, LANES)
+            store(out + head * rank + at, values if seen else splat(0.0), rank - at)

@@ -26,6 +26,8 @@ class CpuVocabulary(Vocabulary[Array]):
         matrix = self.matrix
         out = np.empty((len(tokens), matrix.depth), np.float32)
         _embed(tokens, matrix.entries, matrix.steps, matrix.kind == PLAIN, out)
+        if len(matrix.gains):
+            out *= matrix.gains
         return out
 
     def logits(self, hidden: Array) -> Tensor:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fourstroke.worker.kernels.cpu import arithmetic, integers, simd
+from fourstroke.worker.kernels.cpu.balance import shifts_for
 from fourstroke.worker.kernels.cpu.machine import Array, Machine
 from fourstroke.worker.kernels.cpu.simd import LANES, Pointer, as_floats, as_words, load, start, store
 from fourstroke.worker.kernels.cpu.target import kernel, routine
@@ -43,6 +44,15 @@ class Latent(NamedTuple):
             packed.size if stored_as == FP8 else width * formats.value_bytes,
         )  # fmt: skip
 
+    def gains_for(self, sizes: Array) -> Array:
+        """[width] powers of two that even out a key whose [rank | rope_dim] channels have these sizes."""
+        log_sizes = np.log2(np.where(sizes > 0, sizes, np.nan))
+        rope, gains = log_sizes[self.rank :], np.ones(self.width, np.float32)
+        partners = rope.reshape(-1, 2)[:, ::-1] if self.interleaved else rope.reshape(2, -1)[::-1]
+        gains[: self.rank] = np.exp2(-shifts_for(log_sizes[: self.rank]))
+        gains[self.padded_rank :][: self.rope_dim] = np.exp2(-shifts_for(np.fmax(rope, partners.ravel())))
+        return gains
+
 
 @routine
 def entry_at(cache: Array, block_tables: Array, slot: int, position: int) -> Pointer:
@@ -53,19 +63,19 @@ def entry_at(cache: Array, block_tables: Array, slot: int, position: int) -> Poi
 
 @kernel
 def store_latents(
-    latents: Array, norm_weight: Array, eps: float, turns: Array, positions: Array, slots: Array,
-    block_tables: Array, latent: Latent, cache: Array,
+    latents: Array, norm_weight: Array, eps: float, gains: Array, turns: Array, positions: Array,
+    slots: Array, block_tables: Array, latent: Latent, cache: Array,
 ) -> None:  # fmt: skip
     share(
         _store_row, len(latents), len(latents) >= FEW_ROWS,
-        latents, norm_weight, eps, turns, positions, slots, block_tables, latent, cache,
+        latents, norm_weight, eps, gains, turns, positions, slots, block_tables, latent, cache,
     )  # fmt: skip
 
 
 @routine
 def _store_row(
-    row: int, latents: Array, norm_weight: Array, eps: float, turns: Array, positions: Array, slots: Array,
-    block_tables: Array, latent: Latent, cache: Array,
+    row: int, latents: Array, norm_weight: Array, eps: float, gains: Array, turns: Array, positions: Array,
+    slots: Array, block_tables: Array, latent: Latent, cache: Array,
 ) -> None:  # fmt: skip
     if positions[row] < 0:
         return
@@ -75,6 +85,8 @@ def _store_row(
     arithmetic.rms_normalise(source, start(norm_weight), rank, eps, key)
     rope = key + latent.padded_rank
     arithmetic.rotate(source + rank, start(turns[row]), rope_dim // 2, latent.interleaved != 0, rope)
+    arithmetic.multiply(key, start(gains), rank, key)
+    arithmetic.multiply(rope, start(gains) + latent.padded_rank, rope_dim, rope)
     if latent.stored_as != FP8:
         put_key(key, latent, latent.stored_as, as_words(entry))
         return

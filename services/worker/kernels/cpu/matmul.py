@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fourstroke.worker.kernels.cpu import arithmetic, integers, panels, simd, tiles
+from fourstroke.worker.kernels.cpu.balance import balance
 from fourstroke.worker.kernels.cpu.integers import STRETCH, STRETCH_WORDS
 from fourstroke.worker.kernels.cpu.machine import Array, Machine
 from fourstroke.worker.kernels.cpu.panels import ADDRESS, STRAYS, WHOLE
@@ -22,6 +23,7 @@ from fourstroke.worker.kernels.formats import round_up
 BLOCK_WORDS = 96 << 10  # the operand rows that meet one panel should stay in the level-2 cache
 FEW_WORDS = 32 << 10  # one thread multiplies this many weights before another has started
 LEAST_BLOCK_TILES = 6  # which share the cost of expanding a panel
+NO_GAINS = np.zeros((0, 0), np.float32)
 
 
 class Grouping(NamedTuple):
@@ -51,16 +53,20 @@ class Matrix:
         self.machine, self.groups, self.gated = machine, groups, gated
         plain = machine.exact and not all(_fits_bf16(read(group)) for group in range(groups))
         self.kind = PLAIN if plain else PAIRED if machine.paired else WIDENED
-        entries = []
+        entries, gains = [], []
         for group in range(groups):
             matrix = read(group)
             self.width, self.depth = len(matrix) // (1 + gated), matrix.shape[1]
             self.steps = self.depth if plain else -(-self.depth // 2)
             matrix = _interleave_halves(matrix) if gated else matrix
-            entries.append(
-                panels.pack(machine, matrix, torch.float32 if plain else torch.bfloat16, self.steps)
-            )
+            uneven = np.zeros(-(-len(matrix) // PANEL), bool)
+            if machine.integer:
+                matrix, own_gains, uneven = balance(matrix)
+                gains.append(own_gains)
+            dtype = torch.float32 if plain else torch.bfloat16
+            entries.append(panels.pack(machine, matrix, dtype, self.steps, stay_whole=uneven))
         self.entries = np.stack(entries)
+        self.gains = np.stack(gains) if any((each != 1).any() for each in gains) else NO_GAINS
         self.bias = np.zeros(0, np.float32) if bias is None else bias.float().numpy().copy()
         # The weights of a whole panel are too far apart in size for integers.
         by_integers = (self.entries[:, :, STRAYS] != WHOLE) & machine.integer
@@ -77,8 +83,9 @@ class Matrix:
         operand_words = len(order) * (self.stride + self.stretches * STRETCH_WORDS)
         scratch = machine.scratch(operand_words + machine.threads * self.steps * PANEL)
         machine.pool.run(
-            _multiply, np.ascontiguousarray(x), fan, order, starts, self.entries, self.steps, self.kind,
-            self.depth, self.bias, self.gated, scratch, self.stride, self.stretches, out, machine.threads,
+            _multiply, np.ascontiguousarray(x), self.gains, fan, order, starts, self.entries, self.steps,
+            self.kind, self.depth, self.bias, self.gated, scratch, self.stride, self.stretches, out,
+            machine.threads,
         )  # fmt: skip
         return out
 
@@ -97,13 +104,14 @@ def _interleave_halves(matrix: Tensor) -> Tensor:
 
 @kernel
 def _multiply(
-    x: Array, fan: int, order: Array, starts: Array, entries: Array, steps: int, kind: int, depth: int,
-    bias: Array, gated: bool, scratch: Array, stride: int, stretches: int, out: Array, threads: int,
+    x: Array, gains: Array, fan: int, order: Array, starts: Array, entries: Array, steps: int, kind: int,
+    depth: int, bias: Array, gated: bool, scratch: Array, stride: int, stretches: int, out: Array,
+    threads: int,
 ) -> None:  # fmt: skip
     """`scratch` is [rows as floats or BF16 pairs | rows as integers | a whole panel for each thread]."""
     share(
         _gather, len(order), len(order) * depth >= FEW_ROWS * 1024,
-        x, fan, order, depth, kind, scratch, stride, stretches,
+        x, gains, fan, order, starts, depth, kind, scratch, stride, stretches,
     )  # fmt: skip
     row_words = steps if stretches else stride
     block_rows = max(BLOCK_WORDS // row_words // TILE_ROWS, LEAST_BLOCK_TILES) * TILE_ROWS
@@ -119,17 +127,31 @@ def _multiply(
 
 @routine
 def _gather(
-    row: int, x: Array, fan: int, order: Array, depth: int, kind: int, scratch: Array, stride: int,
-    stretches: int,
+    row: int, x: Array, gains: Array, fan: int, order: Array, starts: Array, depth: int, kind: int,
+    scratch: Array, stride: int, stretches: int,
 ) -> None:  # fmt: skip
     source = start(x) + order[row] // fan * x.shape[1]
     following = start(x) + order[min(row + 1, len(order) - 1)] // fan * x.shape[1]
     for at in range(0, min(depth, STRETCH), LANES):
         simd.prefetch(following + at)
+    if len(gains):
+        balanced = simd.stack(np.float32, depth)
+        arithmetic.multiply(source, start(gains) + _group_of(row, starts) * depth, depth, balanced)
+        source = balanced
     arithmetic.put_operand(source, depth, start(scratch) + row * stride, stride, kind == PAIRED)
     if stretches:
         target = start(scratch) + len(order) * stride + row * STRETCH_WORDS
         integers.put_stretches(source, depth, target, len(order))
+
+
+@routine
+def _group_of(row: int, starts: Array) -> int:
+    """A row past every group, which is never multiplied, gets the last."""
+    low, high = 0, len(starts) - 1
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if starts[middle] <= row else (low, middle)
+    return low
 
 
 @routine

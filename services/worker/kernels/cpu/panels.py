@@ -44,28 +44,28 @@ LIFT = 0x3F80 - SPAN  # added to a column's codes, it puts the largest between 1
 MANTISSA_BITS = 23  # of a float32
 
 
-def pack(machine: Machine, matrix: Tensor, dtype: torch.dtype, steps: int) -> Array:
+def pack(machine: Machine, matrix: Tensor, dtype: torch.dtype, steps: int, stay_whole: Array) -> Array:
     """An entry for each panel of `matrix`. The panels themselves live as long as `machine`."""
-    entries, may_squeeze = [], dtype == torch.bfloat16 and steps % 4 == 0 and steps > 4
-    for rows in matrix.split(PACKED_ROWS):
+    entries, may_squeeze = [], ~stay_whole & (dtype == torch.bfloat16 and steps % 4 == 0 and steps > 4)
+    for part, rows in enumerate(matrix.split(PACKED_ROWS)):
         padding = (0, steps * 4 // dtype.itemsize - rows.shape[1], 0, -len(rows) % PANEL)
         words = functional.pad(rows.to(dtype), padding).contiguous().view(torch.int32)
         whole = words.view(-1, PANEL, steps).transpose(1, 2).contiguous().numpy().view(np.uint32)
         room, listed = machine.room(whole.size), np.empty((len(whole), 2), np.int64)
-        machine.keep(_lay(whole, may_squeeze, room, listed))
+        machine.keep(_lay(whole, may_squeeze[part * PACKED_ROWS // PANEL :], room, listed))
         entries.append(listed)
     return np.concatenate(entries)
 
 
 @kernel
-def _lay(whole: Array, may_squeeze: bool, room: Array, entries: Array) -> int:
+def _lay(whole: Array, may_squeeze: Array, room: Array, entries: Array) -> int:
     """Returns the words of `room` that were used."""
     count, steps, _ = whole.shape
     used = 0
     for panel in range(count):
         source, target = start(whole) + panel * steps * PANEL, start(room) + used
         strays = WHOLE
-        if may_squeeze:
+        if may_squeeze[panel]:
             for half in (0, LANES):
                 _squeeze(source + half, steps, target + half)
             strays = _list_strays(source, steps, target)

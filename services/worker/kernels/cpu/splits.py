@@ -29,8 +29,9 @@ SPLIT = 264 if HAS_BF16_DOT else 192 if PREFERS_INTEGERS else 16 * TILE_ROWS
 
 @routine
 def lay_queries(
-    absorbed: Array, queries: Array, first: int, heads: int, turns: Pointer, latent: Latent, columns: Pointer
-) -> None:
+    absorbed: Array, queries: Array, first: int, heads: int, turns: Pointer, latent: Latent, undo: Array,
+    columns: Pointer,
+) -> None:  # fmt: skip
     words, cut = latent.width // latent.per_word, latent.padded_rank
     query, operand = simd.stack(np.float32, latent.width), simd.stack(np.uint32, words + 2)
     for head in range(-(-heads // LANES) * LANES):
@@ -38,6 +39,7 @@ def lay_queries(
         arithmetic.copy(start(absorbed[own]), latent.rank, query, latent.width)
         rope = start(queries[own]) + (queries.shape[1] - latent.rope_dim)
         arithmetic.rotate(rope, turns, latent.rope_dim // 2, latent.interleaved != 0, query + cut)
+        arithmetic.multiply(query, start(undo), latent.width, query)
         if latent.kind == INTEGER:
             for part, (at, count) in enumerate(((0, cut), (cut, latent.width - cut))):
                 unit = as_floats(operand)[words + part] = integers.unit_for(query + at, count)
