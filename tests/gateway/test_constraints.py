@@ -34,7 +34,7 @@ class Model:
         self.rules.prepare(grammar)
         self.rules.add(0, Request(end_tokens=self.end_tokens, sampling=Sampling(grammar=grammar)), [])
 
-    def _allowed(self):
+    def allowed(self):
         logits = torch.zeros(1, self.width)
         assert self.rules.apply(logits, [0]) == {}
         return logits[0].isfinite()
@@ -43,10 +43,10 @@ class Model:
         """Whether `text` is a whole turn."""
         self._start(grammar)
         for token in self.tokenizer.encode(text).ids:
-            if not self._allowed()[token]:
+            if not self.allowed()[token]:
                 return False
             assert self.rules.advance([0], [token]) == {}
-        return bool(self._allowed()[list(self.end_tokens)].all())
+        return bool(self.allowed()[list(self.end_tokens)].all())
 
     def ramble(self, grammar, decoding, seed):
         """A random turn, drawn to markup and to text that looks like JSON."""
@@ -57,7 +57,7 @@ class Model:
         tokens, plan = [], []
         while not tokens or tokens[-1] not in self.end_tokens:
             assert len(tokens) < 5000
-            allowed = self._allowed().tolist()
+            allowed = self.allowed().tolist()
             if not plan or not allowed[plan[0]]:
                 options = [lure for lure in lures if allowed[lure[0]]]
                 if not options or generator.random() < 0.4:

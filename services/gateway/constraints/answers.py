@@ -1,7 +1,6 @@
 """The grammar of an answer, from `response_format` or vLLM's `structured_outputs`."""
 
 import json
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +8,11 @@ from typing import Any
 from llguidance.gbnf_to_lark import any_to_lark
 
 from fourstroke.gateway.constraints.errors import ConstraintError, Unenforceable, blame
-from fourstroke.gateway.constraints.lark import MAX_DEPTH, Grammar, either, literal, regex
+from fourstroke.gateway.constraints.lark import LEAF, MAX_DEPTH, Grammar, either, literal, regex
+from fourstroke.gateway.constraints.loops import with_loops
 from fourstroke.gateway.constraints.schemas import json_rule
 
 _ANY_OBJECT = {"type": "object"}
-_LARK_LEAF = re.compile(r'"(?:\\.|[^"\\\n])*"?|(?:#|//).*|/(?:\\.|[^/\\])*/?')  # strings, comments, regexes
 
 
 @dataclass(frozen=True)
@@ -92,10 +91,16 @@ def _write_grammar(grammar: Grammar, source: Any) -> str:
         source = any_to_lark(source)
     except Exception as error:  # the converter raises nothing narrower
         raise Unenforceable(f"it has no Lark rule named start, and is not valid GBNF: {error}") from None
-    structure = _LARK_LEAF.sub("", source)
-    if sum(map(structure.count, ":([{")) > MAX_DEPTH:
+    if not _is_shallow(source):
         raise Unenforceable(f"it has more than {MAX_DEPTH} rules and groups")
-    return grammar.embed(source)
+    trial = Grammar()
+    trial.finish(trial.embed(source))
+    looped = with_loops(source)
+    return grammar.embed(looped if _is_shallow(looped) else source)
+
+
+def _is_shallow(source: str) -> bool:
+    return sum(map(LEAF.sub("", source).count, ":([{")) <= MAX_DEPTH
 
 
 def _as_string(value: Any) -> str:

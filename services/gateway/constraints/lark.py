@@ -10,10 +10,19 @@ from llguidance import LLMatcher, regex_to_lark
 from fourstroke.gateway.constraints.errors import Unenforceable
 
 ANY_TEXT = "/(?s:.*)/"
+# The complement of nothing. Beside a bound on length, llguidance sees at once that its negation is empty,
+# where for ANY_TEXT's it tries every length.
+ANY_BYTES = r"(~/[^\s\S]/)"
 # llguidance follows references by recursion, and at about twice this depth it overflows a thread's stack.
 MAX_DEPTH = 1500
 MAX_CHARACTERS = 2_000_000
+# A row of parts that can each be empty costs llguidance the square of its length, before it counts its fuel.
+MAX_OPTIONAL_PARTS = 10_000
 
+# A string, a comment or a regular expression.
+LEAF = re.compile(r'"(?:\\.|[^"\\\n])*"?|(?:#|//).*|/(?:\\.|[^/\\])*/?')
+_REGEX_OR_STRING = re.compile(r'(/(?:\\.|[^/\\])*/)|"(?:\\.|[^"\\])*"')
+_OPTIONAL_PART = re.compile(r"(?<!\()[?*]|\{ *0* *,|[(:|]\||\|\)")
 _POSITION = re.compile(r"^at \d+\(\d+\): (failed to compile JSON schema: )?")
 _EXCERPT = re.compile(r"\n +\d+ \| ")
 _REMEMBERED_GRAMMARS = 1 << 14
@@ -34,8 +43,8 @@ def either(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
 
 
-def text_without(*tags: str) -> str:
-    return f"({ANY_TEXT} & ~({ANY_TEXT} {either(map(literal, tags))} {ANY_TEXT}))"
+def text_without(*tags: str, text: str = ANY_TEXT) -> str:
+    return f"({text} & ~({ANY_BYTES} {either(map(literal, tags))} {ANY_BYTES}))"
 
 
 class Grammar:
@@ -45,6 +54,7 @@ class Grammar:
         self._definitions: dict[str, str] = {}  # by the name's prefix and the body
         self._embedded: list[dict[str, str]] = []
         self._characters = 0
+        self._optional_parts = 0
 
     def rule(self, body: str) -> str:
         return self._define("r", body)
@@ -54,10 +64,13 @@ class Grammar:
 
         The lexer is greedy and never backs up, so free text must share a terminal with the tag that ends it.
         """
+        if "T" + body not in self._definitions:
+            self.count_optional_parts(_REGEX_OR_STRING.sub(r"\1", body))
         return self._define("T", body)
 
     def embed(self, source: str) -> str:
         """A whole grammar, whose names and directives stay its own."""
+        self.count_optional_parts(source)
         name = f"embedded{len(self._embedded)}"
         self._embedded.append({"name": name, "lark_grammar": source})
         return f"@{name}"
@@ -76,6 +89,12 @@ class Grammar:
         if self._characters > MAX_CHARACTERS:
             raise Unenforceable(f"its grammar would take more than {MAX_CHARACTERS} characters")
         return self._definitions.setdefault(prefix + body, f"{prefix}{len(self._definitions)}")
+
+    def count_optional_parts(self, text: str) -> None:
+        """Of a regular expression or a grammar that this one is to hold."""
+        self._optional_parts += len(_OPTIONAL_PART.findall(text))
+        if self._optional_parts > MAX_OPTIONAL_PARTS:
+            raise Unenforceable(f"its patterns have more than {MAX_OPTIONAL_PARTS} optional parts")
 
 
 def _validate(grammar: str) -> None:

@@ -10,6 +10,9 @@ from fourstroke.gateway.constraints.lark import MAX_CHARACTERS, MAX_DEPTH, Gramm
 
 # Between two JSON tokens: a space, or a new line and its indentation. More would let a model loop on blanks.
 WHITESPACE = r" |\n {0,24}"
+# Of one object. Any of them may come next, and a mask costs the square of their number: here up to 0.2 s.
+MAX_OPTIONAL_PROPERTIES = 2000
+UNREACHABLE_LENGTH = 1 << 31  # characters; llguidance counts in 32 bits
 
 _DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
 _LEAP_DAY = r"(\d\d(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)-02-29"
@@ -45,8 +48,11 @@ def json_rule(grammar: Grammar, schema: Any, root: Any, lenient: bool = False) -
     """JSON that follows `schema`, a part of `root`. If `lenient`, unsupported keywords are ignored."""
     if not isinstance(schema, Mapping | bool):
         raise Unenforceable("a schema must be an object")
-    bundled = _Bundler(root).bundle(schema if isinstance(schema, Mapping) else {"allOf": [schema]})
+    bundler = _Bundler(root)
+    bundled = bundler.bundle(schema if isinstance(schema, Mapping) else {"allOf": [schema]})
     bundled["x-guidance"] = {"whitespace_pattern": WHITESPACE, "lenient": lenient}
+    for pattern in bundler.patterns:
+        grammar.count_optional_parts(pattern)
     return grammar.rule(f"%json {json.dumps(bundled)}")
 
 
@@ -61,6 +67,7 @@ class _Bundler:
     """Copies a schema together with just the parts of the root that it refers to."""
 
     def __init__(self, root: Any) -> None:
+        self.patterns: set[str] = set()
         self._root = root
         self._targets: list[Any] = []
         self._numbers: dict[int, int] = {}  # of the targets, by identity
@@ -86,6 +93,9 @@ class _Bundler:
             return [self._copy(each, level) for each in schema]
         if not isinstance(schema, Mapping):
             return schema
+        if _count_optional_properties(schema) > MAX_OPTIONAL_PROPERTIES:
+            raise Unenforceable(f"an object has more than {MAX_OPTIONAL_PROPERTIES} optional properties")
+        self.patterns.update(_patterns_of(schema))
         copy = {}
         for keyword, value in schema.items():
             if keyword in _HOLD_SCHEMAS:
@@ -106,6 +116,19 @@ class _Bundler:
         return f"#/$defs/{number}"
 
 
+def _count_optional_properties(schema: Mapping[str, Any]) -> int:
+    properties, required = schema.get("properties"), schema.get("required")
+    if not isinstance(properties, Mapping):
+        return 0
+    return len(properties.keys() - map(str, required if isinstance(required, list) else ()))
+
+
+def _patterns_of(schema: Mapping[str, Any]) -> list[str]:
+    named = schema.get("patternProperties")
+    found = [schema.get("pattern"), *(named if isinstance(named, Mapping) else ())]
+    return [each for each in found if isinstance(each, str)]
+
+
 def _says_nothing(keyword: str, value: Any) -> bool:
     """Also covers what schema generators commonly write and llguidance would refuse."""
     return (
@@ -114,4 +137,5 @@ def _says_nothing(keyword: str, value: Any) -> bool:
         or (keyword == "format" and isinstance(value, str) and value not in FORMATS)
         or (keyword == "propertyNames" and value == {"type": "string"})
         or (keyword == "uniqueItems" and value is False)
+        or (keyword == "maxLength" and isinstance(value, int | float) and value >= UNREACHABLE_LENGTH)
     )

@@ -21,13 +21,28 @@ from fourstroke.common.markup import (
     own_types,
 )
 from fourstroke.gateway.constraints.errors import Unenforceable
-from fourstroke.gateway.constraints.lark import ANY_TEXT, Grammar, either, literal, regex, text_without
-from fourstroke.gateway.constraints.schemas import ANNOTATIONS, FORMATS, json_rule, resolve
+from fourstroke.gateway.constraints.lark import (
+    ANY_BYTES,
+    ANY_TEXT,
+    Grammar,
+    either,
+    literal,
+    regex,
+    text_without,
+)
+from fourstroke.gateway.constraints.schemas import (
+    ANNOTATIONS,
+    FORMATS,
+    UNREACHABLE_LENGTH,
+    json_rule,
+    resolve,
+)
 
 Branch = list[Schema]  # a value must satisfy all of these, leaving aside their $ref, allOf, anyOf and oneOf
 
 _MAX_BRANCHES = 256
 _MAX_VISITS = 50_000
+_MAX_MIN_LENGTH = 20_000  # llguidance spells out a shortest string, to see that one without the tag exists
 _COMBINERS = {"$ref", "allOf", "anyOf", "oneOf"}
 _UNWRITABLE = ("patternProperties", "minProperties", "maxProperties", "enum", "const")
 _NUMBER_LIMITS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "enum", "const"}
@@ -101,8 +116,8 @@ class TagArguments:
                 plain.append(_scalars(fitting, other))
             # The lexer would commit to a string that only began like structured JSON, and lose that path.
             begins = other in structured or other not in _SPELLINGS
-            lookalike = rf"{_BEGINNINGS[other]}(?s:.*)" if begins else rf"({_SPELLINGS[other]})\s*"
-            strings += " & ~" + regex(rf"\s*{lookalike}")
+            lookalike = _BEGINNINGS[other] if begins else rf"({_SPELLINGS[other]})\s*"
+            strings += " & ~(" + regex(rf"\s*{lookalike}") + f" {ANY_BYTES * begins})"
         bare = [f"({strings})"] * bool(texts) + plain
         options = [_bare(self._grammar, either(bare))] if bare else []
         options += [self._json([*schemas, {"type": structured}])] if structured else []
@@ -176,23 +191,27 @@ def _scalars(branches: list[Branch], type_name: str) -> str:
 
 def _strings(branch: Branch) -> str:
     """The bare strings that a branch allows; "" if its enums have none in common."""
-    terms = [_BARE_TEXT]
+    terms = []
     if enums := [[each for each in enum if isinstance(each, str)] for enum in _enums(branch)]:
         common = set(enums[0]).intersection(*enums)
         if not (choices := sorted(each for each in common if VALUE_CLOSE not in each)):
             return ""
         terms = [either(map(literal, choices))]
-    shortest, longest = max(_values(branch, "minLength"), default=0), _values(branch, "maxLength")
+    shortest = max(_values(branch, "minLength"), default=0)
+    longest = [each for each in _values(branch, "maxLength") if each < UNREACHABLE_LENGTH]
+    if shortest > _MAX_MIN_LENGTH:
+        raise Unenforceable(f"a string argument's minLength is over {_MAX_MIN_LENGTH}")
     if shortest or longest:
         if longest and min(longest) < shortest:
             return ""
         terms.append(regex(f"(?s:.{{{int(shortest)},{int(min(longest)) if longest else ''}}})"))
     terms += [regex(FORMATS[name]) for name in _values(branch, "format") if name in FORMATS]
+    terms = terms or [ANY_TEXT]
     terms += map(_containing, _values(branch, "pattern"))
-    return f"({' & '.join(terms)})"
+    return text_without(VALUE_CLOSE, text=" & ".join(terms))
 
 
 def _containing(pattern: str) -> str:
     """A schema's pattern may match anywhere in a string, unless it is anchored."""
     bare = re.sub(r"\\.|\[(?:\\.|[^\]\\])*\]?", "", pattern)  # without escapes and classes
-    return f"({ANY_TEXT * ('^' not in bare)} {regex(pattern)} {ANY_TEXT * ('$' not in bare)})"
+    return f"({ANY_BYTES * ('^' not in bare)} {regex(pattern)} {ANY_BYTES * ('$' not in bare)})"

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.v1.request_pb2 import Request
-from fourstroke.worker.rules.grammars import Grammars, Matcher
+from fourstroke.worker.rules.grammars import Grammars
+from fourstroke.worker.rules.matcher import Matcher
 from fourstroke.worker.rules.penalties import Penalties, penalise
 
 
@@ -40,7 +41,7 @@ class LogitRules:
 
     def prepare(self, grammar: str) -> None:
         """Compile ahead of `add`, beside running steps. Raises ValueError with a message for the client."""
-        self._grammars.compile(grammar)
+        self._grammars.prepare(grammar)
 
     def add(self, slot: int, request: Request, output: Sequence[int]) -> None:
         """`output` is what the request generated before a resume. A failure is reported by `apply`."""
@@ -92,7 +93,7 @@ class LogitRules:
             if len(outside := tokens[(tokens < 0) | (tokens >= self._vocab_size)]):
                 raise ValueError(f"Token {outside[0]} is outside the vocabulary of {self._vocab_size}.")
         if request.sampling.grammar:
-            rules.matcher = self._grammars.start(request.sampling.grammar, end_tokens)
+            rules.matcher = self._grammars.start(request, end_tokens)
             rules.matcher.advance(output)
         return rules
 

@@ -1,21 +1,37 @@
-"""Compiles llguidance grammars, and finds the tokens that each allows next."""
+"""Compiles llguidance grammars, once for each API call.
+
+Copies of an LLMatcher share one lexer, with all that it has built and any error. So no copy crosses calls.
+"""
 
 import os
+import threading
+import time
 from collections.abc import Sequence
-from functools import lru_cache
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
-from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
-from numpy.typing import NDArray
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance.numpy import allocate_token_bitmask
 
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.spellings import read_spellings
+from fourstroke.v1.request_pb2 import Request
+from fourstroke.worker.rules.matcher import Compiled, Mask, Matcher, raise_failure
 
-CACHED_GRAMMARS = 256
-_MASK_THREADS = 8
-
-Mask = NDArray[np.uint8]  # token t is allowed if bit t % 8 of byte t // 8 is set
+# Of the grammars that wait for their requests. llguidance allocates up to about 100 MB in a second.
+MOST_PREPARED, MOST_PREPARED_SECONDS = 1024, 2.0
+_MASK_THREADS = min(8, os.cpu_count() or 1)
+# These bound compiling to about half a second, and a mask to a few. `Matcher` bounds the lexer's growth.
+_limits = partial(
+    LLParserLimits,
+    initial_lexer_fuel=5_000_000,
+    step_lexer_fuel=100_000_000,
+    step_max_items=5_000_000,
+    max_items_in_row=1_000_000,
+    max_lexer_states=1 << 31,
+    verbose_errors=False,
+)
 
 
 class _Tokens:
@@ -46,68 +62,62 @@ class Grammars:
         self._vocab_size = vocab_size
         # Indexing a large vocabulary holds the GIL for a second, so it cannot wait for the first grammar.
         self._tokens = _Tokens(checkpoint, vocab_size)
-        self._executor = LLExecutor(min(_MASK_THREADS, os.cpu_count() or 1))
-        self.compile = lru_cache(CACHED_GRAMMARS)(self._compile)
+        self._threads = ThreadPoolExecutor(_MASK_THREADS, "masks")
+        self._lock = threading.Lock()
+        self._prepared: list[tuple[str, Compiled]] = []  # oldest first
+        self._latest: dict[tuple[str, str], Compiled] = {}  # for the other prompts and choices of its call
 
-    def start(self, grammar: str, end_tokens: Sequence[int]) -> "Matcher":
+    def prepare(self, grammar: str) -> None:
+        """For one request to come. Safe on any thread: llguidance works without the GIL, so steps go on."""
+        compiled = self._compile(grammar)
+        with self._lock:
+            seconds = sum(each.seconds for _, each in self._prepared)
+            while self._prepared and (
+                seconds > MOST_PREPARED_SECONDS or len(self._prepared) >= MOST_PREPARED
+            ):
+                seconds -= self._prepared.pop(0)[1].seconds
+            self._prepared.append((grammar, compiled))
+
+    def start(self, request: Request, end_tokens: Sequence[int]) -> Matcher:
+        # The gateway names each prompt and choice of a call by the reply's id, a dash and a number.
+        call = reply_id, grammar = request.id.rpartition("-")[0], request.sampling.grammar
+        if not (reply_id and call in self._latest):
+            self._latest = {call: self._take_prepared(grammar) or self._compile(grammar)}
+        # Without looking ahead, a new lexer has unlimited fuel until its first mask, so it can catch up.
+        afresh = partial(self._construct, grammar, looks_ahead=False)
         fillers = self._tokens.special_token_ids[:-1]
-        return Matcher(self.compile(grammar).deep_copy(), self._vocab_size, end_tokens, fillers)
+        return Matcher(self._latest[call], afresh, self._vocab_size, end_tokens, fillers)
 
-    def fill_masks(self, matchers: Sequence["Matcher"]) -> Mask:
+    def fill_masks(self, matchers: Sequence[Matcher]) -> Mask:
         """One row for each matcher, to be completed by its `settle`."""
-        masks = allocate_token_bitmask(len(matchers), self._vocab_size + 1)
-        rows = [(matcher.state, row) for row, matcher in enumerate(matchers)]
-        fill_next_token_bitmask_par(self._executor, rows, masks)
-        return masks.view(np.uint8)
+        masks = allocate_token_bitmask(len(matchers), self._vocab_size + 1).view(np.uint8)
+        rows = iter(list(zip(matchers, masks, strict=True)))
 
-    def _compile(self, grammar: str) -> LLMatcher:
-        """Safe on any thread. llguidance works without the GIL, so steps go on meanwhile."""
-        limits = LLParserLimits(verbose_errors=False)
-        state = LLMatcher(self._tokens.tokenizer, grammar, log_level=0, limits=limits)
+        def take_rows() -> None:
+            for matcher, mask in rows:
+                matcher.fill(mask)
+
+        helpers = [self._threads.submit(take_rows) for _ in range(min(len(matchers), _MASK_THREADS) - 1)]
+        take_rows()
+        for helper in helpers:
+            helper.result()
+        return masks
+
+    def _take_prepared(self, grammar: str) -> Compiled | None:
+        with self._lock:
+            for index, (source, _) in enumerate(self._prepared):
+                if source == grammar:
+                    return self._prepared.pop(index)[1]
+        return None
+
+    def _compile(self, grammar: str) -> Compiled:
+        began = time.thread_time()
+        state = self._construct(grammar, looks_ahead=True)
         state.compute_bitmask()  # some limits show only here
-        _raise_failure(state, "The grammar cannot be used")
-        return state
+        raise_failure(state, "The grammar cannot be used")
+        return Compiled(state, time.thread_time() - began)
 
-
-class Matcher:
-    """One request's place in its grammar."""
-
-    def __init__(self, state: LLMatcher, end: int, end_tokens: Sequence[int], fillers: Sequence[int]) -> None:
-        self.state = state
-        self._end = end
-        self._end_tokens = end_tokens
-        self._fillers = fillers
-
-    def advance(self, tokens: Sequence[int]) -> None:
-        # What follows a complete text is an end token or a filler, and no part of the grammar.
-        taken = self.state.try_consume_tokens(list(tokens))
-        _raise_failure(self.state, "The grammar failed")
-        if taken < len(tokens) and not self.state.is_accepting():
-            raise ValueError(f"The grammar does not allow token {tokens[taken]}.")
-
-    def settle(self, mask: Mask, may_end: bool) -> None:
-        """Put the request's end tokens in the place of llguidance's."""
-        _raise_failure(self.state, "The grammar failed")
-        complete = bool(mask[self._end // 8] >> self._end % 8 & 1)
-        _set_bits(mask, [self._end], False)
-        if complete or not may_end:
-            _set_bits(mask, self._end_tokens, may_end)
-        if mask.any():
-            return
-        if not complete:
-            raise ValueError("No token can continue the grammar.")
-        # A finished text outranks min_tokens. Under ignore_eos, special tokens fill the rest of the output.
-        if not (endings := self._end_tokens or self._fillers):
-            raise ValueError("The grammar is complete, but the request has no end token.")
-        _set_bits(mask, endings, True)
-
-
-def _set_bits(mask: Mask, tokens: Sequence[int], allowed: bool) -> None:
-    for token in tokens:
-        bit = 1 << token % 8
-        mask[token // 8] = mask[token // 8] | bit if allowed else mask[token // 8] & (0xFF ^ bit)
-
-
-def _raise_failure(state: LLMatcher, lead: str) -> None:
-    if state.is_error():
-        raise ValueError(f"{lead}: {state.get_error().partition('<state>')[0].strip()}")
+    def _construct(self, grammar: str, looks_ahead: bool) -> LLMatcher:
+        """Looking ahead runs each large terminal over the vocabulary, which shows one that is too dear."""
+        limits = _limits(precompute_large_lexemes=looks_ahead)
+        return LLMatcher(self._tokens.tokenizer, grammar, log_level=0, limits=limits)

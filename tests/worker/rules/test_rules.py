@@ -1,5 +1,7 @@
+import math
 import random
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -7,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fourstroke.common.tokens import pack_ids
 from fourstroke.v1.request_pb2 import Request, Sampling
-from fourstroke.worker.rules import LogitRules, grammars
+from fourstroke.worker.rules import LogitRules, grammars, matcher
 from tests.detok import vocabularies
 
 END, OTHER_END = 0, 1
@@ -20,8 +22,8 @@ PENALTIES = {
 }
 
 
-def request(end_tokens=(END, OTHER_END), **sampling):
-    return Request(prompt=pack_ids(PROMPT), end_tokens=end_tokens, sampling=Sampling(**sampling))
+def request(end_tokens=(END, OTHER_END), name="", **sampling):
+    return Request(id=name, prompt=pack_ids(PROMPT), end_tokens=end_tokens, sampling=Sampling(**sampling))
 
 
 def lark(body):
@@ -181,15 +183,79 @@ def test_prepare_names_the_mistake_without_dumping_the_grammar(rules):
     assert "private" not in str(caught.value)
 
 
-def test_a_prepared_grammar_is_not_compiled_again_and_its_users_are_independent(
+def test_a_prepared_grammar_is_not_compiled_again_and_a_calls_choices_are_independent(
     rules, tokenizer, width, monkeypatch
 ):
     rules.prepare(lark('"xz"'))
     monkeypatch.setattr(grammars, "LLMatcher", None)
     for slot in (0, 1):
-        rules.add(slot, request(grammar=lark('"xz"')), [])
+        rules.add(slot, request(name=f"chatcmpl-a-{slot}", grammar=lark('"xz"')), [])
     write(rules, tokenizer, "x", slot=0)
     assert [allowed(rules, width, slot) for slot in (0, 1)] == [{tokenizer.token_to_id(c)} for c in "zx"]
+
+
+@pytest.fixture
+def lexers(monkeypatch):
+    """The grammar of each lexer that is made. Copies of a matcher share theirs."""
+    made = []
+
+    def construct(tokenizer, grammar, original=grammars.LLMatcher, **options):
+        made.append(grammar)
+        return original(tokenizer, grammar, **options)
+
+    monkeypatch.setattr(grammars, "LLMatcher", construct)
+    return made
+
+
+def test_two_calls_never_share_a_lexer(rules, lexers):
+    for slot, name in enumerate(["cmpl-a-0", "cmpl-a-1", "cmpl-b-1", "cmpl-c-0"]):
+        rules.add(slot, request(name=name, grammar=lark('"x"')), [])
+    assert len(lexers) == 3
+
+
+def test_a_failure_does_not_reach_the_next_call_with_that_grammar(rules, tokenizer, width, monkeypatch):
+    monkeypatch.setattr(grammars, "_limits", partial(grammars._limits, step_lexer_fuel=2000))
+    grammar = lark(r'"ok"? | "!" /(.{1,50} ?){1,100}/')
+    rules.prepare(grammar)
+    rules.add(0, request(name="a-0", grammar=grammar), tokenizer.encode("!" + "a " * 40).ids)
+    assert "lexer error" in rules.apply(torch.zeros(1, width), [0])[0]
+    for name in ("a-1", "b-0"):
+        rules.add(1, request(name=name, grammar=grammar), [])
+        write(rules, tokenizer, "ok", slot=1)
+        assert allowed(rules, width, 1) == {END, OTHER_END}
+
+
+def test_grammars_that_no_request_came_for_are_dropped(rules, lexers, monkeypatch):
+    monkeypatch.setattr(grammars, "MOST_PREPARED", 2)
+    for letter in "abc":
+        rules.prepare(lark(f'"{letter}"'))
+    for letter in "cba":
+        rules.add(0, request(grammar=lark(f'"{letter}"')), [])
+    assert lexers == [lark(f'"{letter}"') for letter in "abca"]
+
+
+def test_a_lexer_that_has_grown_is_replaced_and_no_mask_changes(rules, tokenizer, width, lexers, monkeypatch):
+    tokens = tokenizer.encode("the cat said " * 20).ids
+
+    def masks():
+        rules.add(0, request(grammar=lark('/[a-z ]{30,260}/ "."')), [])
+        return [(allowed(rules, width), rules.advance([0], [token])) for token in tokens]
+
+    monkeypatch.setattr(matcher, "LIFE_SECONDS", math.inf)
+    kept = masks()
+    assert len(lexers) == 1
+    monkeypatch.setattr(matcher, "LIFE_SECONDS", 0)
+    monkeypatch.setattr(matcher, "LIFE_PER_COST", 0)
+    assert masks() == kept
+    assert len(lexers) > 3
+
+
+def test_a_grammar_that_would_hold_up_every_step_fails_alone(rules, width, monkeypatch):
+    monkeypatch.setattr(matcher, "MOST_MASK_SECONDS", -1)
+    rules.add(0, request(grammar=lark('"x"')), [])
+    rules.add(1, request(min_tokens=1), [])
+    assert list(errors := rules.apply(torch.zeros(2, width), [0, 1])) == [0]
+    assert "one token took it more than" in errors[0]
 
 
 def test_the_tokenizer_is_read_at_start_up_and_not_beside_running_steps(rules, tokenizer, width, tmp_path):
