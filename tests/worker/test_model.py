@@ -8,6 +8,7 @@ import torch
 
 from fourstroke.worker.layers.attention import IndexerLayer
 from tests.support.checkpoints import CONFIG, edit_config, random_tokens, write_checkpoint
+from tests.support.narrow import in_bf16
 from tests.support.oracle import Oracle
 from tests.support.twins import JUNK, as_tensor, poisoned
 from tests.worker.driver import Driver
@@ -124,14 +125,78 @@ def test_scoring_is_skipped_within_top_k(start, tmp_path, monkeypatch):
     assert scored == [K, K + 1]
 
 
-@pytest.mark.parametrize("flags", [{}, {"kv_cache_dtype": "fp8"}], ids=["default", "fp8 cache"])
+class Yardstick:
+    """What the narrow formats cost transformers, on enough prompts that one flipped pick decides nothing."""
+
+    def __init__(self, folder):
+        self.folder, self.prompts = folder, [random_tokens(seed, 2 * K) for seed in range(32)]
+        self.exact = torch.stack(list(map(Oracle(folder).token_logprobs, self.prompts)))
+        self.theirs = {
+            cache: self.errors(in_bf16(folder, self.prompts, fp8_index=True, fp8_latents=cache == "fp8"))
+            for cache in ("auto", "fp8")
+        }
+
+    def errors(self, logprobs):
+        return (logprobs - self.exact).abs().mean(dim=1)
+
+    def check(self, driver, cache):
+        """Equal formats have equal mean errors, to within five standard errors of their difference."""
+        ours = self.errors(torch.tensor([each.logprobs for each in driver.generate(self.prompts, 0)]))
+        theirs = self.theirs[cache]
+        limit = theirs.mean() + 5 * (2 * theirs.var() / len(theirs)).sqrt()
+        assert ours.mean() < limit, f"The mean error is {ours.mean():.4f}, and the limit {limit:.4f}."
+
+    def start(self, backend, cache):
+        return Driver(
+            self.folder, attention_backend=backend, kv_cache_dtype=cache, num_gpu_blocks_override=256
+        )
+
+
+@pytest.fixture(scope="module")
+def yardsticks(tmp_path_factory):
+    """Flipped picks and experts drown the rounding itself, so the smooth model leaves none out."""
+    configs = {
+        "smooth": {"index_topk": 2 * K, "num_experts_per_tok": CONFIG["n_routed_experts"]},
+        "sparse": {},
+    }
+    return {
+        name: Yardstick(write_checkpoint(tmp_path_factory.mktemp(name), **config))
+        for name, config in configs.items()
+    }
+
+
+@pytest.mark.parametrize("cache", ["auto", "fp8"], ids=["default", "fp8 cache"])
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
-def test_narrow_formats_stay_close(tmp_path, backend, flags):
-    """A median, because rounding flips a few picks and experts."""
-    folder = write_checkpoint(tmp_path)
-    [answer] = Driver(folder, attention_backend=backend, **flags).generate([random_tokens(0, 4 * K)], 0)
-    gaps = (Oracle(folder).token_logprobs(answer.tokens) - torch.tensor(answer.logprobs)).abs()
-    assert gaps[K:].median() < 0.1
+def test_narrow_formats_stay_close(yardsticks, backend, cache):
+    for yardstick in yardsticks.values():
+        yardstick.check(yardstick.start(backend, cache), cache)
+
+
+@pytest.mark.parametrize(
+    ("backend", "cache", "model", "part", "spoilt", "kept_bits"),
+    [
+        ("reference", "auto", "smooth", "latents", np.s_[..., ::2], 0xFC),
+        ("reference", "fp8", "smooth", "latents", np.s_[..., : CONFIG["kv_lora_rank"]], 0xFE),
+        ("cpu", "fp8", "smooth", "latents", np.s_[..., : CONFIG["kv_lora_rank"]], 0xFE),
+        ("reference", "auto", "sparse", "index_keys", np.s_[..., : CONFIG["index_head_dim"]], 0xF8),
+    ],
+    ids=["BF16 latents", "FP8 latents", "FP8 latents on the cpu kernels", "index keys"],
+)
+def test_the_yardstick_catches_a_cache_that_loses_its_last_bits(
+    yardsticks, monkeypatch, backend, cache, model, part, spoilt, kept_bits
+):
+    driver = yardsticks[model].start(backend, cache)
+    for layer, arrays in zip(driver.runner.model.layers, driver.runner.cache.layers, strict=True):
+        if (array := getattr(arrays, part)) is not None:
+            owner = layer.attention.attention if part == "latents" else layer.attention.indexer.indexer
+
+            def store(*arguments, original=owner.store, array=array):
+                original(*arguments)
+                torch.as_tensor(array).view(torch.uint8)[spoilt] &= kept_bits
+
+            monkeypatch.setattr(owner, "store", store)
+    with pytest.raises(AssertionError, match="The mean error is"):
+        yardsticks[model].check(driver, cache)
 
 
 def test_scores_and_prompt_logits_stay_within_their_budget(tmp_path):

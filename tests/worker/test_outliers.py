@@ -7,9 +7,9 @@ import shutil
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from tests.support.checkpoints import random_tokens, read_tensors, write_tensors
+from tests.support.narrow import in_bf16
 from tests.support.oracle import Oracle
 from tests.support.relatives import write_relative
 from tests.worker.driver import Driver
@@ -77,7 +77,7 @@ def plain(tmp_path_factory):
     for family, config in CONFIGS.items():
         folder = write_relative(tmp_path_factory.mktemp("plain"), family, **config)
         exact = Oracle(folder).token_logprobs(TOKENS)
-        found[family] = folder, exact, (in_bf16(folder) - exact).abs().mean()
+        found[family] = folder, exact, (in_bf16(folder, [TOKENS])[0] - exact).abs().mean()
     return found
 
 
@@ -91,12 +91,6 @@ def plant(folder, case, gain):
         if end in columns and part == "weight":
             tensor[:, list(columns[end])] /= gain
     write_tensors(folder, tensors)
-
-
-def in_bf16(folder):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, experts_implementation="eager")
-    logits = model.requires_grad_(False)(torch.tensor([TOKENS])).logits[0, :-1]
-    return logits.float().log_softmax(dim=1)[range(len(logits)), TOKENS[1:]]
 
 
 @pytest.mark.parametrize("gain", [2**10, 2**13, 2**-10])
