@@ -17,7 +17,7 @@ OUTPUT_GAIN = 0.1
 
 
 class DummyWeights:
-    """BF16, or FP8 where the published checkpoints have it. Ranks that hold one slice make the same values."""
+    """BF16, or FP8 where the published checkpoints have it. A slice is the same on every rank."""
 
     def __init__(self, share: Share, shapes: Shapes, place: torch.device) -> None:
         self._share = share

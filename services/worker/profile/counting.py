@@ -88,7 +88,7 @@ class TorchLaunches(TorchDispatchMode):
     """Each of torch's operations on the device counts as one launch."""
 
     def __init__(self, count: Callable[[str], None]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._count = count
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -50,7 +50,7 @@ class Loopback:
 
 
 def lone_rank(layout: Layout, at_collective: Callable[[], None] = lambda: None) -> Peers:
-    """The first rank of the last stage, which also samples and drafts. Only the device's collectives count."""
+    """The first rank of the last stage, which also samples and drafts. The host's collectives don't count."""
 
     def connect(members: range, on_gpu: bool) -> Loopback:
         return Loopback(len(members), at_collective if on_gpu else lambda: None)

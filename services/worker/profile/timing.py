@@ -65,7 +65,7 @@ class StepTimer:
         events = [
             (event.end_ns(), event.start_ns(), event.name())
             for event in trace.profiler.kineto_results.events()
-            if event.device_type() == torch.autograd.DeviceType.CUDA
+            if event.device_type().name == "CUDA"
         ]
         spent: dict[str, list[int]] = defaultdict(list)
         busy_until = 0
@@ -80,7 +80,7 @@ class StepTimer:
 
     @torch.inference_mode()
     def _fill_cache(self, rows: int) -> None:
-        """Copies of one real prefill make the histories, since equal or random bytes would be scored wrongly."""
+        """Copies of one real prefill make the histories, so that scores differ as real ones do."""
         for array in self._runner.cache.arrays:
             array.zero_()
         play(self._runner, Scene("prefill", 1, rows, 0), 1, lambda: None)

@@ -35,9 +35,8 @@ def test_a_known_variant_gets_addresses_and_the_current_stream(kernel):
     launcher.launch((4, 2), Tile(), (second, None, 9, 2.0), pdl=False)
     compiled = kernel.run.return_value
     assert kernel.run.call_count == 1
-    compiled.run.assert_called_once_with(
-        4, 2, 1, 7, compiled.function, compiled.packed_metadata, None, None, None, second.data_ptr(), None, 9, 2.0
-    )  # fmt: skip
+    where = 4, 2, 1, 7, compiled.function, compiled.packed_metadata
+    compiled.run.assert_called_once_with(*where, None, None, None, second.data_ptr(), None, 9, 2.0)
 
 
 def test_whatever_triton_compiles_for_makes_another_variant(kernel):

@@ -30,7 +30,7 @@ from fourstroke.worker.kernels.triton.numerics import (
 )
 from fourstroke.worker.models.config import AttentionConfig
 
-# Probabilities are multiplied by the keys' scales, and this keeps the products among float16's normal numbers.
+# Probabilities are multiplied by the keys' scales, and this keeps the products normal in float16.
 SHARE_GAIN = tl.constexpr(256.0)
 
 
@@ -38,7 +38,7 @@ SHARE_GAIN = tl.constexpr(256.0)
 def _find_entries(
     entries: tl.tensor, table: tl.tensor, ranks: tl.tensor, end: tl.tensor, E: tl.constexpr
 ) -> tl.tensor:
-    """Ranks from `end` on get the first key, which exists: that takes fewer registers than masking each load."""
+    """Ranks from `end` on get the first key, which exists: masking each load takes more registers."""
     ranks = tl.where(ranks < end, ranks, 0)
     if entries is None:
         found = locate_entries(table, ranks, tl.full(ranks.shape, 1, tl.int1), E)

@@ -162,7 +162,7 @@ class TritonAttention(Attention[Tensor]):
         return out.values, self._absorb(queries, picks, turns, cache, rows, run, out)
 
     def _room_for(self, queries: Tensor, routes: list[Route]) -> Output:
-        """A route of few rows quantises them even beside other routes, which saves a variant of its kernel."""
+        """A route of few rows quantises them even beside other routes, so its kernel has one variant."""
         few = any(isinstance(route, range) and len(route) <= self.few_rows for route in routes)
         width = self.config.heads * self.config.value_dim
         return Output.of(self.device, queries.shape[0], width, self.group if few else 0)
@@ -197,8 +197,9 @@ class TritonAttention(Attention[Tensor]):
                 out.scale_stride, run.start, split, out.group, self.prefetch_bytes, config, tile,
             )  # fmt: skip
             return log_sums
+        grid = len(run) * config.heads, ceil_div(config.latent_rank, MERGE_TILE.columns)
         device.launch(
-            merge_attention, (len(run) * config.heads, ceil_div(config.latent_rank, MERGE_TILE.columns)), MERGE_TILE,
+            merge_attention, grid, MERGE_TILE,
             *parts, latents, log_sums, run.start, split, config.heads, config.latent_rank, MERGE_TILE,
         )  # fmt: skip
         self.value_up(latents, out.values, run)

@@ -1,4 +1,4 @@
-"""All that follows a layer's down projections, in one launch: its latent, its index key and its query norm."""
+"""One launch after a layer's down projections caches its latent and index key, and normalises its query."""
 
 from dataclasses import dataclass
 
@@ -53,7 +53,7 @@ def write_caches(
     BLOCK_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """One job for some rows of `down`, [query latent | latent], or of `keys`. A job with no output is skipped."""
+    """One job for some rows of `down`, [query latent | latent], or of `keys`."""
     follow()
     job = tl.program_id(1)
     rows = tl.program_id(0).to(tl.int64) * TILE.rows + tl.arange(0, TILE.rows)
@@ -107,7 +107,8 @@ class TritonCacheWriter:
         )
         device.launch(
             write_caches, (ceil_div(count, tile.rows), self.jobs), tile,
-            down, keys, turns, latents and latents.norm, None if latent_cache is None else device.as_codes(latent_cache),
+            down, keys, turns,
+            latents and latents.norm, None if latent_cache is None else device.as_codes(latent_cache),
             index_keys and index_keys.norm, None if key_cache is None else device.as_codes(key_cache),
             norm and norm.weight, out, codes, scales, *paging(rows), scale_stride, count,
             group, None if down is None else Parts.of(down), None if keys is None else Parts.of(keys),

@@ -156,7 +156,7 @@ def unpack(values: tl.tuple, scales: tl.tuple, DTYPE: tl.constexpr, E: tl.conste
 def load_code_pairs(
     cache: tl.tensor, entries: tl.tensor, C: tl.constexpr, E: tl.constexpr
 ) -> tuple[tl.tuple, tl.tuple]:
-    """Each group's codes as 16-bit pairs, which shared memory can transpose as it cannot bytes; and scales."""
+    """Each group's codes, and its scales. Shared memory can transpose 16-bit pairs, but not bytes."""
     GROUPS: tl.constexpr = E.groups
     starts, every = (
         cache.to(tl.pointer_type(tl.int16)) + entries * (E.size // 2),
@@ -174,7 +174,11 @@ def load_code_pairs(
     return pairs, scales
 
 
-_WIDEN = "{{.reg .b32 t; .reg .b16 m0, m1; prmt.b32 t, $1, 0, 0x3120; mov.b32 {{m0, m1}}, t; cvt.rn.f16x2.e4m3x2 $0, m{};}}"
+# Two pairs are sorted into their first and their second codes, and one of those halves is widened.
+_WIDEN = (
+    "{{.reg .b32 t; .reg .b16 m0, m1; prmt.b32 t, $1, 0, 0x3120; mov.b32 {{m0, m1}}, t; "
+    "cvt.rn.f16x2.e4m3x2 $0, m{};}}"
+)
 _WIDEN_FIRST, _WIDEN_SECOND = tl.constexpr(_WIDEN.format(0)), tl.constexpr(_WIDEN.format(1))
 
 

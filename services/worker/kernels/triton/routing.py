@@ -62,7 +62,7 @@ def route(
     EXPERTS: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> None:
-    """Choose a row's experts and enter them in `pairs`: as a `Schedule` has them, sorted if there are `counts`.
+    """Choose a row's experts and enter them in a `Schedule`'s `pairs`, sorted if there are `counts`.
 
     If a row has a slot to spare, that is for the shared expert, which is stacked after those that are held.
     """
