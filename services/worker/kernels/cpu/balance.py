@@ -55,7 +55,7 @@ def balance(matrix: Tensor) -> Balanced:
     blank = np.isnan(sizes)
     read, used = ~blank.all(axis=0), ~blank.all(axis=1)
     uneven = used & (read & ~(abs(sizes) <= MOST_UNEVEN)).any(axis=1)
-    by_panel = np.logical_or.reduceat(uneven, range(0, len(uneven), PANEL // LANES))
+    by_panel = np.logical_or.reduceat(uneven, range(0, len(sizes), PANEL // LANES))
     return Balanced(matrix, np.exp2(shifts) * (read | ~read.any()), by_panel)
 
 
@@ -87,7 +87,7 @@ def _note_row(bits: Array, sizes: Array) -> None:
     for at in range(len(bits)):
         total = np.uint32(total + (bits[at] & _SIZE))
         count = np.uint32(count + (bits[at] & _SIZE != 0))
-    mean = np.int32(total // max(count, 1))
+    mean = np.int32(int(total) // max(int(count), 1))
     for at in range(len(bits)):
         size = np.int32(bits[at] & _SIZE)
         sizes[at] = max(sizes[at], np.float32(np.int32(size - mean)) if size else np.float32(-np.inf))
