@@ -105,3 +105,19 @@ def test_messages_and_responses_take_schemas_too(toy):
     jsonschema.validate(json.loads(message["content"][0]["text"]), SCHEMA)
     response = toy.ask(RESPONSES, input="Hi", text={"format": shape}, reasoning={"effort": "none"}, seed=0)
     jsonschema.validate(json.loads(response["output"][0]["content"][0]["text"]), SCHEMA)
+
+
+def test_a_bounded_string_closes_and_its_tools_serve_the_next_request(mostly_toy):
+    note = {
+        "type": "object",
+        "properties": {"text": {"type": "string", "maxLength": 1000}},
+        "required": ["text"],
+    }
+    tools = [function({"name": "note", "parameters": note, "strict": True})]
+    tags = dict(zip(mostly_toy.tokenize("</arg_key><arg_value></arg_value>"), (50, 50, 100), strict=True))
+    request = {"tools": tools, "seed": 0, "top_p": 1, **NO_THINKING}
+    named = {"type": "function", "function": {"name": "note"}}
+    for _ in range(2):
+        message = mostly_toy.chat(tool_choice=named, logit_bias=tags, max_tokens=200, **request)
+        assert [call["arguments"] for call in message["tool_calls"]] == [{"text": ""}]
+        assert mostly_toy.chat(max_tokens=3, **request)["finish_reason"] == "length"
