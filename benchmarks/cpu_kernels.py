@@ -15,9 +15,9 @@ from fourstroke.cli.bench.workloads import STANDARD, WARM_UP
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.errors import StartupError
 from fourstroke.common.settings import ModelSettings, integer
-from fourstroke.worker.kernels.formats import Formats
-from fourstroke.worker.memory import cache_bytes_per_token
-from fourstroke.worker.models import find_architecture
+from fourstroke.worker.config.architectures import find_architecture
+from fourstroke.worker.config.formats import Formats
+from fourstroke.worker.config.memory import cache_bytes_per_token
 
 LEAST_SPEED_UP = 2.0
 WEIGHT_ALLOWANCE, OTHER_BYTES = 1.3, 1.2e9

@@ -8,9 +8,9 @@ from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.identity import identify
 from fourstroke.common.settings import load
 from fourstroke.v1.worker_pb2 import Batch, BatchResult, DescribeResponse
+from fourstroke.worker.config.settings import WorkerSettings
 from fourstroke.worker.inbox import Inbox
 from fourstroke.worker.service import WorkerService
-from fourstroke.worker.settings import WorkerSettings
 
 BLOCK_SIZE, CONTEXT = 16, 1 << 18
 TOKEN = 64  # a letter in a byte-level vocabulary

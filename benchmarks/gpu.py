@@ -18,9 +18,10 @@ import torch
 
 from benchmarks.gpu_cases import PLAIN, Case, Run, Sizes, all_cases
 from fourstroke.common.errors import StartupError
-from fourstroke.worker.backend import Backend, Workload, choose_backend
+from fourstroke.worker.config.backend import Backend, Workload, choose_backend
+from fourstroke.worker.kernels.loading import load_kernels
 from fourstroke.worker.kernels.reference import ReferenceKernels
-from tests.worker.triton.glm import GLM
+from tests.worker.kernels.triton.glm import GLM
 
 ROOT = Path(__file__).parent.parent
 TEST_SECONDS, TOTAL_SECONDS = 300, 450
@@ -34,12 +35,16 @@ TEST_GROUPS = [
     ),
     *([f"tests/worker/kernels/test_{name}.py", "-k", "triton"] for name in ("sampling", "grouped")),
     *(
-        [f"tests/worker/triton/test_{name}.py"]
-        for name in ("fp8", "experts", "fusions", "chained", "limits", "topk", "device")
+        [f"tests/worker/kernels/triton/test_{name}.py"]
+        for name in ("fp8", "experts", "fusions", "chained", "limits", "topk")
     ),
-    *(["tests/worker/triton/test_routes.py", "-k", chosen] for chosen in ("size_of_glm", "not size_of_glm")),
+    ["tests/worker/device/test_device.py"],
+    *(
+        ["tests/worker/kernels/triton/test_routes.py", "-k", chosen]
+        for chosen in ("size_of_glm", "not size_of_glm")
+    ),
 ]
-RUNNER_TESTS = ["tests/worker/triton/test_runner.py"]  # these need all that a server does
+RUNNER_TESTS = ["tests/worker/runner/gpu/test_runner.py"]  # these need all that a server does
 
 Clock = Callable[[Run], float]
 
@@ -78,7 +83,7 @@ def measure_peaks(clock: Clock, side: int) -> Peaks:
 def time_cases(cases: Iterable[Case], backend: Backend, clock: Clock, peaks: Peaks) -> Iterator[str]:
     yield f"{'':<40}{'microseconds':>13}{'of peak':>9}{'':<11}{'reference':>11}{'speed-up':>10}"
     for case in cases:
-        kernels = backend.load(case.formats, SCORE_BUDGET)
+        kernels = load_kernels(backend, case.formats, SCORE_BUDGET)
         with kernels.router.overruled(case.expand):
             run = case.prepare(kernels)
             own = clock(kernels.gpu.capture([run])[0] if case.capturable else run)

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fourstroke.worker.kernels.formats import Formats
+from fourstroke.worker.config.formats import Formats
+from fourstroke.worker.config.model import AttentionConfig, ModelConfig
 from fourstroke.worker.kernels.interface import Draws, Kernels, Rows, Span
 from fourstroke.worker.kernels.reference.basics import turns_at
-from fourstroke.worker.models.config import AttentionConfig, ModelConfig
-from fourstroke.worker.weights import MlpWeights, Weight
+from fourstroke.worker.kernels.weights import MlpWeights, Weight
 
 BLOCK_SIZE = 64
 PLAIN, PACKED = Formats("bfloat16", False, BLOCK_SIZE), Formats("bfloat16", True, BLOCK_SIZE)

@@ -16,20 +16,20 @@ import triton
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
-from fourstroke.worker.cache import PagedCache
-from fourstroke.worker.dummy import DummyWeights
-from fourstroke.worker.kernels.formats import Formats
+from fourstroke.worker.config.families import FAMILIES, Tile
+from fourstroke.worker.config.formats import Formats
+from fourstroke.worker.config.parallel import Layout
+from fourstroke.worker.config.tensors import glm_tensors
+from fourstroke.worker.device.device import CudaDevice, Device
+from fourstroke.worker.device.launcher import launch_options
+from fourstroke.worker.distributed.parallel_groups import Peers
 from fourstroke.worker.kernels.interface import Rows, Span
-from fourstroke.worker.kernels.triton.device import CudaDevice, Device
-from fourstroke.worker.kernels.triton.families import FAMILIES, Tile
 from fourstroke.worker.kernels.triton.jit import INTERPRETED
-from fourstroke.worker.kernels.triton.launcher import launch_options
 from fourstroke.worker.kernels.triton.operators import TritonKernels
-from fourstroke.worker.layout import Layout
-from fourstroke.worker.models.glm import GlmModel
-from fourstroke.worker.models.tensors import glm_tensors
-from fourstroke.worker.parallel.peers import Peers
-from tests.worker.triton.glm import GLM
+from fourstroke.worker.loader.dummy import DummyWeights
+from fourstroke.worker.model.decoder import GlmModel
+from fourstroke.worker.model.kv_cache import PagedCache
+from tests.worker.kernels.triton.glm import GLM
 
 FAMILY = FAMILIES["sm90"]
 STEPS = {"decode of 1": 1, "prefill of 600": 600}

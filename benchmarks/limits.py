@@ -18,9 +18,9 @@ from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.tokens import pack_ids
 from fourstroke.v1.request_pb2 import Request
 from fourstroke.v1.worker_pb2 import Arrival, Batch
-from fourstroke.worker.blueprint import Blueprint, draw_blueprint
-from fourstroke.worker.settings import WorkerSettings
-from fourstroke.worker.startup import start_runner
+from fourstroke.worker.config.engine import Blueprint, draw_blueprint
+from fourstroke.worker.config.settings import WorkerSettings
+from fourstroke.worker.runner.startup import start_runner
 
 RUNS, DECODE_STEPS = 5, 20
 SHORT, LONG = 4096, 65536

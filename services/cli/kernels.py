@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.errors import StartupError
 from fourstroke.common.settings import option, several
-from fourstroke.worker.backend import PDL_CAPABILITY
-from fourstroke.worker.gpu.probe import has_triton
-from fourstroke.worker.kernels.triton.families import FAMILIES, KIB
-from fourstroke.worker.settings import StepSettings
+from fourstroke.worker.config.backend import PDL_CAPABILITY
+from fourstroke.worker.config.families import FAMILIES, KIB
+from fourstroke.worker.config.probe import has_triton
+from fourstroke.worker.config.settings import StepSettings
 
 if TYPE_CHECKING:
     from fourstroke.worker.kernels.triton.compiler import Build
@@ -30,8 +30,8 @@ def run(settings: KernelsSettings) -> None:
     _check(settings)
     checkpoint = Checkpoint.open(settings)
     os.environ.pop("TRITON_INTERPRET", None)  # read when Triton is imported
-    from fourstroke.worker.gpu.builds import build_all
-    from fourstroke.worker.gpu.survey import survey
+    from fourstroke.worker.tools.builds import build_all
+    from fourstroke.worker.tools.survey import survey
 
     failures = []
     for family in (FAMILIES[name] for name in settings.arch):

@@ -34,7 +34,7 @@ COMMANDS = {
     "serve": Command("run everything on this machine", "cli.serve.settings:ServeSettings", "cli.serve:run"),
     "gateway": Command("run the HTTP API", "gateway.settings:GatewaySettings", "gateway.service:run"),
     "scheduler": Command("run a scheduler", "scheduler.settings:SchedulerSettings", "scheduler.service:run"),
-    "worker": Command("run a worker group", "worker.settings:WorkerSettings", "worker.service:run"),
+    "worker": Command("run a worker group", "worker.config.settings:WorkerSettings", "worker.service:run"),
     "detok": Command("run a detokenizer", "detok.settings:DetokSettings", "detok.service:run"),
     "health": Command("ask a service whether it is serving", "cli.health:HealthSettings", "cli.health:run"),
     "chat": Command("talk to a running server", "cli.chat:ChatSettings", "cli.chat:run"),

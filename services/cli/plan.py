@@ -9,10 +9,10 @@ from fourstroke.cli.serve.settings import ServeSettings
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.errors import StartupError
 from fourstroke.common.settings import one_of, option, switch
-from fourstroke.worker.gpu.cards import CARDS
-from fourstroke.worker.layout import Layout
-from fourstroke.worker.memory import GIB, cache_bytes_per_token, rank_cache_bytes_per_token
-from fourstroke.worker.plan import Planner
+from fourstroke.worker.config.memory import GIB, cache_bytes_per_token, rank_cache_bytes_per_token
+from fourstroke.worker.config.parallel import Layout
+from fourstroke.worker.tools.cards import CARDS
+from fourstroke.worker.tools.plan import Planner
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from fourstroke.cli.serve.settings import ServeSettings
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.errors import StartupError
 from fourstroke.common.settings import one_of, option, switch
-from fourstroke.worker.gpu import probe
-from fourstroke.worker.gpu.cards import CARDS
+from fourstroke.worker.config import probe
+from fourstroke.worker.tools.cards import CARDS
 
 KERNELS_SHOWN = 8
 _ROW = "{:<9}{:>9}{:>7}{:>9}{:>10}{:>8}{:>12}{:>13}{:>10}{:>10}"
@@ -34,7 +34,7 @@ def run(settings: ProfileSettings) -> None:
         raise StartupError("The triton package is not installed; it exists for Linux only.")
     gpu = CARDS[settings.gpu].as_gpu(settings.gpu, 1) if settings.gpu else _own_gpu()
     os.environ.pop("TRITON_INTERPRET", None)  # read when Triton is imported
-    from fourstroke.worker.profile.report import Profiler
+    from fourstroke.worker.tools.profile.report import Profiler
 
     profiler = Profiler(Checkpoint.open(settings), settings, gpu, timed=settings.gpu is None)
     report: dict[str, Any] = {"model": settings.model, "device": gpu.name, "timed": bool(profiler.timer)}

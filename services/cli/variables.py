@@ -12,7 +12,7 @@ from fourstroke.common.settings import variable_name
 from fourstroke.detok.settings import DetokSettings
 from fourstroke.gateway.settings import GatewaySettings
 from fourstroke.scheduler.settings import SchedulerSettings
-from fourstroke.worker.settings import WorkerSettings
+from fourstroke.worker.config.settings import WorkerSettings
 
 _VLLM_KEY = "VLLM_API_KEY"
 # The services share one environment, so each meets the variables of the others.

@@ -4,7 +4,6 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
 
@@ -16,6 +15,7 @@ from fourstroke.common.logs import log_request
 from fourstroke.common.metrics import REGISTRY, STAGE_SECONDS
 from fourstroke.common.watchdog import PET_SECONDS, Watchdog
 from fourstroke.v1.worker_pb2 import Batch, BatchResult, DescribeResponse, RunRequest, RunResponse
+from fourstroke.worker.runner.step import Step
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +28,6 @@ _IDLE_SECONDS = Counter(
     "Time waiting for a step while requests were running.",
     registry=REGISTRY,
 )
-
-
-@dataclass(frozen=True)
-class Step:
-    batch: Batch
-    reply: Callable[[BatchResult], None]
 
 
 HandOut = Callable[[Sequence[Batch], Answer], Step]  # gives this rank's part of a step

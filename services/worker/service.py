@@ -23,10 +23,11 @@ from fourstroke.v1.worker_pb2 import (
     RunResponse,
 )
 from fourstroke.v1.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
+from fourstroke.worker.checkpoint import open_checkpoint
+from fourstroke.worker.config.parallel import Layout
+from fourstroke.worker.config.settings import WorkerSettings
+from fourstroke.worker.distributed.launch import Seat
 from fourstroke.worker.inbox import Fenced, HandOut, Inbox, keep_whole
-from fourstroke.worker.layout import Layout
-from fourstroke.worker.parallel.launch import Seat
-from fourstroke.worker.settings import WorkerSettings
 
 _THREADS = 32  # one for each stream of steps; the others compile grammars
 
@@ -90,14 +91,14 @@ def run(settings: WorkerSettings) -> None:
     """Torch takes a while to import, so that waits until rank 0 is listening."""
     seat = Seat.take(Layout.of(settings))
     if seat.rank > 0:
-        from fourstroke.worker.parallel.group import Follower
+        from fourstroke.worker.group.members import Follower
 
         Follower(seat, settings).follow()
     service = WorkerService(settings)
     server = service.start(settings)
     try:
         if seat.layout.ranks == 1:
-            from fourstroke.worker.startup import open_checkpoint, start_runner
+            from fourstroke.worker.runner.startup import start_runner
 
             checkpoint = open_checkpoint(settings)
             runner, description = start_runner(checkpoint, settings)
@@ -105,7 +106,7 @@ def run(settings: WorkerSettings) -> None:
             service.ready(description, inbox, runner.rules.prepare)
             runner.run(inbox.steps)
         else:
-            from fourstroke.worker.parallel.group import Leader
+            from fourstroke.worker.group.members import Leader
 
             leader = Leader(seat, settings)
             with leader.to_the_end():

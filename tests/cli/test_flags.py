@@ -11,7 +11,7 @@ from fourstroke.cli.main import COMMANDS, read_settings, settings_class
 from fourstroke.cli.vllm_flags import ALIASES, IGNORED
 from fourstroke.common.errors import StartupError
 from fourstroke.common.settings import flag_name
-from fourstroke.worker.speculation.settings import SpeculativeConfig
+from fourstroke.worker.config.speculative import SpeculativeConfig
 
 DOCS = Path(__file__).parents[2] / "docs"
 AGENT = "--tool-call-parser glm47 --reasoning-parser glm47 --enable-auto-tool-choice --served-model-name glm"

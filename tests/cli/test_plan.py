@@ -7,7 +7,7 @@ from fourstroke.cli import plan
 from fourstroke.cli.main import read_settings
 from fourstroke.common.errors import StartupError
 from tests.support.server import FOURSTROKE, clean_environment, free_port
-from tests.worker.triton.glm import FP8, write_config
+from tests.worker.kernels.triton.glm import FP8, write_config
 
 GIB = 1 << 30
 RECIPE = [

@@ -11,6 +11,7 @@ from queue import SimpleQueue
 from fourstroke.cli.main import main
 from fourstroke.common.tokens import unpack_ids
 from fourstroke.worker import inbox
+from fourstroke.worker.runner.step import Step
 
 OUT_OF_MEMORY, HANG, HANG_WITH_GIL = 251, 252, 253
 FAULTS = {
@@ -23,14 +24,14 @@ FAULTS = {
 class FaultyQueue(SimpleQueue):
     def get(self, *arguments, **keywords):
         step = super().get(*arguments, **keywords)
-        if isinstance(step, inbox.Step):
+        if isinstance(step, Step):
             for arrival in step.batch.arrivals:
                 FAULTS.get(unpack_ids(arrival.request.prompt)[0], lambda: None)()
         return step
 
 
 def load_slowly(event, arguments):
-    if event == "import" and arguments[0] == "fourstroke.worker.startup":
+    if event == "import" and arguments[0] == "fourstroke.worker.runner.startup":
         time.sleep(float(sys.argv[1]) if sys.argv[1:] else 0)
 
 

@@ -7,7 +7,7 @@ from fourstroke.common.failures import LOGITS_NOT_FINITE
 from fourstroke.common.tokens import pack_ids
 from fourstroke.v1.request_pb2 import Request
 from fourstroke.v1.worker_pb2 import Arrival, Batch
-from fourstroke.worker.speculation.settings import read_speculative_config
+from fourstroke.worker.config.speculative import read_speculative_config
 from tests.support.checkpoints import read_tensors, write_checkpoint, write_tensors
 from tests.support.metrics import Metrics
 from tests.support.scored import complete

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from fourstroke.worker.demo import fetch_source
+from fourstroke.worker.tools.demo import fetch_source
 from tests.support.checkpoints import random_tokens
 from tests.support.oracle import Oracle
 from tests.support.relatives import RELATIVES, K, write_relative

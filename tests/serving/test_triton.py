@@ -5,7 +5,7 @@ import subprocess
 import pytest
 import torch
 
-from fourstroke.worker.gpu import probe
+from fourstroke.worker.config import probe
 from tests.support.checkpoints import random_tokens, write_checkpoint
 from tests.support.oracle import TOLERANCE, Oracle
 from tests.support.scored import complete, complete_all

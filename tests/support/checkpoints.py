@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from fourstroke.worker.models import find_architecture
+from fourstroke.worker.config.architectures import find_architecture
 from tests.support.chat_files import VOCAB_SIZE, write_chat_files
 
 CONFIG = {

@@ -2,7 +2,7 @@
 
 import os
 
-from fourstroke.worker.gpu import probe
+from fourstroke.worker.config import probe
 
 
 def choose_gpu_or_interpreter():

@@ -8,7 +8,7 @@ import torch
 from fourstroke.worker.kernels.interface import Rows, Span
 from fourstroke.worker.kernels.reference import ReferenceKernels
 from fourstroke.worker.kernels.reference.basics import turns_at
-from fourstroke.worker.weights import MlpWeights, Weight
+from fourstroke.worker.kernels.weights import MlpWeights, Weight
 
 # Of the largest value in the result. BF16 rounds to 2^-8 at each of a few stages, on both sides.
 TOLERANCES = {"float32": 2e-5, "bfloat16": 2e-2}

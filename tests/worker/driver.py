@@ -9,8 +9,8 @@ from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.tokens import pack_ids
 from fourstroke.v1.request_pb2 import Request, Sampling
 from fourstroke.v1.worker_pb2 import Arrival, Batch
-from fourstroke.worker.settings import WorkerSettings
-from fourstroke.worker.startup import start_runner
+from fourstroke.worker.config.settings import WorkerSettings
+from fourstroke.worker.runner.startup import start_runner
 
 
 @dataclass

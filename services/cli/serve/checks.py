@@ -5,8 +5,8 @@ import socket
 from fourstroke.cli.serve.settings import ServeSettings
 from fourstroke.common.checkpoint import Checkpoint, demo_folder
 from fourstroke.common.errors import StartupError
-from fourstroke.worker.blueprint import draw_blueprint
-from fourstroke.worker.demo import fetch_source
+from fourstroke.worker.config.engine import draw_blueprint
+from fourstroke.worker.tools.demo import fetch_source
 
 
 def check_port(settings: ServeSettings) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fourstroke.detok.settings import DetokSettings
 from fourstroke.gateway.settings import GatewaySettings
 from fourstroke.scheduler.settings import SchedulerSettings
-from fourstroke.worker.settings import WorkerSettings
+from fourstroke.worker.config.settings import WorkerSettings
 
 
 @dataclass(frozen=True)

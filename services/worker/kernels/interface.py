@@ -14,9 +14,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fourstroke.worker.kernels.formats import Formats
-from fourstroke.worker.models.config import AttentionConfig, ExpertsConfig, GroupedConfig, IndexerConfig
-from fourstroke.worker.weights import ExpertReader, MlpWeights, Weight
+from fourstroke.worker.config.formats import Formats
+from fourstroke.worker.config.model import AttentionConfig, ExpertsConfig, GroupedConfig, IndexerConfig
+from fourstroke.worker.kernels.weights import ExpertReader, MlpWeights, Weight
 
 
 class Array(Protocol):

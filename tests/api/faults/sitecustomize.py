@@ -54,8 +54,8 @@ def _break_grammars(module):
 class _Injector:
     faults = {  # noqa: RUF012
         "fourstroke.detok.decoder": _break_parsing,
-        "fourstroke.worker.rules.penalties": _break_sampling,
-        "fourstroke.worker.rules.grammars": _break_grammars,
+        "fourstroke.worker.runner.logits_processors.penalties": _break_sampling,
+        "fourstroke.worker.runner.logits_processors.grammars": _break_grammars,
     }
 
     def find_spec(self, name, path, target=None):

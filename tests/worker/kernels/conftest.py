@@ -2,7 +2,7 @@ import pkgutil
 
 import pytest
 
-from fourstroke.worker.kernels.formats import Formats
+from fourstroke.worker.config.formats import Formats
 from tests.support.gpu import choose_gpu_or_interpreter
 from tests.support.twins import Twins
 
@@ -10,7 +10,7 @@ choose_gpu_or_interpreter()
 
 KERNEL_SETS = {
     "cpu": "fourstroke.worker.kernels.cpu:CpuKernels",
-    "triton": "tests.worker.triton.harness:triton_kernels",
+    "triton": "tests.worker.kernels.triton.harness:triton_kernels",
 }
 
 

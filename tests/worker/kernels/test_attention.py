@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from fourstroke.worker.config.model import AttentionConfig, IndexerConfig
 from fourstroke.worker.kernels.reference.attention import pack_latents
 from fourstroke.worker.kernels.reference.basics import ReferenceNorm
-from fourstroke.worker.models.config import AttentionConfig, IndexerConfig
 from tests.support.twins import JUNK, Pages, as_tensor, matrix, noise, poisoned, put, turns_for
 
 ROUND = AttentionConfig(16, 32, 128, 32, 32, 32, softmax_scale=0.125, interleaved=True, has_bias=False)

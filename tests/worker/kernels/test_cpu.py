@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 
-from fourstroke.worker.kernels.formats import Formats
-from fourstroke.worker.weights import Weight
+from fourstroke.worker.config.formats import Formats
+from fourstroke.worker.kernels.weights import Weight
 from tests.support.checkpoints import write_checkpoint
 from tests.support.relatives import write_relative
 from tests.support.twins import matrix, noise, put
@@ -77,7 +77,7 @@ for folder in sys.argv[1:]:
 """
 KERNEL_TESTS = (
     *("-m", "pytest", "-qx", "-m", "not slow", "-k", "not triton and not reference] and not reference-"),
-    *("tests/worker/kernels", "tests/worker/test_model.py", "tests/worker/test_outliers.py"),
+    *("tests/worker/kernels", "tests/worker/model/test_model.py", "tests/worker/model/test_outliers.py"),
 )
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from fourstroke.worker.config.formats import Formats
+from fourstroke.worker.config.model import GroupedConfig
 from fourstroke.worker.kernels.cpu import CpuKernels
-from fourstroke.worker.kernels.formats import Formats
-from fourstroke.worker.models.config import GroupedConfig
 from tests.support.twins import Pages, as_tensor, noise, poisoned, put, turns_for
 
 

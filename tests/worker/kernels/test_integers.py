@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from fourstroke.worker.kernels.formats import Formats
+from fourstroke.worker.config.formats import Formats
+from fourstroke.worker.config.model import AttentionConfig
 from fourstroke.worker.kernels.reference import ReferenceKernels
-from fourstroke.worker.models.config import AttentionConfig
-from fourstroke.worker.weights import Weight
+from fourstroke.worker.kernels.weights import Weight
 from tests.support.twins import Pages, as_tensor, matrix, noise, poisoned, put, turns_for
 
 pytest.importorskip("numba")

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from fourstroke.worker.models.config import ExpertsConfig
-from fourstroke.worker.weights import Weight
+from fourstroke.worker.config.model import ExpertsConfig
+from fourstroke.worker.kernels.weights import Weight
 from tests.support.twins import as_tensor, matrix, mlp_weights, noise, put
 
 

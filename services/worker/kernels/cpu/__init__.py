@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fourstroke.worker.config.formats import Formats
+from fourstroke.worker.config.model import AttentionConfig, ExpertsConfig, GroupedConfig, IndexerConfig
 from fourstroke.worker.kernels.cpu import sampling, target
 from fourstroke.worker.kernels.cpu.attention import CpuAttention
 from fourstroke.worker.kernels.cpu.basics import CpuNorm, CpuRotary, CpuVocabulary
@@ -23,7 +25,6 @@ from fourstroke.worker.kernels.cpu.latents import Latent
 from fourstroke.worker.kernels.cpu.machine import Array, Machine, aligned_bytes
 from fourstroke.worker.kernels.cpu.matmul import Matrix
 from fourstroke.worker.kernels.cpu.pool import has_openmp, start_pool
-from fourstroke.worker.kernels.formats import Formats
 from fourstroke.worker.kernels.interface import (
     Attention,
     Draws,
@@ -33,8 +34,7 @@ from fourstroke.worker.kernels.interface import (
     Norm,
     Vocabulary,
 )
-from fourstroke.worker.models.config import AttentionConfig, ExpertsConfig, GroupedConfig, IndexerConfig
-from fourstroke.worker.weights import ExpertReader, MlpWeights, Weight
+from fourstroke.worker.kernels.weights import ExpertReader, MlpWeights, Weight
 
 log = logging.getLogger(__name__)
 

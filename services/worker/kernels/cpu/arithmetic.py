@@ -5,6 +5,7 @@ A "pair" is a 32-bit word of two BF16 values, the even-numbered one in its low h
 
 import numpy as np
 
+from fourstroke.worker.config.formats import FP8_MAX
 from fourstroke.worker.kernels.cpu import simd
 from fourstroke.worker.kernels.cpu.simd import (
     LANES,
@@ -18,7 +19,6 @@ from fourstroke.worker.kernels.cpu.simd import (
     store,
 )
 from fourstroke.worker.kernels.cpu.target import routine
-from fourstroke.worker.kernels.formats import FP8_MAX
 
 SIGN, HIGH_HALF = 0x80000000, 0xFFFF0000
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits

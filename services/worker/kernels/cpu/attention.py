@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fourstroke.worker.config.formats import round_up
+from fourstroke.worker.config.model import AttentionConfig
 from fourstroke.worker.kernels.cpu import arithmetic, simd
 from fourstroke.worker.kernels.cpu.latents import Latent, store_latents
 from fourstroke.worker.kernels.cpu.machine import Array, Machine, as_vector
@@ -20,10 +22,8 @@ from fourstroke.worker.kernels.cpu.splits import SPLIT, attend_split, find_keys,
 from fourstroke.worker.kernels.cpu.target import kernel, routine
 from fourstroke.worker.kernels.cpu.threads import share
 from fourstroke.worker.kernels.cpu.tiles import TILE_ROWS
-from fourstroke.worker.kernels.formats import round_up
 from fourstroke.worker.kernels.interface import Attention, Rows
-from fourstroke.worker.models.config import AttentionConfig
-from fourstroke.worker.weights import Weight
+from fourstroke.worker.kernels.weights import Weight
 
 SHARED_ROWS_PER_THREAD = 4  # with more rows than this, whole rows keep the threads busy
 MOST_SHARED_PARTS = 1024

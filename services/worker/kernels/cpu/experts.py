@@ -6,14 +6,14 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from fourstroke.worker.config.model import ExpertsConfig
 from fourstroke.worker.kernels.cpu import simd
 from fourstroke.worker.kernels.cpu.machine import Array, Machine, as_vector
 from fourstroke.worker.kernels.cpu.matmul import Grouping, Matrix
 from fourstroke.worker.kernels.cpu.simd import LANES, Pointer, load, splat, start, store
 from fourstroke.worker.kernels.cpu.target import kernel, routine
 from fourstroke.worker.kernels.cpu.threads import FEW_ROWS, share
-from fourstroke.worker.models.config import ExpertsConfig
-from fourstroke.worker.weights import ExpertReader, Weight
+from fourstroke.worker.kernels.weights import ExpertReader, Weight
 
 
 class Rule(NamedTuple):

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from fourstroke.worker.config.formats import round_up
 from fourstroke.worker.kernels.cpu import arithmetic, simd
 from fourstroke.worker.kernels.cpu.cache_tiles import PAGED_ROWS, RUN_FIELDS, paged_tile
 from fourstroke.worker.kernels.cpu.grouped_cache import (
@@ -37,7 +38,6 @@ from fourstroke.worker.kernels.cpu.simd import (
 from fourstroke.worker.kernels.cpu.target import kernel, routine
 from fourstroke.worker.kernels.cpu.threads import FEW_ROWS, share
 from fourstroke.worker.kernels.cpu.tiles import PAIRED, PANEL
-from fourstroke.worker.kernels.formats import round_up
 from fourstroke.worker.kernels.interface import GroupedAttention, Rows
 
 SPLIT_TOKENS = 256

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fourstroke.worker.config.formats import Formats, round_up
+from fourstroke.worker.config.model import GroupedConfig
 from fourstroke.worker.kernels.cpu import arithmetic, simd
 from fourstroke.worker.kernels.cpu.arithmetic import HIGH_HALF
 from fourstroke.worker.kernels.cpu.machine import CACHE_LINE, Array, Machine, aligned_bytes
 from fourstroke.worker.kernels.cpu.simd import LANES, Pointer, as_floats, load, splat, start, store
 from fourstroke.worker.kernels.cpu.target import routine
 from fourstroke.worker.kernels.cpu.tiles import PAIRED, PLAIN, WIDENED
-from fourstroke.worker.kernels.formats import Formats, round_up
-from fourstroke.worker.models.config import GroupedConfig
 
 QUERY_NORM, KEY_NORM = range(2)
 LOW_HALF = 0xFFFF

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fourstroke.worker.config.formats import INDEX_SCALE_FLOOR, Formats, round_up
+from fourstroke.worker.config.model import IndexerConfig
 from fourstroke.worker.kernels.cpu import arithmetic, simd, tiles
 from fourstroke.worker.kernels.cpu.arithmetic import SIGN
 from fourstroke.worker.kernels.cpu.machine import Array, Machine, as_vector
@@ -28,9 +30,7 @@ from fourstroke.worker.kernels.cpu.simd import (
 from fourstroke.worker.kernels.cpu.target import kernel, routine
 from fourstroke.worker.kernels.cpu.threads import FEW_ROWS, share
 from fourstroke.worker.kernels.cpu.tiles import PAIRED, PANEL, PLAIN, TILE_ROWS
-from fourstroke.worker.kernels.formats import INDEX_SCALE_FLOOR, Formats, round_up
 from fourstroke.worker.kernels.interface import Indexer, Rows
-from fourstroke.worker.models.config import IndexerConfig
 
 TASK_ROWS = 16  # rows of one request that share a decoded panel
 TASK_PAGES = 32

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fourstroke.worker.config.formats import FP8_GROUP, LATENT_SCALE_FLOOR, Formats, PackedLatent, round_up
+from fourstroke.worker.config.model import AttentionConfig
 from fourstroke.worker.kernels.cpu import arithmetic, integers, simd
 from fourstroke.worker.kernels.cpu.balance import shifts_for
 from fourstroke.worker.kernels.cpu.machine import Array, Machine
@@ -11,8 +13,6 @@ from fourstroke.worker.kernels.cpu.simd import LANES, Pointer, as_floats, as_wor
 from fourstroke.worker.kernels.cpu.target import kernel, routine
 from fourstroke.worker.kernels.cpu.threads import FEW_ROWS, share
 from fourstroke.worker.kernels.cpu.tiles import INTEGER, PAIRED, PANEL, PLAIN
-from fourstroke.worker.kernels.formats import FP8_GROUP, LATENT_SCALE_FLOOR, Formats, PackedLatent, round_up
-from fourstroke.worker.models.config import AttentionConfig
 
 FP8 = -1
 

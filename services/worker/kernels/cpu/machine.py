@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fourstroke.worker.config.formats import round_up
 from fourstroke.worker.kernels.cpu.pool import Pool
 from fourstroke.worker.kernels.cpu.target import HAS_BF16_DOT, PREFERS_INTEGERS
-from fourstroke.worker.kernels.formats import round_up
 
 Array = NDArray[Any]
 

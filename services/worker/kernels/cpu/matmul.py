@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fourstroke.worker.config.formats import round_up
 from fourstroke.worker.kernels.cpu import arithmetic, integers, panels, simd, tiles
 from fourstroke.worker.kernels.cpu.balance import balance
 from fourstroke.worker.kernels.cpu.integers import STRETCH, STRETCH_WORDS
@@ -18,7 +19,6 @@ from fourstroke.worker.kernels.cpu.simd import LANES, Pointer, as_floats, load, 
 from fourstroke.worker.kernels.cpu.target import kernel, routine
 from fourstroke.worker.kernels.cpu.threads import FEW_ROWS, TICKET_PITCH, next_unit, share
 from fourstroke.worker.kernels.cpu.tiles import INTEGER, PAIRED, PANEL, PLAIN, THIN_ROWS, TILE_ROWS, WIDENED
-from fourstroke.worker.kernels.formats import round_up
 
 BLOCK_WORDS = 96 << 10  # the operand rows that meet one panel should stay in the level-2 cache
 FEW_WORDS = 32 << 10  # one thread multiplies this many weights before another has started

@@ -25,7 +25,8 @@ INSTRUCTIONS = "AVX-512" if HAS_AVX512 else "AVX2" if "avx2" in FEATURES else "p
 def _source_digest() -> str:
     """Numba notices a change in a kernel's own file only, not in what it calls or in constants."""
     kernels = Path(__file__).parents[1]
-    sources = [*sorted(kernels.glob("cpu/*.py")), kernels / "formats.py", kernels / "reference/sampling.py"]
+    formats = kernels.parent / "config/formats.py"
+    sources = [*sorted(kernels.glob("cpu/*.py")), formats, kernels / "reference/sampling.py"]
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:16]
 
 

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from fourstroke.worker.kernels.formats import PackedLatent
+from fourstroke.worker.config.formats import PackedLatent
+from fourstroke.worker.config.model import AttentionConfig, ExpertsConfig, GroupedConfig, IndexerConfig
 from fourstroke.worker.kernels.interface import (
     Attention,
     Draws,
@@ -25,8 +26,7 @@ from fourstroke.worker.kernels.reference.basics import ReferenceNorm, ReferenceV
 from fourstroke.worker.kernels.reference.experts import ReferenceExperts, ReferenceMlp
 from fourstroke.worker.kernels.reference.grouped import ReferenceGroupedAttention
 from fourstroke.worker.kernels.reference.indexer import ReferenceIndexer
-from fourstroke.worker.models.config import AttentionConfig, ExpertsConfig, GroupedConfig, IndexerConfig
-from fourstroke.worker.weights import ExpertReader, MlpWeights, Weight
+from fourstroke.worker.kernels.weights import ExpertReader, MlpWeights, Weight
 
 
 class ReferenceKernels(Kernels[Tensor]):

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from fourstroke.worker.kernels.formats import FP8_GROUP, LATENT_SCALE_FLOOR, PackedLatent
+from fourstroke.worker.config.formats import FP8_GROUP, LATENT_SCALE_FLOOR, PackedLatent
+from fourstroke.worker.config.model import AttentionConfig
 from fourstroke.worker.kernels.interface import Attention, Norm, Rows
 from fourstroke.worker.kernels.reference import basics
-from fourstroke.worker.models.config import AttentionConfig
 
 
 class ReferenceAttention(Attention[Tensor]):

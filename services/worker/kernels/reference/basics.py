@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fourstroke.worker.kernels.formats import FP8_MAX
+from fourstroke.worker.config.formats import FP8_MAX
 from fourstroke.worker.kernels.interface import Norm, Rows, Span, Vocabulary
 
 

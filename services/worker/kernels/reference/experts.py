@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fourstroke.worker.models.config import ExpertsConfig
-from fourstroke.worker.weights import MlpWeights
+from fourstroke.worker.config.model import ExpertsConfig
+from fourstroke.worker.kernels.weights import MlpWeights
 
 Mlp = Callable[[Tensor], Tensor]
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from fourstroke.worker.config.model import GroupedConfig
 from fourstroke.worker.kernels.interface import GroupedAttention, Rows
 from fourstroke.worker.kernels.reference import basics
-from fourstroke.worker.models.config import GroupedConfig
 
 
 class ReferenceGroupedAttention(GroupedAttention[Tensor]):

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fourstroke.worker.kernels.formats import INDEX_SCALE_FLOOR
+from fourstroke.worker.config.formats import INDEX_SCALE_FLOOR
+from fourstroke.worker.config.model import IndexerConfig
 from fourstroke.worker.kernels.interface import Indexer, Rows
 from fourstroke.worker.kernels.reference import basics
-from fourstroke.worker.models.config import IndexerConfig
 
 
 class ReferenceIndexer(Indexer[Tensor]):

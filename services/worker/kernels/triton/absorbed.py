@@ -6,8 +6,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from fourstroke.worker.config.model import AttentionConfig
+from fourstroke.worker.device.device import Device
 from fourstroke.worker.kernels.interface import Rows
-from fourstroke.worker.kernels.triton.device import Device
 from fourstroke.worker.kernels.triton.jit import ceil_div, follow, helper, kernel, padded
 from fourstroke.worker.kernels.triton.latents import (
     LatentEntry,
@@ -28,7 +29,6 @@ from fourstroke.worker.kernels.triton.numerics import (
     paging,
     product,
 )
-from fourstroke.worker.models.config import AttentionConfig
 
 # Probabilities are multiplied by the keys' scales, and this keeps the products normal in float16.
 SHARE_GAIN = tl.constexpr(256.0)

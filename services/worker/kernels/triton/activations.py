@@ -8,8 +8,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fourstroke.worker.kernels.formats import round_up
-from fourstroke.worker.kernels.triton.device import Device
+from fourstroke.worker.config.formats import round_up
+from fourstroke.worker.device.device import Device
 from fourstroke.worker.kernels.triton.jit import ceil_div, helper
 from fourstroke.worker.kernels.triton.numerics import quantise
 

@@ -11,12 +11,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from fourstroke.worker.kernels.formats import Formats, round_up
+from fourstroke.worker.config.formats import Formats, round_up
+from fourstroke.worker.config.model import AttentionConfig
+from fourstroke.worker.device.device import Device
 from fourstroke.worker.kernels.interface import Attention, Rows, Span
 from fourstroke.worker.kernels.triton.absorbed import AbsorbedAttention
 from fourstroke.worker.kernels.triton.activations import Output
 from fourstroke.worker.kernels.triton.cache_writer import TritonCacheWriter
-from fourstroke.worker.kernels.triton.device import Device
 from fourstroke.worker.kernels.triton.expanded import ExpandedAttention, Expansion
 from fourstroke.worker.kernels.triton.jit import ceil_div, padded, power_of_two_within
 from fourstroke.worker.kernels.triton.latents import LatentEntry, LatentLayout, Latents
@@ -24,8 +25,7 @@ from fourstroke.worker.kernels.triton.linear import Linear
 from fourstroke.worker.kernels.triton.locating import Locator
 from fourstroke.worker.kernels.triton.matmul import HeadProduct, Matrices
 from fourstroke.worker.kernels.triton.merging import MERGE_TILE, merge_attention, merge_values
-from fourstroke.worker.models.config import AttentionConfig
-from fourstroke.worker.weights import Weight
+from fourstroke.worker.kernels.weights import Weight
 
 # What a product costs on gathered entries, against one on contiguous keys. An estimate, not a measurement.
 GATHER_COST = 1.5

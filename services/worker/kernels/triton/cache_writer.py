@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import triton.language as tl
 from torch import Tensor
 
+from fourstroke.worker.device.device import Device
 from fourstroke.worker.kernels.interface import Rows
 from fourstroke.worker.kernels.triton.activations import Output, Parts, load_sums
-from fourstroke.worker.kernels.triton.device import Device
 from fourstroke.worker.kernels.triton.index_keys import IndexKeys, write_index_keys
 from fourstroke.worker.kernels.triton.jit import ceil_div, follow, kernel
 from fourstroke.worker.kernels.triton.latents import Latents, write_latents

@@ -9,8 +9,8 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fourstroke.worker.kernels.triton.families import KIB, Family
-from fourstroke.worker.kernels.triton.recorder import Launch
+from fourstroke.worker.config.families import KIB, Family
+from fourstroke.worker.kernels.triton.meta_device import Launch
 
 WARP = 32
 REGISTERS_PER_PROGRAM = 65536

@@ -7,8 +7,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from fourstroke.worker.device.device import Device
 from fourstroke.worker.kernels.triton.activations import ROW_ALIGNMENT, Operand
-from fourstroke.worker.kernels.triton.device import Device
 from fourstroke.worker.kernels.triton.matmul import Matrices
 
 log = logging.getLogger(__name__)

@@ -8,9 +8,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from fourstroke.worker.config.families import Tile
+from fourstroke.worker.config.model import AttentionConfig
+from fourstroke.worker.device.device import Device
 from fourstroke.worker.kernels.interface import Rows, Span
-from fourstroke.worker.kernels.triton.device import Device
-from fourstroke.worker.kernels.triton.families import Tile
 from fourstroke.worker.kernels.triton.jit import ceil_div, follow, kernel, padded
 from fourstroke.worker.kernels.triton.latents import LatentEntry, gather_latents
 from fourstroke.worker.kernels.triton.linear import Linear
@@ -22,7 +23,6 @@ from fourstroke.worker.kernels.triton.numerics import (
     product,
     store_rows,
 )
-from fourstroke.worker.models.config import AttentionConfig
 
 WORD_BITS = 64
 GATHER_TILE = Tile(rows=8)

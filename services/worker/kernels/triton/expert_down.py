@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import triton.language as tl
 from torch import Tensor
 
+from fourstroke.worker.config.families import Tile
+from fourstroke.worker.device.device import Device
 from fourstroke.worker.kernels.triton.activations import SCALE_FLOOR, Parts
-from fourstroke.worker.kernels.triton.device import Device
-from fourstroke.worker.kernels.triton.families import Tile
 from fourstroke.worker.kernels.triton.jit import follow, kernel, padded
 from fourstroke.worker.kernels.triton.linear import load_activated
 from fourstroke.worker.kernels.triton.matmul import Matrices

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from fourstroke.common.errors import StartupError
-from fourstroke.worker.kernels.triton.device import Device
+from fourstroke.worker.config.families import ExpertTiles
+from fourstroke.worker.config.model import ExpertsConfig
+from fourstroke.worker.device.device import Device
 from fourstroke.worker.kernels.triton.expert_down import FusedDown
-from fourstroke.worker.kernels.triton.families import ExpertTiles
 from fourstroke.worker.kernels.triton.jit import power_of_two_within
 from fourstroke.worker.kernels.triton.linear import Mlp, count_slices, prepare, sum_parts
 from fourstroke.worker.kernels.triton.matmul import Matrices, Product
 from fourstroke.worker.kernels.triton.routing import ExpertRouter
 from fourstroke.worker.kernels.triton.schedule import Schedule
-from fourstroke.worker.models.config import ExpertsConfig
-from fourstroke.worker.weights import ExpertReader, MlpWeights, Weight
+from fourstroke.worker.kernels.weights import ExpertReader, MlpWeights, Weight
 
 
 class _Projections:

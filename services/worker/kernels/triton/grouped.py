@@ -13,9 +13,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from fourstroke.worker.config.families import KIB, Tile
+from fourstroke.worker.config.model import GroupedConfig
+from fourstroke.worker.device.device import Device
 from fourstroke.worker.kernels.interface import GroupedAttention, Rows
-from fourstroke.worker.kernels.triton.device import Device
-from fourstroke.worker.kernels.triton.families import KIB, Tile
 from fourstroke.worker.kernels.triton.jit import ceil_div, follow, helper, kernel, padded
 from fourstroke.worker.kernels.triton.merging import MERGE_TILE, MOST_PARTS, merge_attention
 from fourstroke.worker.kernels.triton.numerics import (
@@ -30,7 +31,6 @@ from fourstroke.worker.kernels.triton.numerics import (
     rotate,
     store_rows,
 )
-from fourstroke.worker.models.config import GroupedConfig
 
 KEY_TILE_BYTES = 16 * KIB  # with its values and a second stage, this fits the smallest shared memory
 PROGRAMS_PER_PROCESSOR = 2

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import triton.language as tl
 from torch import Tensor
 
-from fourstroke.worker.kernels import formats
-from fourstroke.worker.kernels.formats import Formats, round_up
+from fourstroke.worker.config import formats
+from fourstroke.worker.config.formats import Formats, round_up
+from fourstroke.worker.config.model import IndexerConfig
 from fourstroke.worker.kernels.triton.activations import load_sums
 from fourstroke.worker.kernels.triton.jit import helper, padded
 from fourstroke.worker.kernels.triton.numerics import partners, quantise, rotate, store_rows
-from fourstroke.worker.models.config import IndexerConfig
 
 SCALE_FLOOR = tl.constexpr(formats.INDEX_SCALE_FLOOR)
 

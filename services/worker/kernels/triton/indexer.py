@@ -9,12 +9,13 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fourstroke.worker.kernels.formats import Formats, round_up
+from fourstroke.worker.config.families import Tile
+from fourstroke.worker.config.formats import Formats, round_up
+from fourstroke.worker.config.model import IndexerConfig
+from fourstroke.worker.device.device import Device
 from fourstroke.worker.kernels.interface import Indexer, Rows
 from fourstroke.worker.kernels.triton.activations import Parts, load_sums
 from fourstroke.worker.kernels.triton.cache_writer import TritonCacheWriter
-from fourstroke.worker.kernels.triton.device import Device
-from fourstroke.worker.kernels.triton.families import Tile
 from fourstroke.worker.kernels.triton.index_keys import (
     SCALE_FLOOR,
     IndexKeys,
@@ -34,7 +35,6 @@ from fourstroke.worker.kernels.triton.numerics import (
     widen,
 )
 from fourstroke.worker.kernels.triton.topk import SCORE_ALIGNMENT, top_positions
-from fourstroke.worker.models.config import IndexerConfig
 
 QUERY_TILE = Tile(warps=8)
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import triton.language as tl
 from torch import Tensor
 
-from fourstroke.worker.kernels import formats
-from fourstroke.worker.kernels.formats import FP8_GROUP, Formats, PackedLatent
+from fourstroke.worker.config import formats
+from fourstroke.worker.config.formats import FP8_GROUP, Formats, PackedLatent
+from fourstroke.worker.config.model import AttentionConfig
 from fourstroke.worker.kernels.triton.activations import load_sums
 from fourstroke.worker.kernels.triton.jit import COMPILED, ceil_div, follow, helper, kernel, padded
 from fourstroke.worker.kernels.triton.norm import load_gains, normalise
@@ -20,7 +21,6 @@ from fourstroke.worker.kernels.triton.numerics import (
     store_rows,
     widen,
 )
-from fourstroke.worker.models.config import AttentionConfig
 
 SCALE_FLOOR = tl.constexpr(formats.LATENT_SCALE_FLOOR)
 

@@ -4,6 +4,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from fourstroke.worker.config.families import Tile
+from fourstroke.worker.device.device import Device
 from fourstroke.worker.kernels.triton.activations import (
     Operand,
     Parts,
@@ -12,11 +14,9 @@ from fourstroke.worker.kernels.triton.activations import (
     store_quantised,
 )
 from fourstroke.worker.kernels.triton.cublas import cublas_product
-from fourstroke.worker.kernels.triton.device import Device
-from fourstroke.worker.kernels.triton.families import Tile
 from fourstroke.worker.kernels.triton.jit import ceil_div, follow, helper, kernel
 from fourstroke.worker.kernels.triton.matmul import Matrices, Product, tiles_for
-from fourstroke.worker.weights import MlpWeights
+from fourstroke.worker.kernels.weights import MlpWeights
 
 LEAST_SLICE = 512  # inputs; a thinner slice costs more to sum than it saves
 LEAST_TO_SUM = 4096  # inputs; slicing fewer does not repay a launch to sum the slices

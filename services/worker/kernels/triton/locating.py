@@ -4,9 +4,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from fourstroke.worker.config.families import Tile
+from fourstroke.worker.device.device import Device
 from fourstroke.worker.kernels.interface import Rows
-from fourstroke.worker.kernels.triton.device import Device
-from fourstroke.worker.kernels.triton.families import Tile
 from fourstroke.worker.kernels.triton.jit import ceil_div, follow, kernel
 from fourstroke.worker.kernels.triton.numerics import locate, paging
 

@@ -6,13 +6,13 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from fourstroke.worker.config.families import Tile, Tiles
+from fourstroke.worker.device.device import Device
 from fourstroke.worker.kernels.triton.activations import Operand
-from fourstroke.worker.kernels.triton.device import Device
-from fourstroke.worker.kernels.triton.families import Tile, Tiles
 from fourstroke.worker.kernels.triton.jit import ceil_div, follow, kernel, padded, prefetch
 from fourstroke.worker.kernels.triton.numerics import along, oriented_product, widen
 from fourstroke.worker.kernels.triton.schedule import Schedule, find_members
-from fourstroke.worker.weights import Weight
+from fourstroke.worker.kernels.weights import Weight
 
 BAND = tl.constexpr(8)  # row tiles that run together, so that they share weights in the L2 cache
 MOST_PREFETCHED_BYTES = 24 << 20  # more would push itself out of the L2 cache

@@ -2,8 +2,8 @@
 
 import triton.language as tl
 
+from fourstroke.worker.config.families import Tile
 from fourstroke.worker.kernels.triton.activations import store_quantised
-from fourstroke.worker.kernels.triton.families import Tile
 from fourstroke.worker.kernels.triton.jit import follow, helper, kernel, prefetch
 from fourstroke.worker.kernels.triton.numerics import NO_SCORE, product
 

@@ -4,10 +4,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from fourstroke.worker.config.families import Tile
+from fourstroke.worker.device.device import Device
 from fourstroke.worker.kernels.interface import Norm
 from fourstroke.worker.kernels.triton.activations import Output, Parts, load_sums, store_quantised
-from fourstroke.worker.kernels.triton.device import Device
-from fourstroke.worker.kernels.triton.families import Tile
 from fourstroke.worker.kernels.triton.jit import follow, helper, kernel, padded
 from fourstroke.worker.kernels.triton.numerics import store_rows
 

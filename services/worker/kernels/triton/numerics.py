@@ -3,7 +3,7 @@
 import triton.language as tl
 from torch import Tensor
 
-from fourstroke.worker.kernels import formats
+from fourstroke.worker.config import formats
 from fourstroke.worker.kernels.interface import Rows
 from fourstroke.worker.kernels.triton.jit import helper
 

@@ -10,8 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from fourstroke.worker.gpu.probe import Gpu
-from fourstroke.worker.kernels.formats import Formats
+from fourstroke.worker.config.families import Family
+from fourstroke.worker.config.formats import Formats
+from fourstroke.worker.config.model import AttentionConfig, ExpertsConfig, GroupedConfig, IndexerConfig
+from fourstroke.worker.config.probe import Gpu
+from fourstroke.worker.device.device import CudaDevice, Device
 from fourstroke.worker.kernels.interface import (
     Attention,
     CacheWriter,
@@ -26,9 +29,7 @@ from fourstroke.worker.kernels.reference.basics import turns_at
 from fourstroke.worker.kernels.triton import sampling
 from fourstroke.worker.kernels.triton.attention import Router, TritonAttention
 from fourstroke.worker.kernels.triton.cache_writer import TritonCacheWriter
-from fourstroke.worker.kernels.triton.device import CudaDevice, Device
 from fourstroke.worker.kernels.triton.experts import Experts
-from fourstroke.worker.kernels.triton.families import Family
 from fourstroke.worker.kernels.triton.grouped import Tiler, TritonGroupedAttention
 from fourstroke.worker.kernels.triton.index_keys import IndexPage
 from fourstroke.worker.kernels.triton.indexer import TritonIndexer
@@ -38,8 +39,7 @@ from fourstroke.worker.kernels.triton.linear import Linear, Mlp
 from fourstroke.worker.kernels.triton.locating import Locator
 from fourstroke.worker.kernels.triton.matmul import Matrices, fits_a_tile
 from fourstroke.worker.kernels.triton.norm import TritonNorm
-from fourstroke.worker.models.config import AttentionConfig, ExpertsConfig, GroupedConfig, IndexerConfig
-from fourstroke.worker.weights import ExpertReader, MlpWeights, Weight
+from fourstroke.worker.kernels.weights import ExpertReader, MlpWeights, Weight
 
 
 class TritonVocabulary(Vocabulary[Tensor]):

@@ -4,16 +4,16 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from fourstroke.worker.config.families import Tile
+from fourstroke.worker.config.model import ExpertsConfig
+from fourstroke.worker.device.device import Device
 from fourstroke.worker.kernels.triton.activations import Parts, load_sums
-from fourstroke.worker.kernels.triton.device import Device
-from fourstroke.worker.kernels.triton.families import Tile
 from fourstroke.worker.kernels.triton.jit import follow, helper, kernel, padded
 from fourstroke.worker.kernels.triton.linear import Linear
 from fourstroke.worker.kernels.triton.matmul import Matrices
 from fourstroke.worker.kernels.triton.numerics import rank_keys
 from fourstroke.worker.kernels.triton.schedule import Schedule, cut_tiles
-from fourstroke.worker.models.config import ExpertsConfig
-from fourstroke.worker.weights import Weight
+from fourstroke.worker.kernels.weights import Weight
 
 ONE_WARP = Tile(warps=1)
 MOST_UNSORTED_ROWS = 16

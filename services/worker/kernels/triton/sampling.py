@@ -9,9 +9,9 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from fourstroke.worker.device.device import Device
 from fourstroke.worker.kernels.interface import Draws
 from fourstroke.worker.kernels.reference import sampling
-from fourstroke.worker.kernels.triton.device import Device
 from fourstroke.worker.kernels.triton.jit import follow, helper, kernel
 from fourstroke.worker.kernels.triton.numerics import score_of
 from fourstroke.worker.kernels.triton.topk import kth_key

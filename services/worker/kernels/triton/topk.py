@@ -9,7 +9,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from fourstroke.worker.kernels.triton.device import Device
+from fourstroke.worker.device.device import Device
 from fourstroke.worker.kernels.triton.jit import follow, helper, kernel
 from fourstroke.worker.kernels.triton.numerics import rank_keys, score_of
 

@@ -1,0 +1,1 @@
+"""All that is decided before a weight loads. Importing any of it loads no torch."""

@@ -1,0 +1,99 @@
+"""What can be decided before any weight loads. `serve` does this too, to refuse before it starts anything."""
+
+from dataclasses import dataclass, replace
+
+from fourstroke.common.checkpoint import Checkpoint
+from fourstroke.common.errors import StartupError
+from fourstroke.worker.config.architectures import Architecture, find_architecture
+from fourstroke.worker.config.backend import Backend, Workload, choose_backend
+from fourstroke.worker.config.formats import Formats
+from fourstroke.worker.config.memory import CacheSize, gpu_room_for_cache, host_room_for_cache, size_cache
+from fourstroke.worker.config.model import GroupedConfig, ModelConfig
+from fourstroke.worker.config.parallel import Layout
+from fourstroke.worker.config.probe import Gpu
+from fourstroke.worker.config.safetensors_header import stores_own_head
+from fourstroke.worker.config.settings import StepSettings, WorkerSettings
+from fourstroke.worker.config.speculative import SpeculativeConfig
+from fourstroke.worker.config.tensors import Shapes
+
+
+@dataclass(frozen=True)
+class StepLimits:
+    rows: int
+    requests: int
+    score_budget: int  # bytes
+    graphs: bool  # whether Triton's small steps are padded and replayed
+    speculation: SpeculativeConfig | None = None
+
+    @property
+    def decode_rows(self) -> int:
+        """The most in a step without prefills."""
+        return min(self.requests * (1 + (self.speculation.drafts if self.speculation else 0)), self.rows)
+
+    @classmethod
+    def of(cls, settings: StepSettings, on_gpu: bool) -> "StepLimits":
+        rows = settings.max_num_batched_tokens or (8192 if on_gpu else 512)
+        budget_mb = settings.score_budget_mb or (512 if on_gpu else 64)
+        return cls(
+            rows,
+            settings.max_num_seqs,
+            budget_mb << 20,
+            not settings.enforce_eager,
+            settings.speculative_config,
+        )
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    architecture: Architecture
+    config: ModelConfig
+    tensors: Shapes
+    formats: Formats
+    backend: Backend
+    step: StepLimits
+    cache: CacheSize  # on a GPU, an upper bound: the worker measures what a step needs beside it
+
+
+def choose_formats(settings: StepSettings, config: ModelConfig) -> Formats:
+    dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
+    weight_group = config.fp8_block[1] if config.fp8_block else 0
+    return Formats(dtype, settings.kv_cache_dtype == "fp8", settings.block_size, weight_group)
+
+
+def read_model(checkpoint: Checkpoint, settings: StepSettings) -> tuple[Architecture, ModelConfig]:
+    """The config has the draft layer only if speculation uses it."""
+    architecture = find_architecture(checkpoint.config)
+    config = architecture.read_config(checkpoint.config)
+    if isinstance(config.attention, GroupedConfig) and choose_formats(settings, config).fp8_latents:
+        raise StartupError("--kv-cache-dtype fp8 needs latent attention; this model has grouped-query heads.")
+    drafting = settings.speculative_config and settings.speculative_config.method == "mtp"
+    return architecture, config.with_draft_layer() if drafting else config
+
+
+def draw_blueprint(checkpoint: Checkpoint, settings: WorkerSettings, gpu: Gpu | None = None) -> Blueprint:
+    """`gpu` stands in for this machine's."""
+    architecture, config = read_model(checkpoint, settings)
+    blueprint = _draw(architecture, config, settings, gpu)  # first, so that a refusal costs no download
+    reads_weights = settings.load_format != "dummy" and checkpoint.has_weights
+    if config.tied_embeddings and reads_weights and stores_own_head(checkpoint.weight_files()):
+        # Merging tools store a head that was trained apart, and leave the config as it was.
+        return _draw(architecture, replace(config, tied_embeddings=False), settings, gpu)
+    return blueprint
+
+
+def _draw(
+    architecture: Architecture, config: ModelConfig, settings: WorkerSettings, gpu: Gpu | None
+) -> Blueprint:
+    tensors = architecture.tensors(config)
+    formats = choose_formats(settings, config)
+    layout = Layout.of(settings)
+    layout.check(config)
+    backend = choose_backend(settings.attention_backend, Workload.of(config, formats, layout), gpu)
+    backend = backend.with_pdl(settings.enable_pdl)
+    if backend.gpu:
+        room = gpu_room_for_cache(config, tensors, formats, settings, backend.gpu)
+    else:
+        room = host_room_for_cache(config, tensors, formats, layout)
+    on_gpu = backend.gpu is not None
+    cache = size_cache(config, formats, settings, room, on_gpu)
+    return Blueprint(architecture, config, tensors, formats, backend, StepLimits.of(settings, on_gpu), cache)

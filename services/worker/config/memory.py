@@ -1,0 +1,167 @@
+"""What a model and its cache take, and how much of them fits. Needs no torch."""
+
+import contextlib
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from fourstroke.common.errors import StartupError
+from fourstroke.worker.config.formats import Formats
+from fourstroke.worker.config.model import ModelConfig
+from fourstroke.worker.config.parallel import Layout
+from fourstroke.worker.config.probe import Gpu
+from fourstroke.worker.config.settings import StepSettings, WorkerSettings
+from fourstroke.worker.config.shard_spec import Share, scale_block, stage_shares
+from fourstroke.worker.config.tensors import Shapes
+
+GIB = 1 << 30
+RUNTIME_BYTES = GIB // 2  # torch, compiled kernels and one step's activations
+USUAL_CPU_CACHE_BYTES = 4 * GIB
+MOST_GPU_BLOCKS = 1 << 20  # a tiny model would otherwise burden the scheduler with many millions
+# Matrices that an FP8 checkpoint leaves unquantised, or that a GPU holds dequantised.
+NEVER_FP8 = ("embed_tokens", "lm_head", "mlp.gate", "weights_proj", "kv_b_proj", "eh_proj")
+
+
+@dataclass(frozen=True)
+class CacheSize:
+    blocks: int
+    max_model_len: int
+
+
+def cache_bytes_per_token(config: ModelConfig, formats: Formats) -> int:
+    """Of the whole model, each layer's entry counted once."""
+    return _entry_bytes(Share(config), formats)
+
+
+def rank_cache_bytes_per_token(config: ModelConfig, formats: Formats, layout: Layout) -> int:
+    """What one more token of context takes on the fullest rank, on average if the cache is striped."""
+    return -(-_rank_entry_bytes(config, formats, layout) // layout.context)
+
+
+def _rank_entry_bytes(config: ModelConfig, formats: Formats, layout: Layout) -> int:
+    return max(_entry_bytes(share, formats) for share in stage_shares(config, layout))
+
+
+def _entry_bytes(share: Share, formats: Formats) -> int:
+    config, owners = share.own_config, sum(share.config.owns_indexer[layer] for layer in share.layers)
+    index_bytes = owners * formats.index_bytes(config.indexer) if config.indexer else 0
+    return len(share.layers) * formats.attention_bytes(config.attention) + index_bytes
+
+
+def rank_weight_bytes(
+    config: ModelConfig, tensors: Shapes, formats: Formats, layout: Layout, on_gpu: bool
+) -> int:
+    """On the fullest rank. Only a GPU keeps FP8."""
+    return max(
+        sum(held_bytes(share, name, shape, formats, on_gpu) for name, shape in tensors.items())
+        for share in stage_shares(config, layout)
+    )
+
+
+def held_bytes(share: Share, name: str, shape: tuple[int, ...], formats: Formats, on_gpu: bool) -> int:
+    if (cut := share.cut(name, shape)) is None:
+        return 0
+    values, block = math.prod(map(len, cut)), share.config.fp8_block
+    if on_gpu and block and len(shape) == 2 and held_in_fp8(share.config, name.removesuffix(".weight")):
+        rows, columns = scale_block(cut, shape, block)
+        if columns >= 32 and columns.bit_count() == 1:  # no tile fits other blocks
+            return values + 4 * -(-len(cut[0]) // rows) * -(-len(cut[1]) // columns)
+    return values * formats.value_bytes
+
+
+def available_host_bytes() -> int:
+    """What the machine has free or, in a container, what its limit leaves."""
+    available: int = psutil.virtual_memory().available
+    group = Path("/sys/fs/cgroup")
+    with contextlib.suppress(OSError, ValueError, KeyError):  # no control group, or no limit
+        in_use = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())["anon"]
+        available = min(available, int((group / "memory.max").read_text()) - int(in_use))
+    return available
+
+
+def host_room_for_cache(config: ModelConfig, tensors: Shapes, formats: Formats, layout: Layout) -> int:
+    """For each of the ranks that share this machine's memory."""
+    ranks = layout.local_ranks
+    needed = ranks * (rank_weight_bytes(config, tensors, formats, layout, on_gpu=False) + RUNTIME_BYTES)
+    available = available_host_bytes()
+    if needed >= available:
+        raise StartupError(
+            f"Not enough memory: the model needs {needed / GIB:,.1f} GiB in {formats.dtype}"
+            f"{f' on {ranks} ranks' if ranks > 1 else ''}, and {available / GIB:,.1f} GiB is available."
+        )
+    return (available - needed) // ranks
+
+
+def held_in_fp8(config: ModelConfig, module: str) -> bool:
+    """Whether a GPU keeps this matrix in FP8, if the checkpoint is quantised as the published ones are."""
+    return config.fp8_block is not None and not module.endswith(NEVER_FP8)
+
+
+def gpu_share(settings: WorkerSettings, gpu: Gpu) -> int:
+    """The bytes that the worker may take. A cache whose size is given may use the whole card."""
+    sized = settings.num_gpu_blocks_override or settings.kv_cache_memory_bytes
+    return gpu.memory_bytes if sized else int(gpu.memory_bytes * settings.gpu_memory_utilization)
+
+
+def gpu_room_for_cache(
+    config: ModelConfig, tensors: Shapes, formats: Formats, settings: WorkerSettings, gpu: Gpu
+) -> int:
+    layout = Layout.of(settings)
+    if layout.local_ranks > gpu.visible:
+        raise StartupError(
+            f"Too few GPUs: {layout.local_ranks} ranks on this machine need one each, and it shows "
+            f"{gpu.visible}. Lower the parallel sizes, or start the worker on several machines with torchrun."
+        )
+    needed = rank_weight_bytes(config, tensors, formats, layout, on_gpu=True)
+    share = gpu_share(settings, gpu)
+    if needed >= share:
+        raise StartupError(
+            f"Not enough GPU memory: the weights need {needed / GIB:,.1f} GiB"
+            f"{f' on each of {layout.ranks} ranks' if layout.ranks > 1 else ''}, and the worker may use "
+            f"{share / GIB:,.1f} of the {gpu.name}'s {gpu.memory_bytes / GIB:,.1f} GiB "
+            f"(--gpu-memory-utilization)."
+        )
+    return share - needed
+
+
+def wanted_context(config: ModelConfig, settings: StepSettings) -> int:
+    context = settings.max_model_len or config.max_positions
+    if context > config.max_positions:
+        raise StartupError(f"--max-model-len {context} exceeds the model's {config.max_positions} positions.")
+    return context
+
+
+def size_cache(
+    config: ModelConfig, formats: Formats, settings: WorkerSettings, room: int, on_gpu: bool = False
+) -> CacheSize:
+    """Fit each rank's cache into `room` bytes, and the context into the cache."""
+    context = wanted_context(config, settings)
+    layout = Layout.of(settings)
+    block_bytes = _rank_entry_bytes(config, formats, layout) * formats.block_size
+    block_tokens = formats.block_size * layout.context
+    context_blocks = -(-context // block_tokens)
+
+    if settings.num_gpu_blocks_override:
+        blocks = settings.num_gpu_blocks_override
+    elif settings.kv_cache_memory_bytes:
+        blocks = settings.kv_cache_memory_bytes // block_bytes
+    elif on_gpu:
+        blocks = min(room // block_bytes, MOST_GPU_BLOCKS)
+    else:  # host memory is shared with the rest of the machine, so take no more than is useful
+        usual = min(USUAL_CPU_CACHE_BYTES // layout.local_ranks, room // 2) // block_bytes
+        blocks = max(usual, min(context_blocks, room // block_bytes))
+    if not 0 < blocks * block_bytes <= room:
+        raise StartupError(
+            f"Not enough memory: a cache of {blocks:,} blocks of {block_bytes:,} bytes cannot be made "
+            f"in the {room / GIB:,.1f} GiB that the model leaves."
+        )
+
+    tokens = blocks * block_tokens
+    if tokens < context and settings.max_model_len:
+        raise StartupError(
+            f"--max-model-len {context} does not fit a cache of {tokens} tokens: "
+            "lower it, or enlarge the cache."
+        )
+    return CacheSize(blocks, min(context, tokens))

@@ -1,0 +1,105 @@
+"""The worker's flags."""
+
+import contextlib
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+
+from fourstroke.common.settings import ModelSettings, integer, one_of, option, positive_number, switch
+from fourstroke.worker.config.speculative import SpeculativeConfig, read_speculative_config
+
+
+def _fraction(text: str) -> float:
+    try:
+        if 0 < float(text) <= 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise ValueError("expected a number above 0 and at most 1")
+
+
+def _tokens(text: str) -> int:
+    """As in vLLM, k and m are powers of ten, and K and M powers of two."""
+    units = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
+    if match := re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?)([kmKM])", text):
+        text = str(int(Decimal(match[1]) * units[match[2]]))
+    return integer(1)(text)
+
+
+def _context(text: str) -> int | None:
+    if text in ("auto", "-1"):
+        return None
+    with contextlib.suppress(ValueError):
+        if (tokens := _tokens(text)) > 1:
+            return tokens
+    raise ValueError("expected auto, or a number of at least 2 such as 131072 or 128K")
+
+
+def _dtype(text: str) -> str:
+    return one_of("auto", "bfloat16", "float16", "float32")(
+        {"half": "float16", "float": "float32"}.get(text, text)
+    )
+
+
+def _cache_dtype(text: str) -> str:
+    return one_of("auto", "fp8")({"fp8_e4m3": "fp8", "fp8_ds_mla": "fp8", "bfloat16": "auto"}.get(text, text))
+
+
+@dataclass(frozen=True)
+class StepSettings(ModelSettings):
+    """The flags that decide which kernels a step launches."""
+
+    dtype: str = option(
+        "auto",
+        _dtype,
+        "of products and caches: auto (bfloat16), float16, or float32 for exact comparisons",
+    )
+    kv_cache_dtype: str = option("auto", _cache_dtype, "of the latent cache: auto (as --dtype) or fp8")
+    max_model_len: int | None = option(
+        None, _context, "most tokens of prompt plus output; if absent or auto, the model's limit or what fits"
+    )
+    max_num_seqs: int = option(256, integer(1), "most requests that run at once")
+    max_num_batched_tokens: int | None = option(
+        None, _tokens, "most token rows in one step; if absent, 8192 on a GPU and 512 on a CPU"
+    )
+    block_size: int = option(16, integer(16, 128), "tokens per cache block")
+    score_budget_mb: int | None = option(
+        None,
+        integer(1),
+        "MiB of indexer scores, or of prompt logits, held at once; if absent, 512 on a GPU and 64 on a CPU",
+    )
+    enforce_eager: bool = option(False, switch, "launch every kernel anew in each step, with no CUDA graphs")
+    enable_pdl: bool | None = option(
+        None, switch, "let a kernel start while the last one ends; if absent, on for compute capability 9.x"
+    )
+    speculative_config: SpeculativeConfig | None = option(
+        None, read_speculative_config, 'as JSON: {"method": "mtp" or "ngram", "num_speculative_tokens": 5}'
+    )
+    tensor_parallel_size: int = option(1, integer(1), "ranks that share out each layer's heads and channels")
+    pipeline_parallel_size: int = option(1, integer(1), "stages that share out the layers")
+    data_parallel_size: int = option(
+        1, integer(1), "copies of attention, each with its own cache and requests"
+    )
+    enable_expert_parallel: bool = option(False, switch, "give each rank whole experts, not a slice of each")
+    decode_context_parallel_size: int = option(
+        1, integer(1), "tensor-parallel ranks that stripe one cache between them, instead of each holding it"
+    )
+
+
+@dataclass(frozen=True)
+class WorkerSettings(StepSettings):
+    worker_listen: str = option("127.0.0.1:8102", str, "HOST:PORT or unix:PATH that the worker listens on")
+    step_timeout: float = option(120.0, positive_number, "seconds after which one step counts as a hang")
+    attention_backend: str = option(
+        "auto",
+        one_of("auto", "reference", "cpu", "triton"),
+        "set of kernels: auto, reference, cpu or triton; auto uses a GPU if there is one",
+    )
+    load_format: str = option(
+        "auto", one_of("auto", "safetensors", "dummy"), "auto reads safetensors; dummy makes random weights"
+    )
+    gpu_memory_utilization: float = option(0.9, _fraction, "share of the GPU's memory that the worker takes")
+    num_gpu_blocks_override: int | None = option(
+        None, integer(1), "size of the cache in blocks, on any device"
+    )
+    kv_cache_memory_bytes: int | None = option(None, integer(1), "size of the cache in bytes")

@@ -1,0 +1,147 @@
+"""What one rank holds of a model. The loader, the layers and the memory plan all ask here. Needs no torch."""
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import NamedTuple
+
+from fourstroke.worker.config.model import GroupedConfig, ModelConfig
+from fourstroke.worker.config.parallel import Layout
+
+Cut = tuple[range, ...]  # of each dimension of a tensor
+
+
+class Part(NamedTuple):
+    number: int
+    of: int
+
+    def cut(self, size: int) -> range:
+        """Parts differ by one at most, and none is larger than the first."""
+        return range(-(-size * self.number // self.of), -(-size * (self.number + 1) // self.of))
+
+
+WHOLE = Part(0, 1)
+
+
+@dataclass(frozen=True)
+class Share:
+    config: ModelConfig
+    layout: Layout = field(default_factory=Layout)
+    rank: int = 0
+
+    @cached_property
+    def stage(self) -> Part:
+        return Part(self.layout.place(self.rank).stage, self.layout.pipeline)
+
+    @property
+    def is_first(self) -> bool:
+        return self.stage.number == 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.stage.number == self.stage.of - 1
+
+    @cached_property
+    def main_layers(self) -> range:
+        return self.stage.cut(self.config.main_layers)
+
+    @cached_property
+    def layers(self) -> range:
+        """The draft layer is on the last stage."""
+        return range(self.main_layers.start, self.config.layers if self.is_last else self.main_layers.stop)
+
+    @property
+    def embeds(self) -> bool:
+        return self.is_first or (self.is_last and (self.config.drafting or self.config.tied_embeddings))
+
+    @cached_property
+    def channels(self) -> Part:
+        """Of the heads, of a dense MLP and of the vocabulary."""
+        return Part(self.layout.place(self.rank).lane, self.layout.tensor)
+
+    @cached_property
+    def attended_heads(self) -> Part:
+        """Ranks that stripe one cache each attend over their stripe with the heads of them all."""
+        return Part(self.channels.number // self.layout.context, self.channels.of // self.layout.context)
+
+    @cached_property
+    def key_heads(self) -> Part:
+        """Of grouped-query attention. If ranks outnumber them, neighbours hold the same one."""
+        assert isinstance(self.config.attention, GroupedConfig)
+        parts = min(self.config.attention.kv_heads, self.channels.of)
+        return Part(self.channels.number * parts // self.channels.of, parts)
+
+    @property
+    def adds_output_bias(self) -> bool:
+        """The ranks' outputs are summed, so only one may."""
+        return self.channels.number == 0
+
+    @cached_property
+    def experts(self) -> range:
+        part = self._of_stage if self.layout.expert_parallel else WHOLE
+        return part.cut(self.config.experts.count if self.config.experts else 0)
+
+    @cached_property
+    def expert_channels(self) -> Part:
+        return WHOLE if self.layout.expert_parallel else self._of_stage
+
+    @cached_property
+    def own_config(self) -> ModelConfig:
+        """With the heads and the experts' width that this rank's kernels see."""
+        attention, experts = self.config.attention, self.config.experts
+        attention = replace(attention, heads=attention.heads // self.attended_heads.of)
+        if isinstance(attention, GroupedConfig):
+            attention = replace(attention, kv_heads=attention.kv_heads // self.key_heads.of)
+        if experts:
+            experts = replace(experts, width=len(self.expert_channels.cut(experts.width)))
+        return replace(self.config, attention=attention, experts=experts)
+
+    def cut(self, name: str, shape: tuple[int, ...]) -> Cut | None:
+        """What this rank reads of a checkpoint's tensor, if anything."""
+        path = name.split(".")
+        if not self._holds(path):
+            return None
+        cut = [range(size) for size in shape]
+        part, axis = self._split(path)
+        if axis < len(shape):
+            cut[axis] = part.cut(shape[axis])
+        return tuple(cut)
+
+    @cached_property
+    def _of_stage(self) -> Part:
+        return Part(self.rank % self.layout.stage_ranks, self.layout.stage_ranks)
+
+    def _holds(self, path: list[str]) -> bool:
+        if path[-2:] == ["o_proj", "bias"] and not self.adds_output_bias:
+            return False
+        if path[1] == "layers":
+            return int(path[2]) in self.layers and (path[4] != "experts" or int(path[5]) in self.experts)
+        return self.embeds if path[1] == "embed_tokens" else self.is_last
+
+    def _split(self, path: list[str]) -> tuple[Part, int]:
+        """A module that widens is cut by its outputs, and the one that narrows again by its inputs."""
+        channels = self.expert_channels if "experts" in path else self.channels
+        match path[-2]:
+            case "embed_tokens" | "lm_head" | "q_proj" | "q_b_proj" | "gate_proj" | "up_proj":
+                return channels, 0
+            case "o_proj" | "down_proj":
+                return channels, 1
+            case "kv_b_proj":
+                return self.attended_heads, 0
+            case "k_proj" | "v_proj":
+                return self.key_heads, 0
+        return WHOLE, 0
+
+
+def scale_block(cut: Cut, shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, int]:
+    """A slice that cuts through an FP8 matrix's blocks gets smaller ones, which repeat their scales."""
+    rows, columns = (
+        step if len(run) == size else math.gcd(step, run.start, run.stop)
+        for run, size, step in zip(cut, shape, block, strict=True)
+    )
+    return rows, columns
+
+
+def stage_shares(config: ModelConfig, layout: Layout) -> list[Share]:
+    """The fullest rank of each stage."""
+    return [Share(config, layout, rank) for rank in range(0, layout.ranks, layout.stage_ranks)]

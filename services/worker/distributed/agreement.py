@@ -1,0 +1,32 @@
+"""What all ranks must see alike before they step together. Each call waits for them all."""
+
+import zlib
+
+from fourstroke.common.errors import StartupError
+from fourstroke.worker.config.engine import Blueprint
+from fourstroke.worker.config.memory import CacheSize
+from fourstroke.worker.config.parallel import Layout
+from fourstroke.worker.distributed.group_coordinator import Team
+from fourstroke.worker.distributed.parallel_groups import Peers
+
+
+def check_alike(blueprint: Blueprint, layout: Layout, everyone: Team) -> None:
+    """Under torchrun each machine has its own command line. Ranks that differ would hang, or be wrong."""
+    parts = {
+        "parallel sizes": layout,
+        "model config": blueprint.config,
+        "number formats or block size": blueprint.formats,
+        "kernels": str(blueprint.backend),
+        "step limits or speculation": blueprint.step,
+    }
+    digests = everyone.compare(*(zlib.crc32(repr(part).encode()) for part in parts.values()))
+    for rank, own in enumerate(digests):
+        for name, theirs, first in zip(parts, own, digests[0], strict=True):
+            if theirs != first:
+                raise StartupError(f"Rank {rank} differs from rank 0 in its {name}.")
+
+
+def smallest_cache(size: CacheSize, peers: Peers) -> CacheSize:
+    """Block numbers mean the same on all ranks, so the one with least room decides."""
+    blocks, lengths = zip(*peers.all_on_host.compare(size.blocks, size.max_model_len), strict=True)
+    return CacheSize(min(blocks), min(lengths))

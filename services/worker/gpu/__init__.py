@@ -1,1 +1,0 @@
-"""What a worker does only with the Triton kernels. `probe` loads without torch."""

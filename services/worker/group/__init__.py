@@ -1,0 +1,1 @@
+"""The leader and the followers of a worker group that has several ranks."""

@@ -1,0 +1,212 @@
+"""A rank's life. Rank 0 hands out steps and gathers reports; whatever goes wrong ends the whole group."""
+
+import contextlib
+import logging
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+from typing import Any, NoReturn
+
+from fourstroke.common.checkpoint import Checkpoint
+from fourstroke.common.errors import StartupError
+from fourstroke.v1.group_pb2 import RankMessage, Report
+from fourstroke.v1.worker_pb2 import Batch, BatchResult, DescribeResponse
+from fourstroke.worker.checkpoint import open_checkpoint
+from fourstroke.worker.config import probe
+from fourstroke.worker.config.engine import draw_blueprint
+from fourstroke.worker.config.settings import WorkerSettings
+from fourstroke.worker.distributed.launch import STORE_VARIABLE, Children, Seat
+from fourstroke.worker.distributed.links import Links
+from fourstroke.worker.distributed.network import MEETING_TIME, Network, open_store
+from fourstroke.worker.group.stages import report_on, run_stage
+from fourstroke.worker.inbox import Answer
+from fourstroke.worker.runner.model_runner import Runner
+from fourstroke.worker.runner.startup import start_runner
+from fourstroke.worker.runner.step import Step
+
+log = logging.getLogger(__name__)
+
+BLAME_SECONDS = 1.0
+
+
+class Member:
+    """What all ranks do alike."""
+
+    runner: Runner[Any]
+    _links: Links
+
+    def __init__(self, seat: Seat, settings: WorkerSettings) -> None:
+        self._seat = seat
+        self._layout = seat.layout
+        self._settings = settings
+        self._reports: SimpleQueue[Report] = SimpleQueue()  # of its own pool, for a stage before the last
+        self._children: Children | None = None
+        self._ending = threading.Lock()
+
+    @contextlib.contextmanager
+    def to_the_end(self) -> Iterator[None]:
+        """Never returns: the interpreter's own exit would wait for threads that sit in gloo."""
+        try:
+            yield
+        except StartupError as error:
+            self._refuse(str(error))
+        except KeyboardInterrupt:
+            self._end(130)
+        except Exception:
+            time.sleep(BLAME_SECONDS)  # if another rank's death caused this, that ends the process first
+            log.exception("Rank %d has failed", self._seat.rank)
+            self._end(1)
+        self._end(0)
+
+    def run_steps(self, steps: SimpleQueue[Step | None]) -> None:
+        run_stage(self.runner, steps, self._reports)
+
+    def _start(
+        self, store: str | None, others: range, patience: float
+    ) -> tuple[Checkpoint, DescribeResponse]:
+        seat, ranks = self._seat, range(self._layout.ranks)
+        network = Network(open_store(store, len(ranks)), seat.rank, self._layout.local_ranks == len(ranks))
+        self._links = Links(network.gloo("links", ranks, MEETING_TIME), others, self._lose)
+        self._links.listen(self._receive, patience)
+        if self._settings.attention_backend in ("auto", "triton"):
+            probe.select_gpu(seat.local_rank)
+        if seat.local_rank == 0:  # one download for each machine
+            checkpoint = self._check_model()
+            if self._settings.load_format != "dummy":
+                checkpoint.weight_files()
+        network.everyone(len(ranks)).compare(0)  # the others wait for it
+        checkpoint = Checkpoint.open(self._settings)
+        self.runner, description = start_runner(checkpoint, self._settings, network)
+        return checkpoint, description
+
+    def _check_model(self) -> Checkpoint:
+        checkpoint = open_checkpoint(self._settings)
+        draw_blueprint(checkpoint, self._settings)
+        return checkpoint
+
+    def _report(self, result: BatchResult) -> None:
+        """All ranks of a pool's last stage come to the same result, and the first tells it."""
+        if self._layout.place(self._seat.rank).lane == 0:
+            self._tell_leader(RankMessage(report=report_on(self.runner, result)))
+
+    def _end(self, status: int, say: Callable[[], None] = lambda: None) -> NoReturn:
+        with self._ending:  # never released, so that only the first cause is named
+            say()
+            if self._children:
+                self._children.kill()
+            sys.stderr.flush()
+            os._exit(status)
+
+    def _tell_leader(self, message: RankMessage) -> None:
+        raise NotImplementedError
+
+    def _receive(self, rank: int, message: RankMessage) -> None:
+        raise NotImplementedError
+
+    def _lose(self, rank: int, fate: str) -> None:
+        raise NotImplementedError
+
+    def _refuse(self, error: str) -> None:
+        raise NotImplementedError
+
+
+class Leader(Member):
+    def __init__(self, seat: Seat, settings: WorkerSettings) -> None:
+        super().__init__(seat, settings)
+        self._places = {rank: self._layout.place(rank) for rank in range(1, self._layout.ranks)}
+        self._answers: deque[Answer] = deque()  # of the steps in flight
+        self._results: list[deque[BatchResult]] = [deque() for _ in range(self._layout.data)]
+        self._gathering = threading.Lock()
+
+    def start(self) -> tuple[Checkpoint, DescribeResponse]:
+        if not self._seat.given:
+            self._check_model()  # a refusal should cost no processes
+            self._children = children = Children(self._layout.ranks)
+            for rank in children.processes:
+                threading.Thread(target=self._outlive, args=(children, rank), daemon=True).start()
+        store = self._children.store if self._children else None
+        return self._start(store, range(1, self._layout.ranks), self._settings.hang_timeout)
+
+    def hand_out(self, batches: Sequence[Batch], answer: Answer) -> Step:
+        """Sends the other ranks their pool's batch, and returns this one's step."""
+        self._answers.append(answer)
+        for pool, batch in enumerate(batches):
+            self._links.send(self._ranks(pool, range(self._layout.pipeline)), RankMessage(batch=batch))
+        return Step(batches[0], self._report)
+
+    def prepare(self, grammar: str) -> None:
+        last = self._layout.pipeline - 1
+        samplers = [rank for rank, place in self._places.items() if place.stage == last]
+        self._links.send(samplers, RankMessage(grammar=grammar))
+        self.runner.rules.prepare(grammar)
+
+    def _ranks(self, pool: int, stages: range) -> list[int]:
+        return [rank for rank, place in self._places.items() if place.pool == pool and place.stage in stages]
+
+    def _tell_leader(self, message: RankMessage) -> None:
+        self._receive(0, message)
+
+    def _receive(self, rank: int, message: RankMessage) -> None:
+        if message.HasField("refusal"):
+            self._refuse(f"{message.refusal} (on rank {rank})")
+        if not message.HasField("report"):
+            return
+        pool = self._layout.place(rank).pool
+        if early_stages := range(self._layout.pipeline - 1):
+            self._links.send(self._ranks(pool, early_stages), message)
+            if pool == 0:
+                self._reports.put(message.report)
+        with self._gathering:
+            self._results[pool].append(message.report.result)
+            if all(self._results):
+                self._answers.popleft()([results.popleft() for results in self._results])
+
+    def _outlive(self, children: Children, rank: int) -> None:
+        self._lose(rank, children.fate(rank))
+
+    def _lose(self, rank: int, fate: str) -> None:
+        self._end(1, lambda: log.error("Rank %d %s, which ends the worker group", rank, fate))
+
+    def _refuse(self, error: str) -> None:
+        self._end(StartupError.EXIT_STATUS, lambda: print(f"fourstroke worker: {error}", file=sys.stderr))
+
+
+class Follower(Member):
+    def __init__(self, seat: Seat, settings: WorkerSettings) -> None:
+        super().__init__(seat, settings)
+        self._steps: SimpleQueue[Step | None] = SimpleQueue()
+        self._compilers = ThreadPoolExecutor(4)
+
+    def follow(self) -> None:
+        """Never returns."""
+        if self._settings.log_level != "debug":
+            logging.disable(logging.INFO)
+        with self.to_the_end():
+            # More patient than rank 0, whose pulse stops while it waits for a frozen rank.
+            self._start(os.environ.get(STORE_VARIABLE), range(1), 2 * self._settings.hang_timeout)
+            self.run_steps(self._steps)
+
+    def _tell_leader(self, message: RankMessage) -> None:
+        self._links.send([0], message)
+
+    def _receive(self, rank: int, message: RankMessage) -> None:
+        match message.WhichOneof("kind"):
+            case "batch":
+                self._steps.put(Step(message.batch, self._report))
+            case "report":
+                self._reports.put(message.report)
+            case "grammar":  # rank 0 compiles it too, and tells of any error
+                self._compilers.submit(lambda: self.runner.rules.prepare(message.grammar))
+
+    def _lose(self, rank: int, fate: str) -> None:
+        """Rank 0 has said why, or whatever started it will."""
+        self._end(1, lambda: log.debug("Rank 0 %s", fate))
+
+    def _refuse(self, error: str) -> None:
+        self._tell_leader(RankMessage(refusal=error))
+        threading.Event().wait()  # until rank 0 has passed it on, and ends the group

@@ -1,1 +1,0 @@
-"""The parts of a decoder layer, written once against `kernels.interface`."""

@@ -1,0 +1,1 @@
+"""Reads and checks a rank's weights, or makes random ones."""

@@ -1,0 +1,1 @@
+"""The decoder, its layers and its KV cache, with their parallel forms."""

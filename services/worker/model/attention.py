@@ -1,0 +1,105 @@
+"""Latent attention over the positions that an indexer picks."""
+
+from functools import reduce
+from typing import Generic, NamedTuple
+
+import torch
+
+from fourstroke.worker.config.model import AttentionConfig, IndexerConfig
+from fourstroke.worker.config.shard_spec import Share
+from fourstroke.worker.kernels.interface import A, Kernels, Rows
+from fourstroke.worker.kernels.weights import Weight, Weights
+from fourstroke.worker.model.dcp import Stripe, StripedAttention, StripedIndexer
+
+
+class LayerCache(NamedTuple, Generic[A]):
+    latents: A  # under grouped-query attention, keys and values
+    index_keys: A | None  # only where the layer owns an indexer
+
+
+class IndexerLayer(Generic[A]):
+    def __init__(
+        self,
+        config: IndexerConfig,
+        weights: Weights,
+        prefix: str,
+        kernels: Kernels[A],
+        stripe: Stripe[A] | None,
+    ) -> None:
+        self.top_k = config.top_k
+        self.to_queries = kernels.linear(weights.matrix(f"{prefix}.wq_b"))
+        self.to_keys = kernels.split_linear(weights.matrix(f"{prefix}.wk"))
+        self.to_head_weights = kernels.split_linear(weights.matrix(f"{prefix}.weights_proj"))
+        self.own = kernels.indexer(
+            config, weights.vector(f"{prefix}.k_norm.weight"), weights.vector(f"{prefix}.k_norm.bias")
+        )
+        self.indexer = StripedIndexer(self.own, stripe, kernels.score_budget) if stripe else self.own
+
+    def __call__(self, x: A, query_latents: A, turns: A, cache: A, rows: Rows[A]) -> A | None:
+        if rows.longest <= self.top_k:
+            return None  # every position would be picked
+        return self.indexer.select(
+            self.to_queries(query_latents), self.to_head_weights(x), turns, cache, rows
+        )
+
+
+class AttentionLayer(Generic[A]):
+    def __init__(
+        self, share: Share, layer: int, weights: Weights, kernels: Kernels[A], stripe: Stripe[A] | None
+    ) -> None:
+        """Its output is this rank's heads' part of a sum."""
+        config = share.own_config
+        prefix, dims = f"model.layers.{layer}.self_attn", config.attention
+        assert isinstance(dims, AttentionConfig)
+        downs = [f"{prefix}.q_a_proj"] * bool(dims.query_rank) + [f"{prefix}.kv_a_proj_with_mqa"]
+        down_bias = out_bias = None
+        if dims.has_bias:
+            down_bias = torch.cat([weights.vector(f"{module}.bias") for module in downs])
+            out_bias = weights.vector(f"{prefix}.o_proj.bias") if share.adds_output_bias else None
+
+        self.stripe = stripe
+        self.down = kernels.split_linear(reduce(Weight.above, map(weights.matrix, downs)), down_bias)
+        query_norm = None
+        if dims.query_rank:
+            query_norm = kernels.norm(weights.vector(f"{prefix}.q_a_layernorm.weight"), config.norm_eps)
+        to_queries = f"{prefix}.q_b_proj" if dims.query_rank else f"{prefix}.q_proj"
+        self.to_queries = kernels.linear(weights.matrix(to_queries))
+        attention = kernels.attention(
+            dims,
+            weights.vector(f"{prefix}.kv_a_layernorm.weight"),
+            config.norm_eps,
+            weights.matrix(f"{prefix}.kv_b_proj"),
+        )
+        attention.expect(
+            weights.vector(f"model.layers.{layer}.input_layernorm.weight"),
+            weights.matrix(downs[-1]),
+            None if down_bias is None else down_bias[dims.query_rank :],
+        )
+        self.attention = StripedAttention(attention, stripe) if stripe else attention
+        self.out = kernels.linear(weights.matrix(f"{prefix}.o_proj"), out_bias)
+        self.indexer = None
+        if config.indexer and config.owns_indexer[layer]:
+            self.indexer = IndexerLayer(config.indexer, weights, f"{prefix}.indexer", kernels, stripe)
+        own_indexer = self.indexer.own if self.indexer else None
+        self.writer = kernels.cache_writer(dims, attention, own_indexer, query_norm)
+
+    def __call__(
+        self, x: A, picks: A | None, turns: A, cache: LayerCache[A], rows: Rows[A], frozen: bool = False
+    ) -> tuple[A, A | None]:
+        """Only a layer with an indexer replaces `picks`. If `frozen`, they and the cache stay as they are."""
+        query_latents = (
+            self.writer.query_latents(self.down(x)) if frozen else self.store(x, turns, cache, rows)
+        )
+        if query_latents is None:
+            query_latents = x
+        if self.indexer is not None and not frozen:
+            assert cache.index_keys is not None
+            picks = self.indexer(x, query_latents, turns, cache.index_keys, rows)
+        values = self.attention.attend(self.to_queries(query_latents), picks, turns, cache.latents, rows)
+        return self.out(values), picks
+
+    def store(self, x: A, turns: A, cache: LayerCache[A], rows: Rows[A]) -> A | None:
+        """Fill the cache. Returns the query latents, if the model has them."""
+        keys = self.indexer.to_keys(x) if self.indexer else None
+        written = self.stripe.view(rows).written if self.stripe else rows
+        return self.writer(self.down(x), keys, turns, cache.latents, cache.index_keys, written)

@@ -1,0 +1,36 @@
+"""Experts under data-parallel attention: every pool's rows visit the experts of every rank."""
+
+from collections.abc import Callable
+from typing import Generic
+
+import torch
+from torch.nn import functional
+
+from fourstroke.worker.distributed.group_coordinator import Team, as_tensor, like
+from fourstroke.worker.kernels.interface import A, Rows
+
+MOST_ROWS = 8192  # given to the experts at once, unless one pool has more
+
+
+class PooledExperts(Generic[A]):
+    """Dispatch is an all-gather and combine a reduce-scatter, so no shape depends on the routing."""
+
+    def __init__(self, routed: Callable[[A], A], shared: Callable[[A], A] | None, pools: Team) -> None:
+        self._routed = routed
+        self._shared = shared
+        self._pools = pools
+
+    def __call__(self, x: A, rows: Rows[A]) -> A:
+        count, widest = len(x), max(len(x), rows.widest)
+        # Padding becomes zeros, which visit no expert. Otherwise it would all crowd onto the same few.
+        own = as_tensor(x).masked_fill(as_tensor(rows.positions)[:, None] < 0, 0)
+        every = self._pools.gather(functional.pad(own, (0, 0, 0, widest - count)))
+        outputs = [
+            as_tensor(self._routed(like(x, pools.flatten(0, 1))))
+            for pools in every.split(max(MOST_ROWS // widest, 1))
+        ]
+        whole = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+        total = self._pools.scatter_sum(whole.view(every.shape))[:count]
+        if self._shared is not None:
+            total += as_tensor(self._shared(x))
+        return like(x, total)

@@ -1,1 +1,0 @@
-"""Several ranks as one worker group. `share` and `launch` load without torch."""

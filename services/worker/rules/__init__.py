@@ -1,5 +1,0 @@
-"""What a request does to its logits before sampling: bias, penalties, min_tokens and a grammar."""
-
-from fourstroke.worker.rules.batch import LogitRules
-
-__all__ = ["LogitRules"]

@@ -1,0 +1,5 @@
+"""What a request does to its logits before sampling: bias, penalties, min_tokens and a grammar."""
+
+from fourstroke.worker.runner.logits_processors.batch import LogitRules
+
+__all__ = ["LogitRules"]

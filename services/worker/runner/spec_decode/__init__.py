@@ -1,0 +1,1 @@
+"""Drafts tokens cheaply, and has the model check several in one step."""

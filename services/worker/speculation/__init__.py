@@ -1,1 +1,0 @@
-"""Drafts tokens cheaply, and has the model check several in one step. `settings` loads without torch."""

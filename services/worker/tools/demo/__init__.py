@@ -1,0 +1,56 @@
+"""The demo model: SmolLM2 rewritten in GLM-5.2's architecture. Importing this loads no torch."""
+
+import logging
+import shutil
+from pathlib import Path
+
+from filelock import FileLock
+
+from fourstroke.common.checkpoint import DEMO_SOURCE, Checkpoint, demo_folder
+from fourstroke.common.errors import StartupError
+from fourstroke.common.settings import ModelSettings
+
+log = logging.getLogger(__name__)
+
+
+def ensure_demo() -> Path:
+    """Build the demo model unless it is there. Its folder appears whole or not at all."""
+    folder = demo_folder()
+    if folder.exists():
+        return folder
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if not folder.exists():
+                _build(folder)
+    except OSError as error:
+        raise StartupError(
+            f"Cannot build the demo model in {folder}: {error}. FOURSTROKE_CACHE_DIR names another place."
+        ) from None
+    return folder
+
+
+def fetch_source() -> Checkpoint:
+    try:
+        source = Checkpoint.open(ModelSettings(model=DEMO_SOURCE))
+        source.require("tokenizer.json")
+        source.weight_files()
+    except StartupError as error:
+        raise StartupError(f"Cannot build the demo model. {error}") from None
+    return source
+
+
+def _build(folder: Path) -> None:
+    log.info("Building the demo model from %s, once, in %s", DEMO_SOURCE, folder)
+    source = fetch_source()
+
+    from fourstroke.worker.tools.demo.files import write_demo
+
+    unfinished = folder.with_suffix(".partial")
+    shutil.rmtree(unfinished, ignore_errors=True)  # left by a build that was killed
+    unfinished.mkdir()
+    try:
+        write_demo(source, unfinished)
+        unfinished.rename(folder)
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)

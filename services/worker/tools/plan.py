@@ -1,0 +1,127 @@
+"""What a model would take and give on some hardware, from its config alone. Needs no torch."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from fourstroke.common.checkpoint import Checkpoint
+from fourstroke.common.errors import StartupError
+from fourstroke.worker.config import memory
+from fourstroke.worker.config.backend import Workload, choose_backend
+from fourstroke.worker.config.engine import choose_formats, read_model
+from fourstroke.worker.config.parallel import Layout
+from fourstroke.worker.config.probe import Gpu
+from fourstroke.worker.config.settings import WorkerSettings
+from fourstroke.worker.tools.cards import CARDS
+
+# A guess at one step, the graphs, NCCL and CUDA itself. A worker measures this once its weights are loaded.
+GPU_WORKING_BYTES = 4 * memory.GIB
+GPUS_PER_MACHINE = 8
+_GROUP_SIZES = (1, 2, 4, 8, 16, 32, 64)
+_USUAL_CONTEXT = 32768
+
+
+@dataclass(frozen=True)
+class Fit:
+    weight_bytes_per_rank: int
+    problem: str | None = None
+    cache_tokens: int = 0  # of one pool
+    longest_context: int = 0
+
+
+class Planner:
+    def __init__(self, checkpoint: Checkpoint, settings: WorkerSettings, card: str | None) -> None:
+        """Without a `card`, for this machine."""
+        self.architecture, self.config = read_model(checkpoint, settings)
+        self.tensors = self.architecture.tensors(self.config)
+        self.formats = choose_formats(settings, self.config)
+        self.layout = Layout.of(settings)
+        self.layout.check(self.config)
+        self._settings = settings
+        self._card = CARDS[card] if card else None
+        named = CARDS[card].as_gpu(card, max(*_GROUP_SIZES, self.layout.ranks)) if card else None
+        workload = Workload.of(self.config, self.formats, self.layout)
+        self.backend = choose_backend(settings.attention_backend, workload, named)
+
+    @property
+    def parameters(self) -> int:
+        """In the checkpoint, whose draft layer is loaded only for speculation."""
+        config = self.config
+        stored = config.with_draft_layer() if config.draft_layers and not config.drafting else config
+        return sum(map(math.prod, self.architecture.tensors(stored).values()))
+
+    def fit(self, settings: WorkerSettings | None = None) -> Fit:
+        settings = settings or self._settings
+        layout, gpu = Layout.of(settings), self.backend.gpu
+        weights = memory.rank_weight_bytes(self.config, self.tensors, self.formats, layout, gpu is not None)
+        try:
+            size = memory.size_cache(
+                self.config, self.formats, settings, self._room(settings, gpu), gpu is not None
+            )
+        except StartupError as error:
+            return Fit(weights, str(error))
+        return Fit(weights, None, size.blocks * self.formats.block_size * layout.context, size.max_model_len)
+
+    def concurrency(self, fit: Fit) -> dict[int, int]:
+        """Requests that fit at once, by their length."""
+        lengths = sorted({min(_USUAL_CONTEXT, fit.longest_context), fit.longest_context} - {0})
+        most = self._settings.max_num_seqs
+        return {length: min(fit.cache_tokens // length, most) * self.layout.data for length in lengths}
+
+    def decode_bound(self) -> float | None:
+        """Tokens per second of one request, if reading the weights that a token uses were all the work."""
+        if self._card is None or self.backend.gpu is None:
+            return None
+        config, draft = self.config, f"model.layers.{self.config.main_layers}."
+        unread = (draft,) if config.tied_embeddings else (draft, "model.embed_tokens.")
+        one_stage, read = replace(self.layout, pipeline=1), 0.0  # stages take turns
+        for routed in (False, True):
+            part = {
+                name: shape
+                for name, shape in self.tensors.items()
+                if not name.startswith(unread) and (".experts." in name) == routed
+            }
+            share = config.experts.chosen / config.experts.count if routed and config.experts else 1
+            read += share * memory.rank_weight_bytes(config, part, self.formats, one_stage, on_gpu=True)
+        return self._card.gigabytes_per_second * 1e9 / read
+
+    def layouts_that_fit(self) -> list[tuple[Layout, Fit]]:
+        """Those with the fewest GPUs."""
+        if (gpu := self.backend.gpu) is None:
+            return []
+        fewest = sum(map(math.prod, self.tensors.values())) / memory.gpu_share(self._settings, gpu)
+        for ranks in (size for size in _GROUP_SIZES if size > fewest):
+            fits = [
+                (layout, self.fit(_with_layout(self._settings, layout))) for layout in self._layouts(ranks)
+            ]
+            if found := [(layout, fit) for layout, fit in fits if fit.problem is None]:
+                return found
+        return []
+
+    def _layouts(self, ranks: int) -> Iterator[Layout]:
+        tensor = min(ranks, GPUS_PER_MACHINE)
+        machines = ranks // tensor
+        plain, striped = Layout(tensor, machines), Layout(tensor, machines, context=tensor)
+        for layout in dict.fromkeys([plain, striped, Layout(data=ranks, expert_parallel=ranks > 1)]):
+            try:
+                layout.check(self.config)
+            except StartupError:
+                continue
+            yield layout
+
+    def _room(self, settings: WorkerSettings, gpu: Gpu | None) -> int:
+        if gpu is None:
+            return memory.host_room_for_cache(self.config, self.tensors, self.formats, Layout.of(settings))
+        room = memory.gpu_room_for_cache(self.config, self.tensors, self.formats, settings, gpu)
+        return max(room - GPU_WORKING_BYTES, 0)
+
+
+def _with_layout(settings: WorkerSettings, layout: Layout) -> WorkerSettings:
+    return replace(
+        settings,
+        tensor_parallel_size=layout.tensor,
+        pipeline_parallel_size=layout.pipeline,
+        data_parallel_size=layout.data,
+        decode_context_parallel_size=layout.context,
+        enable_expert_parallel=layout.expert_parallel,
+    )

@@ -1,0 +1,124 @@
+"""Counts what a step asks of a GPU, by running it on the meta device."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fourstroke.common.checkpoint import Checkpoint
+from fourstroke.worker.config.engine import StepLimits, choose_formats, read_model
+from fourstroke.worker.config.families import Family
+from fourstroke.worker.config.memory import wanted_context
+from fourstroke.worker.config.parallel import Layout
+from fourstroke.worker.config.settings import StepSettings
+from fourstroke.worker.device.device import Fence, Work
+from fourstroke.worker.kernels.triton.meta_device import Launch, Recorder
+from fourstroke.worker.runner.gpu_startup import capture_graphs
+from fourstroke.worker.tools.profile.loopback import lone_rank
+from fourstroke.worker.tools.profile.scenes import Scene, play
+from fourstroke.worker.tools.survey import meta_runner
+
+# Operations that return a tensor without running anything.
+_NO_KERNEL = ("empty", "new_empty", "_unsafe_view")
+
+
+@dataclass
+class Counts:
+    kernels: Counter[str] = field(default_factory=Counter)  # launches, by name
+    eager_launches: int = 0
+    host_waits: int = 0
+    collectives: int = 0
+
+
+class CountingDevice(Recorder):
+    """A device that is always behind the host, so that it idles only when the host waits for all its work."""
+
+    def __init__(self, family: Family, dtype: torch.dtype) -> None:
+        super().__init__(family, dtype)
+        self.counts = Counts()
+        self.queued = 0  # launches, ever
+        self._in_graph = False
+
+    def count(self, name: str) -> None:
+        self.queued += 1
+        self.counts.kernels[name] += 1
+        self.counts.eager_launches += not self._in_graph
+
+    def count_collective(self) -> None:
+        self.counts.collectives += 1
+
+    def mm(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+        self.count("cuBLAS")
+        return super().mm(left, right, dtype)
+
+    def capture(self, works: Sequence[Work]) -> list[Work]:
+        return [partial(self._replay, work) for work in works]
+
+    def fence(self) -> Fence:
+        return _CountingFence(self)
+
+    def _replay(self, work: Work) -> Tensor:
+        self._in_graph = True
+        result = work()
+        self._in_graph = False
+        return result
+
+    def _note(self, launch: Launch) -> None:
+        self.count(launch.name)
+
+
+class _CountingFence:
+    def __init__(self, device: CountingDevice) -> None:
+        self._device = device
+        self._queued = device.queued
+
+    def query(self) -> bool:
+        return False
+
+    def synchronize(self) -> None:
+        self._device.counts.host_waits += self._device.queued == self._queued
+
+
+class TorchLaunches(TorchDispatchMode):
+    """Each of torch's operations on the device counts as one launch."""
+
+    def __init__(self, count: Callable[[str], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._count = count
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operation(*args, **(kwargs or {}))
+        first = result[0] if isinstance(result, tuple | list) and result else result
+        name = operation.overloadpacket.__name__
+        if (
+            isinstance(first, Tensor)
+            and first.is_meta
+            and not (operation.is_view or name.startswith(_NO_KERNEL))
+        ):
+            self._count(f"torch.{name}")
+        return result
+
+
+class StepCounter:
+    def __init__(self, checkpoint: Checkpoint, settings: StepSettings, family: Family) -> None:
+        architecture, config = read_model(checkpoint, settings)
+        self._device = CountingDevice(family, getattr(torch, choose_formats(settings, config).dtype))
+        peers = lone_rank(Layout.of(settings), self._device.count_collective)
+        self._runner = meta_runner(architecture, config, settings, self._device, peers)
+        capture_graphs(self._runner, StepLimits.of(settings, on_gpu=True), wanted_context(config, settings))
+
+    def count(self, scene: Scene) -> Counts:
+        periods: list[Counts] = []
+
+        def start_period() -> None:
+            self._device.counts = Counts()
+            periods.append(self._device.counts)
+
+        with TorchLaunches(self._device.count):
+            play(self._runner, scene, 3, start_period)
+        return periods[0]

@@ -1,0 +1,113 @@
+"""What `CudaDevice` asks of torch: against stand-ins and, where there is one, on a GPU."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import triton
+
+from fourstroke.common.errors import StartupError
+from fourstroke.worker.config.families import FAMILIES, Tile
+from fourstroke.worker.config.model import ExpertsConfig
+from fourstroke.worker.device.device import CudaDevice
+from fourstroke.worker.device.launcher import Launcher
+from tests.support.twins import matrix, mlp_weights, noise, put
+from tests.worker.kernels.triton.harness import needs_gpu, twins
+
+
+class Streams:
+    """Streams as logs of work, where each knows what is certain to have run before its next piece."""
+
+    class Stream:
+        def __init__(self):
+            self.done = set()
+
+        def wait_stream(self, stream):
+            self.done |= stream.done
+
+    def __init__(self, monkeypatch):
+        self.current = self.Stream()
+        monkeypatch.setattr(torch.cuda, "Stream", self.Stream)
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda: self.current)
+        monkeypatch.setattr(torch.cuda, "stream", self._switch)
+
+    def run(self, name):
+        before = set(self.current.done)
+        self.current.done.add(name)
+        return before
+
+    @contextmanager
+    def _switch(self, stream):
+        previous, self.current = self.current, stream
+        yield
+        self.current = previous
+
+
+def test_side_work_follows_its_input_and_precedes_its_reader(monkeypatch):
+    streams = Streams(monkeypatch)
+    device = CudaDevice(FAMILIES["sm90"], torch.bfloat16)
+    streams.run("input")
+    with device.beside(lambda: streams.run("shared")) as before_shared:
+        before_routed = streams.run("routed")
+    assert before_shared == before_routed == {"input"}
+    assert streams.run("combine") == {"input", "shared", "routed"}
+
+
+def test_graphs_are_warmed_first_and_share_a_pool(monkeypatch):
+    Streams(monkeypatch)
+    graph = mock.create_autospec(torch.cuda.graph)  # refuses arguments that torch would
+    monkeypatch.setattr(torch.cuda, "graph", graph)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", mock.Mock)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
+
+    def capturing():
+        return graph.return_value.__enter__.call_count > graph.return_value.__exit__.call_count
+
+    work = mock.Mock(side_effect=capturing)
+    _, second = CudaDevice(FAMILIES["sm90"], torch.bfloat16).capture([work, work])
+    assert second() is True
+    assert work.call_count == 4
+    assert [call.args[0].replay.call_count for call in graph.call_args_list] == [0, 1]
+    assert len({call.kwargs["pool"] for call in graph.call_args_list}) == 1
+
+
+def test_a_kernel_that_outgrows_the_card_is_named(monkeypatch):
+    Streams(monkeypatch)
+    monkeypatch.setattr(Launcher, "__init__", lambda *_: None)
+    monkeypatch.setattr(
+        Launcher, "launch", mock.Mock(side_effect=triton.OutOfResources(300_000, 232_448, "shared memory"))
+    )
+    with pytest.raises(StartupError, match="wide needs 300000 of shared memory, and the GPU has 232448"):
+        CudaDevice(FAMILIES["sm90"], torch.bfloat16).launch(mock.Mock(__name__="wide"), (1,), Tile())
+
+
+@needs_gpu
+def test_copies_do_not_wait_and_do_not_overtake():
+    gpu, host = twins("float32").tested.gpu, np.zeros(1000, np.int32)
+    downloads = []
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        torch.cuda._sleep(10**8)
+        for number in range(50):
+            host[:] = number
+            downloads.append(gpu.download(gpu.upload(host)))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    gpu.fence().synchronize()
+    assert [each.unique().tolist() for each in downloads] == [[number] for number in range(50)]
+
+
+@needs_gpu
+def test_experts_on_two_streams_replay_from_a_graph():
+    config = ExpertsConfig(
+        8, 2, width=64, shared_width=64, groups=1, chosen_groups=1, normalise=True, scale=2.5
+    )
+    kernels, mlps = twins("bfloat16").tested, [mlp_weights(3 * number, 128, 64) for number in range(9)]
+    experts = kernels.experts(config, matrix(0, 8, 128), noise(1, 8), mlps.__getitem__, mlps[8])
+    x = put(kernels, noise(2, 16, 128))
+    [replay] = kernels.gpu.capture([lambda: experts(experts(x))])
+    for seed in range(3, 8):
+        x.copy_(put(kernels, noise(seed, 16, 128)))
+        assert torch.equal(replay(), experts(experts(x)))

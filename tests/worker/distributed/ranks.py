@@ -1,0 +1,122 @@
+"""A group's ranks as threads of this process, on real gloo. To its driver it looks like one runner."""
+
+import sys
+import threading
+from queue import SimpleQueue
+
+import torch
+
+from fourstroke.v1.worker_pb2 import Batch, BatchResult
+from fourstroke.worker.config.parallel import Layout
+from fourstroke.worker.distributed.network import Network
+from fourstroke.worker.group.stages import report_on, run_stage
+from fourstroke.worker.runner.startup import start_runner
+from fourstroke.worker.runner.step import Step
+
+LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+SIZES = {
+    "tp": "tensor_parallel_size",
+    "pp": "pipeline_parallel_size",
+    "dp": "data_parallel_size",
+    "dcp": "decode_context_parallel_size",
+}
+
+
+def settings_of(layout):
+    """`layout` is written like "tp4 dcp2 ep"."""
+    sizes = {SIZES[word[:-1]]: int(word[-1]) for word in layout.split() if word != "ep"}
+    return sizes | {"enable_expert_parallel": "ep" in layout.split()}
+
+
+def flags_of(layout):
+    return [
+        f"--{name.replace('_', '-')}{'' if value is True else f'={value}'}"
+        for name, value in settings_of(layout).items()
+        if value
+    ]
+
+
+class Ranks:
+    """Slot s runs in pool s % pools, so requests must share no blocks."""
+
+    def __init__(self):
+        self.runners, self._steps, self._reports, self._threads = {}, [], [], []
+        self._heard = SimpleQueue()
+
+    def start(self, checkpoint, settings):
+        self.layout, store = Layout.of(settings), torch.distributed.HashStore()
+        for rank in range(self.layout.ranks):
+            self._steps.append(SimpleQueue())
+            self._reports.append(SimpleQueue())
+            arguments = rank, store, checkpoint, settings
+            self._threads.append(threading.Thread(target=self._live, args=arguments, daemon=True))
+            self._threads[-1].start()
+        descriptions = [self._hear() for _ in self._threads]
+        assert all(description == descriptions[0] for description in descriptions)
+        descriptions[0].pools = 1
+        return self, descriptions[0]
+
+    def execute(self, batch):
+        self.send(batch)
+        return self.report(self.hear_step())
+
+    def send(self, batch):
+        for rank, steps in enumerate(self._steps):
+            own = _part(batch, self.layout.place(rank).pool, self.layout.data)
+            steps.put(Step(own, lambda result, rank=rank: self._reply(rank, result)))
+
+    def hear_step(self):
+        """What the last stage reports, by pool."""
+        reports = {}
+        for pool, report in (self._hear() for _ in range(self.layout.stage_ranks)):
+            assert reports.setdefault(pool, report) == report, "a pool's ranks have drawn differently"
+        return reports
+
+    def report(self, reports):
+        """Passes them on to the earlier stages."""
+        for rank, queue in enumerate(self._reports):
+            queue.put(reports[self.layout.place(rank).pool])
+        result = BatchResult()
+        for report in reports.values():
+            accepted = result.speculation.accepted_tokens + report.result.speculation.accepted_tokens
+            result.MergeFrom(report.result)
+            result.speculation.accepted_tokens = accepted
+        return result
+
+    def stop(self):
+        for steps in self._steps:
+            steps.put(None)
+        for thread in self._threads:
+            thread.join(1)
+
+    def _live(self, rank, store, checkpoint, settings):
+        try:
+            self.runners[rank], description = start_runner(checkpoint, settings, Network(store, rank, True))
+            self._heard.put(description)
+            run_stage(self.runners[rank], self._steps[rank], self._reports[rank])
+        except Exception as error:
+            self._heard.put(error)
+
+    def _reply(self, rank, result):
+        self._heard.put((self.layout.place(rank).pool, report_on(self.runners[rank], result)))
+
+    def _hear(self):
+        if isinstance(heard := self._heard.get(), Exception):
+            raise heard
+        return heard
+
+
+def _part(batch, pool, pools):
+    def own(slots, values):
+        return [value for slot, value in zip(slots, values, strict=True) if slot % pools == pool]
+
+    return Batch(
+        vacated_slots=own(batch.vacated_slots, batch.vacated_slots),
+        arrivals=[arrival for arrival in batch.arrivals if arrival.slot % pools == pool],
+        growing_slots=own(batch.growing_slots, batch.growing_slots),
+        new_blocks=own(batch.growing_slots, batch.new_blocks),
+        copy_sources=batch.copy_sources,
+        copy_targets=batch.copy_targets,
+        slots=own(batch.slots, batch.slots),
+        counts=own(batch.slots, batch.counts),
+    )

@@ -1,0 +1,151 @@
+"""Each way of sharing out a model gives what one rank gives. The ranks are threads."""
+
+from functools import cache
+
+import pytest
+
+from fourstroke.common.tokens import pack_ids
+from fourstroke.v1.request_pb2 import Request
+from fourstroke.v1.worker_pb2 import Arrival, Batch
+from tests.support.checkpoints import (
+    CONFIG,
+    random_tokens,
+    write_checkpoint,
+)
+from tests.support.relatives import write_relative
+from tests.worker.distributed.checkpoints import AWKWARD, quantise
+from tests.worker.distributed.ranks import settings_of
+from tests.worker.driver import Answer, Driver
+from tests.worker.runner.spec_decode.drafting import Engine, speculative, write_with_draft
+
+K = CONFIG["index_topk"]
+# One ends before every stripe has a token, one crosses K while decoding, and one overfills each stripe's K.
+PROMPTS = [random_tokens(seed, length) for seed, length in enumerate([1, K - 1, 5 * K + 3])]
+
+
+def generate(folder, backend, prompt_logprobs=0, **flags):
+    driver = Driver(folder, attention_backend=backend, **{"dtype": "float32"} | flags)
+    return driver.generate(PROMPTS, 4, chunk=61, prompt_logprobs=prompt_logprobs, temperature=1, seed=1)
+
+
+alone = cache(generate)
+
+
+def assert_alike(answers, expected):
+    for answer, wanted in zip(answers, expected, strict=True):
+        assert answer.tokens == wanted.tokens
+        assert answer.logprobs == pytest.approx(wanted.logprobs, abs=1e-4)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"), **AWKWARD)
+
+
+@pytest.mark.parametrize(
+    ("layout", "backend"),
+    [
+        ("tp4", "reference"),
+        ("pp3", "reference"),
+        ("dp2", "reference"),
+        ("dp4 ep", "reference"),  # one pool never has a request
+        ("tp4 dcp4 ep", "reference"),
+        ("tp2 dcp2 dp2 pp2 ep", "reference"),
+        ("tp4 dcp2", "cpu"),
+        ("tp2 dp2", "cpu"),
+        ("tp2 dcp2 dp2 pp2 ep", "cpu"),
+    ],
+)
+def test_a_layout_gives_what_one_rank_gives(folder, ranks, layout, backend):
+    assert_alike(generate(folder, backend, start=ranks.start, **settings_of(layout)), alone(folder, backend))
+
+
+def test_ranks_agree_on_the_rows_that_the_last_layer_leaves_out(folder, ranks):
+    answers = generate(folder, "cpu", None, start=ranks.start, **settings_of("tp2 dcp2 dp2 pp2 ep"))
+    assert_alike(answers, [Answer(each.tokens, each.logprobs[-4:]) for each in alone(folder, "cpu")])
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_stripes_break_ties_as_one_rank_does(tmp_path, ranks, backend):
+    """With a single index head, half of all scores are exactly zero."""
+    folder = write_checkpoint(tmp_path, index_n_heads=1, num_hidden_layers=1)
+    striped = generate(folder, backend, start=ranks.start, **settings_of("tp4 dcp4"))
+    assert_alike(striped, generate(folder, backend))
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_stripes_of_fp8_caches(tmp_path, ranks, backend):
+    """Rounding differs with the order of sums, so only the first layer's caches can be exactly alike."""
+    folder, flags = (
+        write_checkpoint(tmp_path, num_hidden_layers=1),
+        {"kv_cache_dtype": "fp8", "dtype": "auto"},
+    )
+    answers = [
+        Driver(folder, attention_backend=backend, **flags, **layout).generate(PROMPTS[2:], 0)[0]
+        for layout in ({}, {"start": ranks.start, **settings_of("tp2 dcp2")})
+    ]
+    assert answers[1].logprobs == pytest.approx(answers[0].logprobs, abs=0.06)
+
+
+def test_a_pipeline_changes_no_bit(folder, ranks):
+    flags = {"dtype": "bfloat16"}
+    assert generate(folder, "cpu", start=ranks.start, **flags, **settings_of("pp4")) == alone(
+        folder, "cpu", **flags
+    )
+
+
+def test_an_early_stage_waits_only_for_tokens_that_it_needs(folder, ranks):
+    flags = {"attention_backend": "reference", "dtype": "float32"}
+    Driver(folder, start=ranks.start, **flags, **settings_of("pp2"))
+    prompts = [random_tokens(seed, 5) for seed in range(2)]
+    for slot, prompt in enumerate(prompts):
+        arrival = Arrival(slot=slot, request=Request(prompt=pack_ids(prompt), max_tokens=2), blocks=[slot])
+        ranks.send(Batch(arrivals=[arrival], slots=[slot], counts=[5]))
+    ranks.send(Batch(slots=[0], counts=[1]))
+    unreported = [ranks.hear_step(), ranks.hear_step()]
+    tokens = [ranks.report(reports).tokens[0] for reports in unreported] + [
+        *ranks.hear_step()[0].result.tokens
+    ]
+    first, second = (answer.tokens[5:] for answer in Driver(folder, **flags).generate(prompts, 2))
+    assert tokens == [first[0], second[0], first[1]]
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [("Llama", "tp2 pp2"), ("Qwen2", "tp4"), ("Qwen3", "tp2 dp2"), ("DeepSeek-V2-Lite", "tp2 dcp2 dp2 ep")],
+)
+def test_relatives(tmp_path, ranks, name, layout):
+    folder = write_relative(tmp_path, name)
+    answers = generate(folder, "reference", start=ranks.start, **settings_of(layout))
+    assert_alike(answers, generate(folder, "reference"))
+
+
+@pytest.mark.parametrize(
+    ("method", "layout", "shared_picks"),
+    [
+        ("mtp", "tp2 dcp2 ep", True),
+        ("mtp", "dp2 pp2 ep", True),
+        ("mtp", "tp2 dcp2 dp2", False),
+        ("ngram", "tp2 dp2 pp2", True),
+    ],
+)
+def test_speculation(tmp_path, ranks, method, layout, shared_picks):
+    folder = write_with_draft(
+        tmp_path, damping=0.1 if method == "mtp" else 0.01, index_share_for_mtp_iteration=shared_picks
+    )
+    requests = [(prompt, 8 + 12 * number, {}) for number, prompt in enumerate(PROMPTS)]
+    flags = {"attention_backend": "reference", "dtype": "float32"}
+    config = speculative(method, 3, **({"prompt_lookup_max": 1} if method == "ngram" else {}))
+    one = Engine(folder, config, **flags)
+    group = Engine(folder, config, ranks.start, **flags, **settings_of(layout))
+    assert [each.tokens for each in group.generate(*requests)] == [
+        each.tokens for each in one.generate(*requests)
+    ]
+    assert group.counts.accepted_tokens == one.counts.accepted_tokens > 0
+
+
+@pytest.mark.parametrize(("layout", "backend"), [("tp4 dcp2", "reference"), ("tp2 pp2 ep", "cpu")])
+def test_slices_that_cut_through_fp8_blocks(tmp_path, ranks, layout, backend):
+    folder = write_checkpoint(tmp_path / "plain", **AWKWARD)
+    twin = quantise(folder, (32, 24))
+    assert_alike(generate(twin, backend, start=ranks.start, **settings_of(layout)), generate(folder, backend))

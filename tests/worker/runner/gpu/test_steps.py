@@ -1,0 +1,206 @@
+"""Whole steps at GLM-5.2's size on the meta device: what they launch, wait for and allocate."""
+
+import logging
+import random
+
+import pytest
+import torch
+
+from fourstroke.common.checkpoint import Checkpoint
+from fourstroke.common.errors import StartupError
+from fourstroke.v1.request_pb2 import Request, Sampling
+from fourstroke.v1.worker_pb2 import Arrival, Batch
+from fourstroke.worker.config import probe
+from fourstroke.worker.config.engine import StepLimits, draw_blueprint
+from fourstroke.worker.config.families import FAMILIES, KIB
+from fourstroke.worker.config.memory import GIB
+from fourstroke.worker.config.settings import WorkerSettings
+from fourstroke.worker.config.shard_spec import Share
+from fourstroke.worker.kernels.triton.operators import TritonKernels
+from fourstroke.worker.loader.dummy import DummyWeights
+from fourstroke.worker.model.decoder import GlmModel
+from fourstroke.worker.runner.gpu_startup import capture_graphs, start_gpu_runner
+from fourstroke.worker.runner.logits_processors import LogitRules
+from fourstroke.worker.runner.profile_run import rehearse
+from fourstroke.worker.tools.survey import NoRules, shape_only_runner
+from tests.support.chat_files import write_chat_files
+from tests.worker.kernels.triton.glm import FP8, write_config
+from tests.worker.kernels.triton.stand_ins import Journal, MemoryMeter, NoHiddenCopies
+
+CONTEXT = 1 << 20
+FEW_EXPERTS = {"n_routed_experts": 16}
+MIXED_LAYOUT = {
+    "tensor_parallel_size": 4,
+    "decode_context_parallel_size": 4,
+    "data_parallel_size": 2,
+    "enable_expert_parallel": True,
+}
+
+
+def meta_runner(folder, config=FEW_EXPERTS, **flags):
+    settings, device = WorkerSettings(**flags), Journal(FAMILIES["sm90"], torch.bfloat16)
+    runner = shape_only_runner(Checkpoint("glm", write_config(folder, **FP8, **config)), settings, device)
+    return runner, device, StepLimits.of(settings, on_gpu=True)
+
+
+def step(runner, requests, scored=False, **sampling):
+    """Run (history, rows) for each request up to the point where tokens would be awaited."""
+    batch = Batch(vacated_slots=runner.slots.residents)
+    for slot, (history, rows) in enumerate(requests):
+        request = Request(prompt=bytes(4 * (history + rows)), max_tokens=1, sampling=Sampling(**sampling))
+        if scored:
+            request.logprobs = request.prompt_logprobs = 5
+        batch.arrivals.append(Arrival(slot=slot, request=request, computed_tokens=history, blocks=[0]))
+        batch.slots.append(slot)
+        batch.counts.append(rows)
+    with torch.inference_mode():
+        assert not runner.sample(batch, runner.forward(batch)).failures
+
+
+def random_requests(generator, most_rows, context):
+    def spread(most):
+        return int(most ** generator.random())
+
+    decodes = [(spread(min(context, 20_000)) - 1, 1) for _ in range(spread(200) - 1)]
+    sizes = [
+        spread(min(most_rows // 4, context // 2)) for _ in range(generator.randint(0 if decodes else 1, 3))
+    ]
+    requests = decodes + [(generator.choice([0, spread(context - rows)]), rows) for rows in sizes]
+    generator.shuffle(requests)
+    return requests
+
+
+@pytest.mark.parametrize(
+    "flags", [{}, {"enforce_eager": True}, MIXED_LAYOUT], ids=["graphs", "eager", "mixed"]
+)
+def test_a_decode_step_never_waits_for_the_device(tmp_path, flags):
+    runner, device, limits = meta_runner(tmp_path, max_num_seqs=4, kv_cache_dtype="fp8", **flags)
+    write_chat_files(tmp_path)
+    runner.rules = LogitRules(Checkpoint("glm", tmp_path), runner.model.config.vocab_size, device.place)
+    sampling = {"temperature": 1, "top_p": 0.9, "presence_penalty": 1, "grammar": 'start: "yes" | "no"'}
+    capture_graphs(runner, limits, CONTEXT)
+    device.launches.clear()
+    with NoHiddenCopies():
+        step(runner, [(100_000, 1), (5, 1), (3000, 1)], scored=True, **sampling)
+    assert {"select_best", "absorbed_attention", "route", "sample_tokens"} <= {
+        name for name, *_ in device.launches
+    }
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda x: x.max().item(),
+        lambda x: x[x > 0],
+        lambda x: x.unique(),
+        lambda x: x.cpu(),
+        lambda x: x.__setitem__(x > 0, 0),
+        lambda x: x + torch.tensor([1.0], device=x.device),
+    ],
+    ids=["item", "mask", "unique", "cpu", "masked assignment", "tensor"],
+)
+def test_a_wait_would_be_noticed(tmp_path, fault):
+    runner, _, _ = meta_runner(tmp_path, {"num_hidden_layers": 1}, enforce_eager=True, max_num_seqs=1)
+    mlp = runner.model.layers[0].mlp
+    step(runner, [(5, 1)])
+    runner.model.layers[0].mlp = lambda x, rows: (fault(x), mlp(x, rows))[1]
+    with NoHiddenCopies(), pytest.raises((RuntimeError, NotImplementedError), match=r"(?i)meta|waits"):
+        step(runner, [(5, 1)])
+
+
+def test_steps_that_share_a_graph_launch_the_same_work(tmp_path):
+    runner, device, limits = meta_runner(tmp_path, max_num_seqs=8)
+    capture_graphs(runner, limits, CONTEXT)
+
+    def model_launches(requests):
+        device.launches.clear()
+        step(runner, requests)
+        return device.launches[:-2]  # the head and the sampler run outside the graph
+
+    assert model_launches([(3000, 1)] * 5) == model_launches([(9, 1), (30_000, 1), (0, 6)])
+    assert model_launches([(3000, 1)] * 5) != model_launches([(2000, 1)] * 5)
+
+
+@pytest.mark.parametrize(
+    ("config", "flags"),
+    [
+        ({}, {"kv_cache_dtype": "fp8"}),
+        (FEW_EXPERTS | {"num_attention_heads": 8}, {"enforce_eager": True, "max_num_batched_tokens": 1000}),
+        (FEW_EXPERTS | {"index_topk": None}, {"max_model_len": 5000}),
+        (FEW_EXPERTS, MIXED_LAYOUT | {"max_num_seqs": 32}),
+    ],
+    ids=["whole", "eager shard", "dense", "a rank of a mixed layout"],
+)
+def test_nothing_compiles_after_the_rehearsal(tmp_path, config, flags):
+    runner, device, limits = meta_runner(tmp_path, config, **flags)
+    context, generator = flags.get("max_model_len", CONTEXT), random.Random(0)
+    rehearse(runner, limits, context)
+    capture_graphs(runner, limits, context)
+    rehearsed, device.seen = device.seen, set()
+    for _ in range(40):
+        requests = random_requests(generator, limits.rows, context)[: flags.get("max_num_seqs")]
+        step(runner, requests, scored=generator.random() < 0.3)
+    assert device.seen <= rehearsed
+    assert len(device.seen) > 0.8 * len(rehearsed)
+
+
+def test_grids_hold_huge_steps(tmp_path):
+    """Every launch checks its grid against CUDA's limits."""
+    runner, device, _ = meta_runner(
+        tmp_path, max_num_batched_tokens=100_000, enforce_eager=True, max_num_seqs=2
+    )
+    step(runner, [(CONTEXT - 1, 1), (0, 70_000)])
+    assert max(grid[0] for _, grid, _ in device.launches) > 70_000
+
+
+class TestCacheSize:
+    CARD = probe.Gpu("Card", 90, 227 * KIB, 132, 24 * GIB)
+
+    @pytest.fixture
+    def meter(self, monkeypatch):
+        with MemoryMeter() as meter:
+            meter.others = 0
+            monkeypatch.setattr(probe, "interpreting", lambda: False)
+            monkeypatch.setattr(probe, "find_gpu", lambda: self.CARD)
+            monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+            monkeypatch.setattr(torch.cuda, "empty_cache", meter.empty_cache)
+            total = self.CARD.memory_bytes
+            monkeypatch.setattr(
+                torch.cuda, "mem_get_info", lambda: (total - meter.others - meter.held, total)
+            )
+            yield meter
+
+    def start(self, folder, **flags):
+        config = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "max_position_embeddings": 1 << 23}
+        checkpoint = Checkpoint("glm", write_config(folder, **FP8, **FEW_EXPERTS, **config))
+        settings = WorkerSettings(max_num_seqs=4, block_size=128, **flags)
+        plan = draw_blueprint(checkpoint, settings)
+        kernels = TritonKernels(
+            plan.formats, plan.step.score_budget, Journal(plan.backend.family, torch.bfloat16)
+        )
+
+        def load_model():
+            weights = DummyWeights(Share(plan.config), plan.tensors, kernels.device)
+            return GlmModel(plan.config, weights, kernels)
+
+        return start_gpu_runner(plan, settings, load_model, NoRules(), plan.config.vocab_size)
+
+    def test_long_prefills_stay_within_the_share(self, tmp_path, meter):
+        runner, size = self.start(tmp_path, gpu_memory_utilization=0.75)
+        assert size.max_model_len == size.blocks * 128 < 1 << 23  # the context is what fits
+        step(runner, [(300_000, 2048)] * 4, scored=True)
+        step(runner, [(0, 4096), (2048, 4096)], scored=True)
+        step(runner, [(1 << 20, 1)] * 4, scored=True)
+        assert 16 * GIB < meter.held <= 18 * GIB
+
+    def test_memory_that_others_hold_is_left_out(self, tmp_path, meter, caplog):
+        meter.others = 12 * GIB
+        with caplog.at_level(logging.WARNING):
+            runner, _ = self.start(tmp_path)
+        step(runner, [(0, 8192)], scored=True)
+        assert 10 * GIB < meter.held <= 12 * GIB
+        assert "Only 12.0 GiB of the GPU was free" in caplog.text
+
+    def test_a_context_that_a_step_leaves_no_room_for_is_refused(self, tmp_path, meter):
+        with pytest.raises(StartupError, match="--max-model-len 7000000 does not fit"):
+            self.start(tmp_path, max_model_len=7_000_000)
