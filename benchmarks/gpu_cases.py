@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fourstroke.worker.config.formats import Formats
 from fourstroke.worker.config.model import AttentionConfig, ModelConfig
-from fourstroke.worker.kernels.interface import Draws, Kernels, Rows, Span
-from fourstroke.worker.kernels.reference.basics import turns_at
+from fourstroke.worker.kernels.interface import ForwardBatch, Kernels, SamplingMetadata, Span
+from fourstroke.worker.kernels.reference.basics import cos_sin_at
 from fourstroke.worker.kernels.weights import MlpWeights, Weight
 
 BLOCK_SIZE = 64
@@ -122,13 +122,13 @@ def _matrix(rows: int, columns: int, fp8: bool = False) -> Weight:
 
 def _rows(
     requests: int, length: int, count: int, tables: Tensor, rope_dim: int
-) -> tuple[Rows[Tensor], Tensor]:
-    """The last `count` positions of each request, and their turns."""
+) -> tuple[ForwardBatch[Tensor], Tensor]:
+    """The last `count` positions of each request, and their cosines and sines."""
     positions = torch.arange(length - count, length, dtype=torch.int32).repeat(requests)
     slots = torch.arange(requests, dtype=torch.int32).repeat_interleave(count)
     spans = [Span(slot * count, count, length - count, slot) for slot in range(requests)]
-    turns = turns_at(positions, 1e4 ** -(torch.arange(0, rope_dim, 2) / rope_dim), 1.0)
-    return Rows(positions, positions, slots, tables, spans, length), turns
+    cos_sin = cos_sin_at(positions, 1e4 ** -(torch.arange(0, rope_dim, 2) / rope_dim), 1.0)
+    return ForwardBatch(positions, positions, slots, tables, spans, length), cos_sin
 
 
 def _shuffled_tables(requests: int, length: int) -> Tensor:
@@ -160,11 +160,11 @@ def _indexer(config: ModelConfig, requests: int, length: int, count: int, kernel
     assert dims
     indexer = kernels.indexer(dims, torch.ones(dims.dim), torch.zeros(dims.dim))
     cache = kernels.index_cache(dims, 1, tables.numel())[0]
-    history, turns = _rows(requests, length, length, tables, dims.rope_dim)
-    indexer.store(_noise(requests * length, dims.dim), turns, cache, history)
-    rows, turns = _rows(requests, length, count, tables, dims.rope_dim)
+    history, cos_sin = _rows(requests, length, length, tables, dims.rope_dim)
+    indexer.store(_noise(requests * length, dims.dim), cos_sin, cache, history)
+    rows, cos_sin = _rows(requests, length, count, tables, dims.rope_dim)
     queries, weights = _noise(requests * count, dims.heads * dims.dim), _noise(requests * count, dims.heads)
-    return partial(indexer.select, queries, weights, turns, cache, rows)
+    return partial(indexer.select, queries, weights, cos_sin, cache, rows)
 
 
 def _attention(
@@ -182,25 +182,27 @@ def _attention(
     )
     attention = kernels.attention(dims, torch.ones(dims.latent_rank), 1e-5, up)
     cache = kernels.latent_cache(dims, 1, tables.numel())[0]
-    history, turns = _rows(requests, length, length, tables, dims.rope_dim)
+    history, cos_sin = _rows(requests, length, length, tables, dims.rope_dim)
     store = partial(
-        attention.store, _noise(requests * length, dims.latent_rank + dims.rope_dim), turns, cache, history
+        attention.store, _noise(requests * length, dims.latent_rank + dims.rope_dim), cos_sin, cache, history
     )
     store()
     if write:
         return store
-    rows, turns = _rows(requests, length, count, tables, dims.rope_dim)
-    picks = None
+    rows, cos_sin = _rows(requests, length, count, tables, dims.rope_dim)
+    topk_indices = None
     if length > top_k:
         merit = torch.rand(requests * count, length).masked_fill(
             torch.arange(length) > rows.positions[:, None], -1
         )
-        picks = merit.topk(top_k).indices.sort().values.int()
+        topk_indices = merit.topk(top_k).indices.sort().values.int()
     queries = _noise(requests * count, dims.heads * (dims.nope_dim + dims.rope_dim))
-    return partial(attention.attend, queries, picks, turns, cache, rows)
+    return partial(attention.attend, queries, topk_indices, cos_sin, cache, rows)
 
 
 def _sampling(config: ModelConfig, rows: int, kernels: Kernels[Tensor]) -> Run:
     ones, positions = np.ones(rows, np.float32), np.arange(rows, dtype=np.int32)
-    draws = Draws(ones, 0 * positions, 0.95 * ones, 0 * ones, np.ones((rows, 2), np.uint32), positions)
-    return partial(kernels.sample, 3 * torch.randn(rows, config.vocab_size), draws)
+    metadata = SamplingMetadata(
+        ones, 0 * positions, 0.95 * ones, 0 * ones, np.ones((rows, 2), np.uint32), positions
+    )
+    return partial(kernels.sample, 3 * torch.randn(rows, config.vocab_size), metadata)

@@ -18,17 +18,17 @@ from triton.backends.compiler import GPUTarget
 
 from fourstroke.worker.config.families import FAMILIES, Tile
 from fourstroke.worker.config.formats import Formats
-from fourstroke.worker.config.parallel import Layout
+from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.tensors import glm_tensors
 from fourstroke.worker.device.device import CudaDevice, Device
 from fourstroke.worker.device.launcher import launch_options
-from fourstroke.worker.distributed.parallel_groups import Peers
-from fourstroke.worker.kernels.interface import Rows, Span
+from fourstroke.worker.distributed.parallel_groups import ParallelGroups
+from fourstroke.worker.kernels.interface import ForwardBatch, Span
 from fourstroke.worker.kernels.triton.jit import INTERPRETED
 from fourstroke.worker.kernels.triton.operators import TritonKernels
 from fourstroke.worker.loader.dummy import DummyWeights
 from fourstroke.worker.model.decoder import GlmModel
-from fourstroke.worker.model.kv_cache import PagedCache
+from fourstroke.worker.model.kv_cache import KVCache
 from tests.worker.kernels.triton.glm import GLM
 
 FAMILY = FAMILIES["sm90"]
@@ -93,16 +93,16 @@ def main() -> None:
         sys.exit("Unset TRITON_INTERPRET.")
     driver, device = StubDriver(), StubDevice()
     triton.runtime.driver.set_active(driver)
-    config, peers = replace(GLM, fp8_block=(128, 128)), Peers.of(Layout(tensor=8), 0)
+    config, groups = replace(GLM, fp8_block=(128, 128)), ParallelGroups.of(ParallelConfig(tensor=8), 0)
     kernels = TritonKernels(Formats("bfloat16", True, 16, 128), 512 << 20, device)
-    weights = DummyWeights(peers.share(config), glm_tensors(config), device.place)
-    model = GlmModel(config, weights, kernels, peers)
-    cache, tables = PagedCache(model.share, 1, kernels), device.empty(1, 4096, dtype=torch.int32)
+    weights = DummyWeights(groups.shard(config), glm_tensors(config), device.place)
+    model = GlmModel(config, weights, kernels, groups)
+    cache, tables = KVCache(model.shard, 1, kernels), device.empty(1, 4096, dtype=torch.int32)
 
     print(f"{'microseconds a launch':<24}{'launches':>9}{'fourstroke':>12}{'Triton':>9}{'ratio':>8}")
     for name, count in STEPS.items():
         column = device.empty(count, dtype=torch.int32)
-        rows = Rows(column, column, column, tables, [Span(0, count, HISTORY, 0)], HISTORY + count)
+        rows = ForwardBatch(column, column, column, tables, [Span(0, count, HISTORY, 0)], HISTORY + count)
         fastest, launches = {False: float("inf"), True: float("inf")}, {}
         for device.through_triton in [False, True] * (1 + repeats):
             started = time.thread_time()

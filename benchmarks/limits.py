@@ -18,7 +18,7 @@ from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.tokens import pack_ids
 from fourstroke.v1.request_pb2 import Request
 from fourstroke.v1.worker_pb2 import Arrival, Batch
-from fourstroke.worker.config.engine import Blueprint, draw_blueprint
+from fourstroke.worker.config.engine import EngineConfig, make_engine_config
 from fourstroke.worker.config.settings import WorkerSettings
 from fourstroke.worker.runner.startup import start_runner
 
@@ -27,14 +27,14 @@ SHORT, LONG = 4096, 65536
 PROBE_BYTES = 2 << 30  # well past any processor's cache
 
 
-def bytes_per_token(blueprint: Blueprint) -> float:
+def bytes_per_token(engine_config: EngineConfig) -> float:
     """The BF16 weights that one token reads while its context is within the indexer's top-k."""
-    config = blueprint.config
+    config = engine_config.config
     unread = (".wq_b.", ".weights_proj.") + (() if config.tied_embeddings else (".embed_tokens.",))
     chosen = config.experts.chosen / config.experts.count if config.experts else 1
     return sum(
         2 * math.prod(shape) * (chosen if ".experts." in name else 1)
-        for name, shape in blueprint.tensors.items()
+        for name, shape in engine_config.tensors.items()
         if not any(part in name for part in unread)
     )
 
@@ -59,13 +59,13 @@ def idle_and_model_seconds(server: Server) -> tuple[float, float]:
     return idle, values["fourstroke_stage_seconds_sum", "model"]
 
 
-def served(model: str, blueprint: Blueprint) -> None:
+def served(model: str, engine_config: EngineConfig) -> None:
     probe, limits, shares = torch.ones(PROBE_BYTES // 4), [], []
     with serving(model) as server:
         for run in range(RUNS):
             limits.append(bandwidth(probe))
             gap = server.measure("single", run)["itl_p50_ms"] / 1000
-            shares.append(100 * bytes_per_token(blueprint) / gap / limits[-1])
+            shares.append(100 * bytes_per_token(engine_config) / gap / limits[-1])
         server.measure("batch", 0)
         idle, busy = idle_and_model_seconds(server)
     print(f"| Memory bandwidth, GB/s | {spread([each / 1e9 for each in limits], 1)} |")
@@ -91,7 +91,7 @@ class LongRequest:
     def resume(self, length: int, computed: int) -> None:
         request = Request(prompt=pack_ids(self.prompt[:length]), max_tokens=DECODE_STEPS + 1)
         arrival = Arrival(request=request, computed_tokens=computed, blocks=self.blocks)
-        self.runner.execute(Batch(vacated_slots=list(self.runner.slots.residents), arrivals=[arrival]))
+        self.runner.execute(Batch(vacated_slots=list(self.runner.input_batch.requests), arrivals=[arrival]))
 
     def step(self, rows: int) -> float:
         return seconds_of(lambda: self.runner.execute(Batch(slots=[0], counts=[rows])))
@@ -118,13 +118,13 @@ def main() -> None:
     model = parser.parse_args().model
     settings = WorkerSettings(model=model, attention_backend="cpu")
     checkpoint = Checkpoint.open(settings)
-    blueprint = draw_blueprint(checkpoint, settings)
+    engine_config = make_engine_config(checkpoint, settings)
     print(f"{processor()}\n\n| Measure | Median (range) |\n|---|---|")
-    served(model, blueprint)
+    served(model, engine_config)
     request = LongRequest(checkpoint, settings)
     ratios = [request.decode_seconds(LONG) / request.decode_seconds(SHORT) for _ in range(RUNS)]
     print(f"| A decode step at {LONG:,} tokens over one at {SHORT:,} | {spread(ratios, 2)} |")
-    print(f"| MiB that index scores may take | {blueprint.step.score_budget >> 20} |")
+    print(f"| MiB that index scores may take | {engine_config.step.score_budget >> 20} |")
     for context in (SHORT, LONG):
         growth = request.prefill_growth(context) >> 20
         print(f"| MiB that a prefill step at {context:,} tokens adds | {growth} |")

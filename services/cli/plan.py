@@ -10,7 +10,7 @@ from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.errors import StartupError
 from fourstroke.common.settings import one_of, option, switch
 from fourstroke.worker.config.memory import GIB, cache_bytes_per_token, rank_cache_bytes_per_token
-from fourstroke.worker.config.parallel import Layout
+from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.tools.cards import CARDS
 from fourstroke.worker.tools.plan import Planner
 
@@ -35,16 +35,16 @@ def _report(planner: Planner, model: str) -> dict[str, Any]:
         "model": model,
         "parameters": planner.parameters,
         "device": gpu.name if gpu else "CPU",
-        "ranks": planner.layout.ranks,
+        "ranks": planner.parallel.ranks,
         "backend": str(planner.backend).removeprefix("the "),
         "weight_bytes_per_rank": fit.weight_bytes_per_rank,
         "cache_bytes_per_token": cache_bytes_per_token(planner.config, planner.formats),
         "cache_bytes_per_token_per_rank": rank_cache_bytes_per_token(
-            planner.config, planner.formats, planner.layout
+            planner.config, planner.formats, planner.parallel
         ),
         "fits": fit.problem is None,
         "problem": fit.problem,
-        "cache_tokens": fit.cache_tokens * planner.layout.data,
+        "cache_tokens": fit.cache_tokens * planner.parallel.data,
         "longest_context": fit.longest_context,
         "concurrency": [
             {"tokens": length, "requests": count} for length, count in planner.concurrency(fit).items()
@@ -57,7 +57,7 @@ def _report(planner: Planner, model: str) -> dict[str, Any]:
     }
 
 
-def _flags(layout: Layout) -> str:
+def _flags(layout: ParallelConfig) -> str:
     sizes = {
         "tensor": layout.tensor,
         "pipeline": layout.pipeline,

@@ -20,7 +20,7 @@ from fourstroke.worker.runner.step import Step
 log = logging.getLogger(__name__)
 
 Replies = SimpleQueue[RunResponse | None]
-Answer = Callable[[Sequence[BatchResult]], None]  # takes a result for each pool
+Answer = Callable[[Sequence[BatchResult]], None]  # takes a result for each DP rank
 
 _MODEL_SECONDS = STAGE_SECONDS.labels("model")
 _IDLE_SECONDS = Counter(
@@ -91,7 +91,7 @@ class Inbox:
                 batches = [Batch(vacated_slots=slots) for slots in self._occupied]
                 self._queue(batches, self._last_step, SimpleQueue())
             greeting = RunResponse(step=self._last_step, incarnation=self._description.incarnation)
-            greeting.assigned_at.extend(pool.tobytes() for pool in self._assigned_at)
+            greeting.assigned_at.extend(dp_rank.tobytes() for dp_rank in self._assigned_at)
             replies.put(greeting)
 
     def _receive(self, requests: Iterator[RunRequest], replies: Replies) -> None:
@@ -110,7 +110,7 @@ class Inbox:
         self._last_step, now = step, time.perf_counter()
         if self._answered == self._queued and self.running:
             _IDLE_SECONDS.inc(max(now - self._answered_at, 0))
-        for pool, (batch, occupied) in enumerate(zip(batches, self._occupied, strict=True)):
+        for dp_rank, (batch, occupied) in enumerate(zip(batches, self._occupied, strict=True)):
             occupied.difference_update(batch.vacated_slots)
             assigned = [*batch.new_blocks, *batch.copy_targets]
             for arrival in batch.arrivals:
@@ -118,7 +118,7 @@ class Inbox:
                 log_request(arrival.request.trace_id, "Running from position %d", arrival.computed_tokens)
                 assigned += arrival.blocks[arrival.computed_tokens // self._block_size :]
             if assigned:
-                self._assigned_at[pool, assigned] = step
+                self._assigned_at[dp_rank, assigned] = step
         self._queued += 1
         queued_at = now if any(batch.slots for batch in batches) else None
         self.steps.put(self._hand_out(batches, partial(self._reply, replies, step, queued_at)))

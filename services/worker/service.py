@@ -24,7 +24,7 @@ from fourstroke.v1.worker_pb2 import (
 )
 from fourstroke.v1.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
 from fourstroke.worker.checkpoint import open_checkpoint
-from fourstroke.worker.config.parallel import Layout
+from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.settings import WorkerSettings
 from fourstroke.worker.distributed.launch import Seat
 from fourstroke.worker.inbox import Fenced, HandOut, Inbox, keep_whole
@@ -89,7 +89,7 @@ class WorkerService(WorkerServiceServicer):
 
 def run(settings: WorkerSettings) -> None:
     """Torch takes a while to import, so that waits until rank 0 is listening."""
-    seat = Seat.take(Layout.of(settings))
+    seat = Seat.take(ParallelConfig.of(settings))
     if seat.rank > 0:
         from fourstroke.worker.group.members import Follower
 
@@ -97,13 +97,13 @@ def run(settings: WorkerSettings) -> None:
     service = WorkerService(settings)
     server = service.start(settings)
     try:
-        if seat.layout.ranks == 1:
+        if seat.parallel.ranks == 1:
             from fourstroke.worker.runner.startup import start_runner
 
             checkpoint = open_checkpoint(settings)
             runner, description = start_runner(checkpoint, settings)
             inbox = _open_inbox(checkpoint, description, settings, keep_whole)
-            service.ready(description, inbox, runner.rules.prepare)
+            service.ready(description, inbox, runner.logits_processors.prepare)
             runner.run(inbox.steps)
         else:
             from fourstroke.worker.group.members import Leader

@@ -12,7 +12,7 @@ from fourstroke.detok.vocabulary import Vocabulary
 from fourstroke.gateway.constraints import ConstraintError, Tool, build_grammar
 from fourstroke.v1.detok_pb2 import CALL_FORMAT_JSON, CALL_FORMAT_TAGS, THINKING_OPEN, THINKING_OPTIONAL
 from fourstroke.v1.request_pb2 import FINISH_END_TOKEN, Progress, Request, Sampling
-from fourstroke.worker.runner.logits_processors import LogitRules
+from fourstroke.worker.runner.logits_processors import LogitsProcessors
 from tests.detok import vocabularies
 from tests.detok.helpers import gather, with_tools
 
@@ -27,7 +27,7 @@ class Model:
         self.tokenizer = checkpoint.load_tokenizer()
         self.vocabulary = Vocabulary.load(checkpoint)
         self.width = self.tokenizer.get_vocab_size() + 3
-        self.rules = LogitRules(checkpoint, self.width, torch.device("cpu"))
+        self.rules = LogitsProcessors(checkpoint, self.width, torch.device("cpu"))
         self.end_tokens = end_tokens
 
     def _start(self, grammar):

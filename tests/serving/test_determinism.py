@@ -23,7 +23,7 @@ def kernels_readied(server):
 
 @pytest.fixture(scope="module", params=FORMATS)
 def server(request, tmp_path_factory):
-    # Enough picks for several of attention's splits, which threads share only while rows are few.
+    # Enough top-k indices for several of attention's splits, which threads share only for few rows.
     folder = write_checkpoint(tmp_path_factory.mktemp("model"), index_topk=300)
     flags = ("--attention-backend", "cpu", "--num-gpu-blocks-override", 64, "--max-num-batched-tokens", 100)
     with running_server(folder, *flags, *FORMATS[request.param], env=REPORT_KERNELS) as server:

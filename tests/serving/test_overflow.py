@@ -32,7 +32,7 @@ def folder(tmp_path_factory):
 
 
 def step(runner, *requests, rows=4):
-    batch = Batch(vacated_slots=runner.slots.residents)
+    batch = Batch(vacated_slots=runner.input_batch.requests)
     for slot, request in enumerate(requests):
         batch.arrivals.append(Arrival(slot=slot, request=request, blocks=[slot + 1]))
         batch.slots.append(slot)

@@ -5,9 +5,9 @@ import dataclasses
 import numpy as np
 import torch
 
-from fourstroke.worker.kernels.interface import Rows, Span
+from fourstroke.worker.kernels.interface import ForwardBatch, Span
 from fourstroke.worker.kernels.reference import ReferenceKernels
-from fourstroke.worker.kernels.reference.basics import turns_at
+from fourstroke.worker.kernels.reference.basics import cos_sin_at
 from fourstroke.worker.kernels.weights import MlpWeights, Weight
 
 # Of the largest value in the result. BF16 rounds to 2^-8 at each of a few stages, on both sides.
@@ -93,10 +93,14 @@ class Pages:
             np.array(slots + [0] * padding, np.int32),
         )
         arrays = map(kernels.array, (np.zeros_like(positions), positions, slots, self.tables))
-        return Rows(*arrays, spans=spans, longest=max(span.first_position + span.rows for span in spans))
+        return ForwardBatch(
+            *arrays, spans=spans, longest=max(span.first_position + span.rows for span in spans)
+        )
 
 
-def turns_for(kernels, rows, rope_dim):
+def cos_sin_for(kernels, rows, rope_dim):
     """The same bits for every set: a cosine's last place could flip a cached value's rounding."""
-    turns = turns_at(as_tensor(rows.positions), 1 / 10000 ** (torch.arange(0, rope_dim, 2) / rope_dim), 1.0)
-    return turns.numpy() if isinstance(rows.positions, np.ndarray) else turns.to(kernels.device)
+    cos_sin = cos_sin_at(
+        as_tensor(rows.positions), 1 / 10000 ** (torch.arange(0, rope_dim, 2) / rope_dim), 1.0
+    )
+    return cos_sin.numpy() if isinstance(rows.positions, np.ndarray) else cos_sin.to(kernels.device)

@@ -5,7 +5,7 @@ import socket
 from fourstroke.cli.serve.settings import ServeSettings
 from fourstroke.common.checkpoint import Checkpoint, demo_folder
 from fourstroke.common.errors import StartupError
-from fourstroke.worker.config.engine import draw_blueprint
+from fourstroke.worker.config.engine import make_engine_config
 from fourstroke.worker.tools.demo import fetch_source
 
 
@@ -26,5 +26,5 @@ def check_model(settings: ServeSettings) -> None:
         fetch_source()
         return  # the worker builds it, and the other services wait
     checkpoint = Checkpoint.open(settings)
-    draw_blueprint(checkpoint, settings)
+    make_engine_config(checkpoint, settings)
     checkpoint.require("tokenizer.json")

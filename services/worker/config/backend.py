@@ -9,7 +9,7 @@ from fourstroke.worker.config import probe
 from fourstroke.worker.config.families import INTERPRETER, KIB, Family, families_for
 from fourstroke.worker.config.formats import Formats
 from fourstroke.worker.config.model import ModelConfig
-from fourstroke.worker.config.parallel import Layout
+from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.probe import Gpu, NoGpu
 
 log = logging.getLogger(__name__)
@@ -26,9 +26,9 @@ class Workload:
     context_ranks: int = 1
 
     @classmethod
-    def of(cls, config: ModelConfig, formats: Formats, layout: Layout) -> "Workload":
-        """Over a striped cache, a rank attends with the heads of all that share it."""
-        return cls(formats, config.attention.heads // layout.tensor * layout.context, layout.context)
+    def of(cls, config: ModelConfig, formats: Formats, parallel: ParallelConfig) -> "Workload":
+        """Under DCP, a rank attends with the heads of its whole DCP group."""
+        return cls(formats, config.attention.heads // parallel.tensor * parallel.context, parallel.context)
 
 
 @dataclass(frozen=True)

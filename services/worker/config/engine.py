@@ -9,7 +9,7 @@ from fourstroke.worker.config.backend import Backend, Workload, choose_backend
 from fourstroke.worker.config.formats import Formats
 from fourstroke.worker.config.memory import CacheSize, gpu_room_for_cache, host_room_for_cache, size_cache
 from fourstroke.worker.config.model import GroupedConfig, ModelConfig
-from fourstroke.worker.config.parallel import Layout
+from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.probe import Gpu
 from fourstroke.worker.config.safetensors_header import stores_own_head
 from fourstroke.worker.config.settings import StepSettings, WorkerSettings
@@ -44,7 +44,7 @@ class StepLimits:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class EngineConfig:
     architecture: Architecture
     config: ModelConfig
     tensors: Shapes
@@ -70,30 +70,34 @@ def read_model(checkpoint: Checkpoint, settings: StepSettings) -> tuple[Architec
     return architecture, config.with_draft_layer() if drafting else config
 
 
-def draw_blueprint(checkpoint: Checkpoint, settings: WorkerSettings, gpu: Gpu | None = None) -> Blueprint:
+def make_engine_config(
+    checkpoint: Checkpoint, settings: WorkerSettings, gpu: Gpu | None = None
+) -> EngineConfig:
     """`gpu` stands in for this machine's."""
     architecture, config = read_model(checkpoint, settings)
-    blueprint = _draw(architecture, config, settings, gpu)  # first, so that a refusal costs no download
+    engine_config = _make(architecture, config, settings, gpu)  # first, so that a refusal costs no download
     reads_weights = settings.load_format != "dummy" and checkpoint.has_weights
     if config.tied_embeddings and reads_weights and stores_own_head(checkpoint.weight_files()):
         # Merging tools store a head that was trained apart, and leave the config as it was.
-        return _draw(architecture, replace(config, tied_embeddings=False), settings, gpu)
-    return blueprint
+        return _make(architecture, replace(config, tied_embeddings=False), settings, gpu)
+    return engine_config
 
 
-def _draw(
+def _make(
     architecture: Architecture, config: ModelConfig, settings: WorkerSettings, gpu: Gpu | None
-) -> Blueprint:
+) -> EngineConfig:
     tensors = architecture.tensors(config)
     formats = choose_formats(settings, config)
-    layout = Layout.of(settings)
-    layout.check(config)
-    backend = choose_backend(settings.attention_backend, Workload.of(config, formats, layout), gpu)
+    parallel = ParallelConfig.of(settings)
+    parallel.check(config)
+    backend = choose_backend(settings.attention_backend, Workload.of(config, formats, parallel), gpu)
     backend = backend.with_pdl(settings.enable_pdl)
     if backend.gpu:
         room = gpu_room_for_cache(config, tensors, formats, settings, backend.gpu)
     else:
-        room = host_room_for_cache(config, tensors, formats, layout)
+        room = host_room_for_cache(config, tensors, formats, parallel)
     on_gpu = backend.gpu is not None
     cache = size_cache(config, formats, settings, room, on_gpu)
-    return Blueprint(architecture, config, tensors, formats, backend, StepLimits.of(settings, on_gpu), cache)
+    return EngineConfig(
+        architecture, config, tensors, formats, backend, StepLimits.of(settings, on_gpu), cache
+    )

@@ -10,10 +10,10 @@ import psutil
 from fourstroke.common.errors import StartupError
 from fourstroke.worker.config.formats import Formats
 from fourstroke.worker.config.model import ModelConfig
-from fourstroke.worker.config.parallel import Layout
+from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.probe import Gpu
 from fourstroke.worker.config.settings import StepSettings, WorkerSettings
-from fourstroke.worker.config.shard_spec import Share, scale_block, stage_shares
+from fourstroke.worker.config.shard_spec import ShardSpec, scale_block, stage_shards
 from fourstroke.worker.config.tensors import Shapes
 
 GIB = 1 << 30
@@ -32,39 +32,39 @@ class CacheSize:
 
 def cache_bytes_per_token(config: ModelConfig, formats: Formats) -> int:
     """Of the whole model, each layer's entry counted once."""
-    return _entry_bytes(Share(config), formats)
+    return _entry_bytes(ShardSpec(config), formats)
 
 
-def rank_cache_bytes_per_token(config: ModelConfig, formats: Formats, layout: Layout) -> int:
-    """What one more token of context takes on the fullest rank, on average if the cache is striped."""
-    return -(-_rank_entry_bytes(config, formats, layout) // layout.context)
+def rank_cache_bytes_per_token(config: ModelConfig, formats: Formats, parallel: ParallelConfig) -> int:
+    """What one more token of context takes on the fullest rank, on average under DCP."""
+    return -(-_rank_entry_bytes(config, formats, parallel) // parallel.context)
 
 
-def _rank_entry_bytes(config: ModelConfig, formats: Formats, layout: Layout) -> int:
-    return max(_entry_bytes(share, formats) for share in stage_shares(config, layout))
+def _rank_entry_bytes(config: ModelConfig, formats: Formats, parallel: ParallelConfig) -> int:
+    return max(_entry_bytes(shard, formats) for shard in stage_shards(config, parallel))
 
 
-def _entry_bytes(share: Share, formats: Formats) -> int:
-    config, owners = share.own_config, sum(share.config.owns_indexer[layer] for layer in share.layers)
+def _entry_bytes(shard: ShardSpec, formats: Formats) -> int:
+    config, owners = shard.own_config, sum(shard.config.owns_indexer[layer] for layer in shard.layers)
     index_bytes = owners * formats.index_bytes(config.indexer) if config.indexer else 0
-    return len(share.layers) * formats.attention_bytes(config.attention) + index_bytes
+    return len(shard.layers) * formats.attention_bytes(config.attention) + index_bytes
 
 
 def rank_weight_bytes(
-    config: ModelConfig, tensors: Shapes, formats: Formats, layout: Layout, on_gpu: bool
+    config: ModelConfig, tensors: Shapes, formats: Formats, parallel: ParallelConfig, on_gpu: bool
 ) -> int:
     """On the fullest rank. Only a GPU keeps FP8."""
     return max(
-        sum(held_bytes(share, name, shape, formats, on_gpu) for name, shape in tensors.items())
-        for share in stage_shares(config, layout)
+        sum(held_bytes(shard, name, shape, formats, on_gpu) for name, shape in tensors.items())
+        for shard in stage_shards(config, parallel)
     )
 
 
-def held_bytes(share: Share, name: str, shape: tuple[int, ...], formats: Formats, on_gpu: bool) -> int:
-    if (cut := share.cut(name, shape)) is None:
+def held_bytes(shard: ShardSpec, name: str, shape: tuple[int, ...], formats: Formats, on_gpu: bool) -> int:
+    if (cut := shard.cut(name, shape)) is None:
         return 0
-    values, block = math.prod(map(len, cut)), share.config.fp8_block
-    if on_gpu and block and len(shape) == 2 and held_in_fp8(share.config, name.removesuffix(".weight")):
+    values, block = math.prod(map(len, cut)), shard.config.fp8_block
+    if on_gpu and block and len(shape) == 2 and held_in_fp8(shard.config, name.removesuffix(".weight")):
         rows, columns = scale_block(cut, shape, block)
         if columns >= 32 and columns.bit_count() == 1:  # no tile fits other blocks
             return values + 4 * -(-len(cut[0]) // rows) * -(-len(cut[1]) // columns)
@@ -81,10 +81,12 @@ def available_host_bytes() -> int:
     return available
 
 
-def host_room_for_cache(config: ModelConfig, tensors: Shapes, formats: Formats, layout: Layout) -> int:
+def host_room_for_cache(
+    config: ModelConfig, tensors: Shapes, formats: Formats, parallel: ParallelConfig
+) -> int:
     """For each of the ranks that share this machine's memory."""
-    ranks = layout.local_ranks
-    needed = ranks * (rank_weight_bytes(config, tensors, formats, layout, on_gpu=False) + RUNTIME_BYTES)
+    ranks = parallel.local_ranks
+    needed = ranks * (rank_weight_bytes(config, tensors, formats, parallel, on_gpu=False) + RUNTIME_BYTES)
     available = available_host_bytes()
     if needed >= available:
         raise StartupError(
@@ -108,18 +110,18 @@ def gpu_share(settings: WorkerSettings, gpu: Gpu) -> int:
 def gpu_room_for_cache(
     config: ModelConfig, tensors: Shapes, formats: Formats, settings: WorkerSettings, gpu: Gpu
 ) -> int:
-    layout = Layout.of(settings)
-    if layout.local_ranks > gpu.visible:
+    parallel = ParallelConfig.of(settings)
+    if parallel.local_ranks > gpu.visible:
         raise StartupError(
-            f"Too few GPUs: {layout.local_ranks} ranks on this machine need one each, and it shows "
+            f"Too few GPUs: {parallel.local_ranks} ranks on this machine need one each, and it shows "
             f"{gpu.visible}. Lower the parallel sizes, or start the worker on several machines with torchrun."
         )
-    needed = rank_weight_bytes(config, tensors, formats, layout, on_gpu=True)
+    needed = rank_weight_bytes(config, tensors, formats, parallel, on_gpu=True)
     share = gpu_share(settings, gpu)
     if needed >= share:
         raise StartupError(
             f"Not enough GPU memory: the weights need {needed / GIB:,.1f} GiB"
-            f"{f' on each of {layout.ranks} ranks' if layout.ranks > 1 else ''}, and the worker may use "
+            f"{f' on each of {parallel.ranks} ranks' if parallel.ranks > 1 else ''}, and the worker may use "
             f"{share / GIB:,.1f} of the {gpu.name}'s {gpu.memory_bytes / GIB:,.1f} GiB "
             f"(--gpu-memory-utilization)."
         )
@@ -138,9 +140,9 @@ def size_cache(
 ) -> CacheSize:
     """Fit each rank's cache into `room` bytes, and the context into the cache."""
     context = wanted_context(config, settings)
-    layout = Layout.of(settings)
-    block_bytes = _rank_entry_bytes(config, formats, layout) * formats.block_size
-    block_tokens = formats.block_size * layout.context
+    parallel = ParallelConfig.of(settings)
+    block_bytes = _rank_entry_bytes(config, formats, parallel) * formats.block_size
+    block_tokens = formats.block_size * parallel.context
     context_blocks = -(-context // block_tokens)
 
     if settings.num_gpu_blocks_override:
@@ -150,7 +152,7 @@ def size_cache(
     elif on_gpu:
         blocks = min(room // block_bytes, MOST_GPU_BLOCKS)
     else:  # host memory is shared with the rest of the machine, so take no more than is useful
-        usual = min(USUAL_CPU_CACHE_BYTES // layout.local_ranks, room // 2) // block_bytes
+        usual = min(USUAL_CPU_CACHE_BYTES // parallel.local_ranks, room // 2) // block_bytes
         blocks = max(usual, min(context_blocks, room // block_bytes))
     if not 0 < blocks * block_bytes <= room:
         raise StartupError(

@@ -92,11 +92,13 @@ class ModelConfig:
     attention: AttentionConfig | GroupedConfig
     indexer: IndexerConfig | None  # None: attention is dense
     experts: ExpertsConfig | None
-    owns_indexer: tuple[bool, ...]  # per layer; the others borrow the picks of the closest owner below
+    owns_indexer: tuple[
+        bool, ...
+    ]  # per layer; the others borrow the top-k indices of the closest owner below
     has_experts: tuple[bool, ...]  # per layer
     draft_layers: int  # MTP layers stored after the main ones
     fp8_block: tuple[int, int] | None  # rows and columns under one scale of an FP8 weight
-    drafts_share_picks: bool = False  # later drafts of a step reuse the first one's picks
+    drafts_share_topk: bool = False  # later drafts of a step reuse the first one's top-k indices
     drafting: bool = False  # the last layer is the checkpoint's draft layer
 
     @property
@@ -143,7 +145,7 @@ def read_glm_config(raw: Mapping[str, Any]) -> ModelConfig:
         has_experts=has_experts,
         draft_layers=fields.count("num_nextn_predict_layers", 0, least=0),
         fp8_block=read_fp8_block(fields),
-        drafts_share_picks=indexer is not None and fields.flag("index_share_for_mtp_iteration", False),
+        drafts_share_topk=indexer is not None and fields.flag("index_share_for_mtp_iteration", False),
     )
 
 

@@ -10,16 +10,16 @@ from fourstroke.worker.config.model import GroupedConfig, ModelConfig
 from fourstroke.worker.config.settings import StepSettings
 
 
-class Place(NamedTuple):
+class RankPosition(NamedTuple):
     """Ranks are numbered in this order, so that those which talk most are neighbours on one machine."""
 
     stage: int
-    pool: int
-    lane: int  # among the tensor-parallel ranks
+    dp_rank: int
+    tp_rank: int  # among the tensor-parallel ranks
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelConfig:
     tensor: int = 1
     pipeline: int = 1
     data: int = 1  # each has a block pool, and attends over its own requests
@@ -27,7 +27,7 @@ class Layout:
     expert_parallel: bool = False
 
     @classmethod
-    def of(cls, settings: StepSettings) -> "Layout":
+    def of(cls, settings: StepSettings) -> "ParallelConfig":
         return cls(
             settings.tensor_parallel_size,
             settings.pipeline_parallel_size,
@@ -49,8 +49,8 @@ class Layout:
         """On this machine: all, unless torchrun says otherwise."""
         return min(int(os.environ.get("LOCAL_WORLD_SIZE", self.ranks)), self.ranks)
 
-    def place(self, rank: int) -> Place:
-        return Place(rank // self.stage_ranks, rank // self.tensor % self.data, rank % self.tensor)
+    def place(self, rank: int) -> RankPosition:
+        return RankPosition(rank // self.stage_ranks, rank // self.tensor % self.data, rank % self.tensor)
 
     def check(self, config: ModelConfig) -> None:
         for reason in self._objections(config):

@@ -39,7 +39,7 @@ def has_driver() -> bool:
 
 
 def select_gpu(number: int) -> None:
-    """Make it this process's own. If there is no such GPU, the blueprint says so."""
+    """Make it this process's own. If there is no such GPU, the engine config says so."""
     if has_driver() and not interpreting():
         import torch
 

@@ -15,14 +15,14 @@ HEADER_LENGTH = struct.Struct("<Q")
 _CHUNK_BYTES = 1 << 20
 
 
-class Place(NamedTuple):
+class TensorPlace(NamedTuple):
     path: Path
     dtype: str
     shape: list[int]
     start: int  # bytes from the start of the file
     end: int
 
-    def holds_the_same_as(self, other: "Place") -> bool:
+    def holds_the_same_as(self, other: "TensorPlace") -> bool:
         alike = (self.dtype, self.shape) == (other.dtype, other.shape)
         return alike and all(map(bytes.__eq__, self._chunks(), other._chunks()))
 
@@ -33,7 +33,7 @@ class Place(NamedTuple):
                 yield file.read(min(_CHUNK_BYTES, self.end - done))
 
 
-def read_places(path: Path) -> dict[str, Place]:
+def read_places(path: Path) -> dict[str, TensorPlace]:
     """The library checks the header, but keeps the offsets to itself."""
     try:
         with safe_open(path, "numpy", backend="pread"), path.open("rb") as file:
@@ -44,7 +44,7 @@ def read_places(path: Path) -> dict[str, Place]:
     header.pop("__metadata__", None)
     first = HEADER_LENGTH.size + length
     return {
-        name: Place(path, entry["dtype"], entry["shape"], *(first + at for at in entry["data_offsets"]))
+        name: TensorPlace(path, entry["dtype"], entry["shape"], *(first + at for at in entry["data_offsets"]))
         for name, entry in header.items()
     }
 

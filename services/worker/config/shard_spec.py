@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from fourstroke.worker.config.model import GroupedConfig, ModelConfig
-from fourstroke.worker.config.parallel import Layout
+from fourstroke.worker.config.parallel import ParallelConfig
 
-Cut = tuple[range, ...]  # of each dimension of a tensor
+TensorSlice = tuple[range, ...]  # of each dimension of a tensor
 
 
 class Part(NamedTuple):
@@ -24,14 +24,14 @@ WHOLE = Part(0, 1)
 
 
 @dataclass(frozen=True)
-class Share:
+class ShardSpec:
     config: ModelConfig
-    layout: Layout = field(default_factory=Layout)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
     rank: int = 0
 
     @cached_property
     def stage(self) -> Part:
-        return Part(self.layout.place(self.rank).stage, self.layout.pipeline)
+        return Part(self.parallel.place(self.rank).stage, self.parallel.pipeline)
 
     @property
     def is_first(self) -> bool:
@@ -57,12 +57,12 @@ class Share:
     @cached_property
     def channels(self) -> Part:
         """Of the heads, of a dense MLP and of the vocabulary."""
-        return Part(self.layout.place(self.rank).lane, self.layout.tensor)
+        return Part(self.parallel.place(self.rank).tp_rank, self.parallel.tensor)
 
     @cached_property
     def attended_heads(self) -> Part:
-        """Ranks that stripe one cache each attend over their stripe with the heads of them all."""
-        return Part(self.channels.number // self.layout.context, self.channels.of // self.layout.context)
+        """Each DCP rank attends over its part of the cache with the heads of the whole DCP group."""
+        return Part(self.channels.number // self.parallel.context, self.channels.of // self.parallel.context)
 
     @cached_property
     def key_heads(self) -> Part:
@@ -78,12 +78,12 @@ class Share:
 
     @cached_property
     def experts(self) -> range:
-        part = self._of_stage if self.layout.expert_parallel else WHOLE
+        part = self._of_stage if self.parallel.expert_parallel else WHOLE
         return part.cut(self.config.experts.count if self.config.experts else 0)
 
     @cached_property
     def expert_channels(self) -> Part:
-        return WHOLE if self.layout.expert_parallel else self._of_stage
+        return WHOLE if self.parallel.expert_parallel else self._of_stage
 
     @cached_property
     def own_config(self) -> ModelConfig:
@@ -96,7 +96,7 @@ class Share:
             experts = replace(experts, width=len(self.expert_channels.cut(experts.width)))
         return replace(self.config, attention=attention, experts=experts)
 
-    def cut(self, name: str, shape: tuple[int, ...]) -> Cut | None:
+    def cut(self, name: str, shape: tuple[int, ...]) -> TensorSlice | None:
         """What this rank reads of a checkpoint's tensor, if anything."""
         path = name.split(".")
         if not self._holds(path):
@@ -109,7 +109,7 @@ class Share:
 
     @cached_property
     def _of_stage(self) -> Part:
-        return Part(self.rank % self.layout.stage_ranks, self.layout.stage_ranks)
+        return Part(self.rank % self.parallel.stage_ranks, self.parallel.stage_ranks)
 
     def _holds(self, path: list[str]) -> bool:
         if path[-2:] == ["o_proj", "bias"] and not self.adds_output_bias:
@@ -133,7 +133,7 @@ class Share:
         return WHOLE, 0
 
 
-def scale_block(cut: Cut, shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, int]:
+def scale_block(cut: TensorSlice, shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, int]:
     """A slice that cuts through an FP8 matrix's blocks gets smaller ones, which repeat their scales."""
     rows, columns = (
         step if len(run) == size else math.gcd(step, run.start, run.stop)
@@ -142,6 +142,6 @@ def scale_block(cut: Cut, shape: tuple[int, ...], block: tuple[int, int]) -> tup
     return rows, columns
 
 
-def stage_shares(config: ModelConfig, layout: Layout) -> list[Share]:
+def stage_shards(config: ModelConfig, parallel: ParallelConfig) -> list[ShardSpec]:
     """The fullest rank of each stage."""
-    return [Share(config, layout, rank) for rank in range(0, layout.ranks, layout.stage_ranks)]
+    return [ShardSpec(config, parallel, rank) for rank in range(0, parallel.ranks, parallel.stage_ranks)]

@@ -21,7 +21,7 @@ MOST_PROGRAMS, MOST_ON_SHORT_SIDES = 2**31 - 1, 65535  # of a grid
 Work = Callable[[], Tensor]
 
 
-class Fence(Protocol):
+class Event(Protocol):
     """A point in the device's queue of work."""
 
     def query(self) -> bool: ...
@@ -63,7 +63,7 @@ class Device:
         return torch.from_numpy(host.copy()).to(self.place)
 
     def download(self, tensor: Tensor) -> Tensor:
-        """A copy on the host, which may be read once a later fence has been passed."""
+        """A copy on the host, which may be read once a later event has been passed."""
         return tensor
 
     def launch(self, kernel: Any, grid: tuple[int, ...], tile: Tile, *args: Any) -> None:
@@ -95,7 +95,7 @@ class Device:
         """Functions that repeat each work on the same buffers. A result lasts until any of them is called."""
         return list(works)
 
-    def fence(self) -> Fence:
+    def record_event(self) -> Event:
         return _Passed()
 
 
@@ -153,7 +153,7 @@ class CudaDevice(Device):
             replays.append(partial(_replay, graph, result))
         return replays
 
-    def fence(self) -> Fence:
+    def record_event(self) -> Event:
         event = torch.cuda.Event()
         event.record()
         return event

@@ -3,21 +3,21 @@
 import zlib
 
 from fourstroke.common.errors import StartupError
-from fourstroke.worker.config.engine import Blueprint
+from fourstroke.worker.config.engine import EngineConfig
 from fourstroke.worker.config.memory import CacheSize
-from fourstroke.worker.config.parallel import Layout
-from fourstroke.worker.distributed.group_coordinator import Team
-from fourstroke.worker.distributed.parallel_groups import Peers
+from fourstroke.worker.config.parallel import ParallelConfig
+from fourstroke.worker.distributed.group_coordinator import GroupCoordinator
+from fourstroke.worker.distributed.parallel_groups import ParallelGroups
 
 
-def check_alike(blueprint: Blueprint, layout: Layout, everyone: Team) -> None:
+def check_alike(engine_config: EngineConfig, parallel: ParallelConfig, everyone: GroupCoordinator) -> None:
     """Under torchrun each machine has its own command line. Ranks that differ would hang, or be wrong."""
     parts = {
-        "parallel sizes": layout,
-        "model config": blueprint.config,
-        "number formats or block size": blueprint.formats,
-        "kernels": str(blueprint.backend),
-        "step limits or speculation": blueprint.step,
+        "parallel sizes": parallel,
+        "model config": engine_config.config,
+        "number formats or block size": engine_config.formats,
+        "kernels": str(engine_config.backend),
+        "step limits or speculation": engine_config.step,
     }
     digests = everyone.compare(*(zlib.crc32(repr(part).encode()) for part in parts.values()))
     for rank, own in enumerate(digests):
@@ -26,7 +26,7 @@ def check_alike(blueprint: Blueprint, layout: Layout, everyone: Team) -> None:
                 raise StartupError(f"Rank {rank} differs from rank 0 in its {name}.")
 
 
-def smallest_cache(size: CacheSize, peers: Peers) -> CacheSize:
+def smallest_cache(size: CacheSize, groups: ParallelGroups) -> CacheSize:
     """Block numbers mean the same on all ranks, so the one with least room decides."""
-    blocks, lengths = zip(*peers.all_on_host.compare(size.blocks, size.max_model_len), strict=True)
+    blocks, lengths = zip(*groups.world_cpu.compare(size.blocks, size.max_model_len), strict=True)
     return CacheSize(min(blocks), min(lengths))

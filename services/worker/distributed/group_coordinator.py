@@ -19,46 +19,46 @@ def like(specimen: A, tensor: Tensor) -> A:
     return cast(A, tensor.numpy() if isinstance(specimen, np.ndarray) else tensor)
 
 
-class Team:
-    def __init__(self, rank: int = 0, size: int = 1, wire: Any = None) -> None:
+class GroupCoordinator:
+    def __init__(self, rank_in_group: int = 0, world_size: int = 1, wire: Any = None) -> None:
         """`wire` is a gloo or NCCL process group. Without one, results have only the right shapes."""
-        self.rank = rank
-        self.size = size
+        self.rank_in_group = rank_in_group
+        self.world_size = world_size
         self._wire = wire
 
-    def sum(self, x: A) -> A:
+    def all_reduce(self, x: A) -> A:
         """In place."""
         if self._wire is not None:
             self._wire.allreduce([as_tensor(x)]).wait()
         return x
 
-    def gather(self, x: Tensor) -> Tensor:
-        """[size, ...]: each rank's `x`."""
-        every = x.new_empty(self.size, *x.shape)
+    def all_gather(self, x: Tensor) -> Tensor:
+        """[world_size, ...]: each rank's `x`."""
+        every = x.new_empty(self.world_size, *x.shape)
         if self._wire is not None:
             self._wire._allgather_base(every.view(-1), x.contiguous().view(-1)).wait()
         return every
 
-    def scatter_sum(self, x: Tensor) -> Tensor:
-        """For x [size, ...], the sum over all ranks of the part that is meant for this one."""
+    def reduce_scatter(self, x: Tensor) -> Tensor:
+        """For x [world_size, ...], the sum over all ranks of the part that is meant for this one."""
         own = x.new_empty(x.shape[1:])
         if self._wire is not None:
             self._wire._reduce_scatter_base(own.view(-1), x.contiguous().view(-1)).wait()
         return own
 
-    def send_on(self, x: Tensor) -> None:
+    def send(self, x: Tensor) -> None:
         """To the next rank."""
         if self._wire is not None:
-            self._wire.send([x], self.rank + 1, 0).wait()
+            self._wire.send([x], self.rank_in_group + 1, 0).wait()
 
-    def receive(self, x: Tensor) -> Tensor:
+    def recv(self, x: Tensor) -> Tensor:
         """From the previous rank, into `x`."""
         if self._wire is not None:
-            self._wire.recv([x], self.rank - 1, 0).wait()
+            self._wire.recv([x], self.rank_in_group - 1, 0).wait()
         return x
 
     def compare(self, *numbers: int) -> list[tuple[int, ...]]:
-        """Each rank's numbers, once all have given theirs. For a team on the host."""
+        """Each rank's numbers, once all have given theirs. For a group on the host."""
         if self._wire is None:
             return [numbers]
-        return [tuple(row) for row in self.gather(torch.from_numpy(np.array(numbers, np.int64))).tolist()]
+        return [tuple(row) for row in self.all_gather(torch.from_numpy(np.array(numbers, np.int64))).tolist()]

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from fourstroke.common.errors import StartupError
-from fourstroke.worker.config.parallel import Layout
+from fourstroke.worker.config.parallel import ParallelConfig
 
 STORE_VARIABLE = "FOURSTROKE_RANK_STORE"  # set by rank 0 for its children
 PR_SET_PDEATHSIG = 1
@@ -20,26 +20,26 @@ PR_SET_PDEATHSIG = 1
 class Seat:
     """This process's place in its group."""
 
-    layout: Layout
+    parallel: ParallelConfig
     rank: int = 0
     local_rank: int = 0
     given: bool = False  # something else has started all the ranks
 
     @classmethod
-    def take(cls, layout: Layout) -> "Seat":
+    def take(cls, parallel: ParallelConfig) -> "Seat":
         """Must come before torch loads, which reads the number of threads."""
         if not {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"} <= os.environ.keys():
-            if layout.ranks > 1:
-                os.environ.setdefault("OMP_NUM_THREADS", str(max(_count_cores() // layout.ranks, 1)))
-            return cls(layout)
-        if (started := int(os.environ["WORLD_SIZE"])) != layout.ranks:
+            if parallel.ranks > 1:
+                os.environ.setdefault("OMP_NUM_THREADS", str(max(_count_cores() // parallel.ranks, 1)))
+            return cls(parallel)
+        if (started := int(os.environ["WORLD_SIZE"])) != parallel.ranks:
             raise StartupError(
                 f"torchrun started {started} ranks, but the tensor-, pipeline- and data-parallel sizes "
-                f"multiply to {layout.ranks}."
+                f"multiply to {parallel.ranks}."
             )
         if STORE_VARIABLE in os.environ:
             _depend_on_parent()
-        return cls(layout, int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"]), given=True)
+        return cls(parallel, int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"]), given=True)
 
 
 class Children:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed
 
-from fourstroke.worker.distributed.group_coordinator import Team
+from fourstroke.worker.distributed.group_coordinator import GroupCoordinator
 
 # Ranks may wait for each other through a whole download. Links and the step's watchdog notice a lost one.
 FOR_EVER = timedelta(days=365)
@@ -38,14 +38,14 @@ class Network:
             self._device = gloo.create_default_device()
 
     def connect(self, members: range, on_gpu: bool) -> Any:
-        """Teams of the same ranks share a group, because one thread makes all their calls."""
+        """Coordinators of the same ranks share a process group, because one thread makes all their calls."""
         if (members, on_gpu) not in self._groups:
             make = self._nccl if on_gpu else self.gloo
             self._groups[members, on_gpu] = make(f"{members} {on_gpu}", members, FOR_EVER)
         return self._groups[members, on_gpu]
 
-    def everyone(self, ranks: int) -> Team:
-        return Team(self.rank, ranks, self.connect(range(ranks), False))
+    def everyone(self, ranks: int) -> GroupCoordinator:
+        return GroupCoordinator(self.rank, ranks, self.connect(range(ranks), False))
 
     def gloo(self, name: str, members: range, timeout: timedelta) -> Any:
         options = _distributed.ProcessGroupGloo._Options()

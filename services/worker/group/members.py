@@ -18,14 +18,14 @@ from fourstroke.v1.group_pb2 import RankMessage, Report
 from fourstroke.v1.worker_pb2 import Batch, BatchResult, DescribeResponse
 from fourstroke.worker.checkpoint import open_checkpoint
 from fourstroke.worker.config import probe
-from fourstroke.worker.config.engine import draw_blueprint
+from fourstroke.worker.config.engine import make_engine_config
 from fourstroke.worker.config.settings import WorkerSettings
 from fourstroke.worker.distributed.launch import STORE_VARIABLE, Children, Seat
 from fourstroke.worker.distributed.links import Links
 from fourstroke.worker.distributed.network import MEETING_TIME, Network, open_store
 from fourstroke.worker.group.stages import report_on, run_stage
 from fourstroke.worker.inbox import Answer
-from fourstroke.worker.runner.model_runner import Runner
+from fourstroke.worker.runner.model_runner import ModelRunner
 from fourstroke.worker.runner.startup import start_runner
 from fourstroke.worker.runner.step import Step
 
@@ -37,14 +37,14 @@ BLAME_SECONDS = 1.0
 class Member:
     """What all ranks do alike."""
 
-    runner: Runner[Any]
+    runner: ModelRunner[Any]
     _links: Links
 
     def __init__(self, seat: Seat, settings: WorkerSettings) -> None:
         self._seat = seat
-        self._layout = seat.layout
+        self._parallel = seat.parallel
         self._settings = settings
-        self._reports: SimpleQueue[Report] = SimpleQueue()  # of its own pool, for a stage before the last
+        self._reports: SimpleQueue[Report] = SimpleQueue()  # of its own DP rank, for a stage before the last
         self._children: Children | None = None
         self._ending = threading.Lock()
 
@@ -69,8 +69,8 @@ class Member:
     def _start(
         self, store: str | None, others: range, patience: float
     ) -> tuple[Checkpoint, DescribeResponse]:
-        seat, ranks = self._seat, range(self._layout.ranks)
-        network = Network(open_store(store, len(ranks)), seat.rank, self._layout.local_ranks == len(ranks))
+        seat, ranks = self._seat, range(self._parallel.ranks)
+        network = Network(open_store(store, len(ranks)), seat.rank, self._parallel.local_ranks == len(ranks))
         self._links = Links(network.gloo("links", ranks, MEETING_TIME), others, self._lose)
         self._links.listen(self._receive, patience)
         if self._settings.attention_backend in ("auto", "triton"):
@@ -86,12 +86,12 @@ class Member:
 
     def _check_model(self) -> Checkpoint:
         checkpoint = open_checkpoint(self._settings)
-        draw_blueprint(checkpoint, self._settings)
+        make_engine_config(checkpoint, self._settings)
         return checkpoint
 
     def _report(self, result: BatchResult) -> None:
-        """All ranks of a pool's last stage come to the same result, and the first tells it."""
-        if self._layout.place(self._seat.rank).lane == 0:
+        """All TP ranks of a last stage come to the same result, and the first tells it."""
+        if self._parallel.place(self._seat.rank).tp_rank == 0:
             self._tell_leader(RankMessage(report=report_on(self.runner, result)))
 
     def _end(self, status: int, say: Callable[[], None] = lambda: None) -> NoReturn:
@@ -118,35 +118,37 @@ class Member:
 class Leader(Member):
     def __init__(self, seat: Seat, settings: WorkerSettings) -> None:
         super().__init__(seat, settings)
-        self._places = {rank: self._layout.place(rank) for rank in range(1, self._layout.ranks)}
+        self._places = {rank: self._parallel.place(rank) for rank in range(1, self._parallel.ranks)}
         self._answers: deque[Answer] = deque()  # of the steps in flight
-        self._results: list[deque[BatchResult]] = [deque() for _ in range(self._layout.data)]
+        self._results: list[deque[BatchResult]] = [deque() for _ in range(self._parallel.data)]
         self._gathering = threading.Lock()
 
     def start(self) -> tuple[Checkpoint, DescribeResponse]:
         if not self._seat.given:
             self._check_model()  # a refusal should cost no processes
-            self._children = children = Children(self._layout.ranks)
+            self._children = children = Children(self._parallel.ranks)
             for rank in children.processes:
                 threading.Thread(target=self._outlive, args=(children, rank), daemon=True).start()
         store = self._children.store if self._children else None
-        return self._start(store, range(1, self._layout.ranks), self._settings.hang_timeout)
+        return self._start(store, range(1, self._parallel.ranks), self._settings.hang_timeout)
 
     def hand_out(self, batches: Sequence[Batch], answer: Answer) -> Step:
-        """Sends the other ranks their pool's batch, and returns this one's step."""
+        """Sends the other ranks their DP rank's batch, and returns this one's step."""
         self._answers.append(answer)
-        for pool, batch in enumerate(batches):
-            self._links.send(self._ranks(pool, range(self._layout.pipeline)), RankMessage(batch=batch))
+        for dp_rank, batch in enumerate(batches):
+            self._links.send(self._ranks(dp_rank, range(self._parallel.pipeline)), RankMessage(batch=batch))
         return Step(batches[0], self._report)
 
     def prepare(self, grammar: str) -> None:
-        last = self._layout.pipeline - 1
+        last = self._parallel.pipeline - 1
         samplers = [rank for rank, place in self._places.items() if place.stage == last]
         self._links.send(samplers, RankMessage(grammar=grammar))
-        self.runner.rules.prepare(grammar)
+        self.runner.logits_processors.prepare(grammar)
 
-    def _ranks(self, pool: int, stages: range) -> list[int]:
-        return [rank for rank, place in self._places.items() if place.pool == pool and place.stage in stages]
+    def _ranks(self, dp_rank: int, stages: range) -> list[int]:
+        return [
+            rank for rank, place in self._places.items() if place.dp_rank == dp_rank and place.stage in stages
+        ]
 
     def _tell_leader(self, message: RankMessage) -> None:
         self._receive(0, message)
@@ -156,13 +158,13 @@ class Leader(Member):
             self._refuse(f"{message.refusal} (on rank {rank})")
         if not message.HasField("report"):
             return
-        pool = self._layout.place(rank).pool
-        if early_stages := range(self._layout.pipeline - 1):
-            self._links.send(self._ranks(pool, early_stages), message)
-            if pool == 0:
+        dp_rank = self._parallel.place(rank).dp_rank
+        if early_stages := range(self._parallel.pipeline - 1):
+            self._links.send(self._ranks(dp_rank, early_stages), message)
+            if dp_rank == 0:
                 self._reports.put(message.report)
         with self._gathering:
-            self._results[pool].append(message.report.result)
+            self._results[dp_rank].append(message.report.result)
             if all(self._results):
                 self._answers.popleft()([results.popleft() for results in self._results])
 
@@ -201,7 +203,7 @@ class Follower(Member):
             case "report":
                 self._reports.put(message.report)
             case "grammar":  # rank 0 compiles it too, and tells of any error
-                self._compilers.submit(lambda: self.runner.rules.prepare(message.grammar))
+                self._compilers.submit(lambda: self.runner.logits_processors.prepare(message.grammar))
 
     def _lose(self, rank: int, fate: str) -> None:
         """Rank 0 has said why, or whatever started it will."""

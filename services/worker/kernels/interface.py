@@ -44,7 +44,7 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rows(Generic[A]):
+class ForwardBatch(Generic[A]):
     """The token rows of one step. A padding row has position -1 and lies outside every span.
 
     The Triton set treats spans as advice on how to group the work. A step that is replayed from a graph
@@ -57,12 +57,12 @@ class Rows(Generic[A]):
     block_tables: A  # [slots, blocks] int32; entries past a request's length are junk
     spans: Sequence[Span]
     longest: int  # no row sees more tokens than this
-    widest: int = 0  # the most rows that any data-parallel pool has in this pass, if there are others
+    widest: int = 0  # the most rows that any DP rank has in this pass, if there are others
     wanted: Sequence[Span] = ()  # if any, only these rows' final states will be read
 
 
 @dataclass(frozen=True)
-class Draws:
+class SamplingMetadata:
     """How each row of logits is sampled. All are [rows], and zero switches a limit off."""
 
     temperature: NDArray[np.float32]
@@ -96,11 +96,11 @@ class Norm(ABC, Generic[A]):
 
 class Indexer(ABC, Generic[A]):
     @abstractmethod
-    def store(self, keys: A, turns: A, cache: A, rows: Rows[A]) -> None:
+    def store(self, keys: A, cos_sin: A, cache: A, rows: ForwardBatch[A]) -> None:
         """Layer-normalise, rotate, quantise and cache keys [rows, dim]."""
 
     @abstractmethod
-    def select(self, queries: A, weights: A, turns: A, cache: A, rows: Rows[A]) -> A:
+    def select(self, queries: A, weights: A, cos_sin: A, cache: A, rows: ForwardBatch[A]) -> A:
         """The best positions for queries [rows, heads * dim] with head weights [rows, heads].
 
         Returns [rows, top_k] int32 positions within the request, ascending; -1 pads a short history.
@@ -108,7 +108,9 @@ class Indexer(ABC, Generic[A]):
         """
 
     @abstractmethod
-    def nominate(self, queries: A, weights: A, turns: A, cache: A, rows: Rows[A]) -> tuple[A, Tensor]:
+    def local_topk(
+        self, queries: A, weights: A, cos_sin: A, cache: A, rows: ForwardBatch[A]
+    ) -> tuple[A, Tensor]:
         """What `select` gives, and the float32 score of each pick. Padding may have any score."""
 
 
@@ -117,19 +119,21 @@ class Attention(ABC, Generic[A]):
         """Advice, before the first `store`: its latents are `down` and `bias` of inputs about this large."""
 
     @abstractmethod
-    def store(self, latents: A, turns: A, cache: A, rows: Rows[A]) -> None:
+    def store(self, latents: A, cos_sin: A, cache: A, rows: ForwardBatch[A]) -> None:
         """Normalise, rotate and cache latents [rows, latent_rank + rope_dim]."""
 
     @abstractmethod
-    def attend(self, queries: A, picks: A | None, turns: A, cache: A, rows: Rows[A]) -> A:
+    def attend(self, queries: A, topk_indices: A | None, cos_sin: A, cache: A, rows: ForwardBatch[A]) -> A:
         """Unrotated queries [rows, heads * (nope_dim + rope_dim)] to values [rows, heads * value_dim].
 
-        A row sees its first min(position + 1, top_k) picks or, without picks, its whole history.
+        A row sees its first min(position + 1, top_k) top-k indices or, without any, its whole history.
         A padding row gives zeros.
         """
 
     @abstractmethod
-    def attend_part(self, queries: A, picks: A | None, turns: A, cache: A, rows: Rows[A]) -> tuple[A, Tensor]:
+    def attend_part(
+        self, queries: A, topk_indices: A | None, cos_sin: A, cache: A, rows: ForwardBatch[A]
+    ) -> tuple[A, Tensor]:
         """What `attend` gives, and each softmax's log-sum-exp, [rows, heads] float32.
 
         A row that sees nothing gets -inf, and any values.
@@ -140,7 +144,14 @@ class CacheWriter(Protocol[A]):
     """Reads a layer's down projections: `down` is [rows, query_rank | latent_rank + rope_dim]."""
 
     def __call__(
-        self, down: A, keys: A | None, turns: A, latent_cache: A, key_cache: A | None, rows: Rows[A], /
+        self,
+        down: A,
+        keys: A | None,
+        cos_sin: A,
+        latent_cache: A,
+        key_cache: A | None,
+        rows: ForwardBatch[A],
+        /,
     ) -> A | None:
         """Store the latents and, if the layer has an indexer, its keys. Returns `query_latents`."""
 
@@ -160,12 +171,12 @@ class SeparateCacheWriter(Generic[A]):
         self._query_norm = query_norm
 
     def __call__(
-        self, down: A, keys: A | None, turns: A, latent_cache: A, key_cache: A | None, rows: Rows[A]
+        self, down: A, keys: A | None, cos_sin: A, latent_cache: A, key_cache: A | None, rows: ForwardBatch[A]
     ) -> A | None:
-        self._attention.store(down[:, self._query_rank :], turns, latent_cache, rows)
+        self._attention.store(down[:, self._query_rank :], cos_sin, latent_cache, rows)
         if self._indexer is not None:
             assert keys is not None and key_cache is not None
-            self._indexer.store(keys, turns, key_cache, rows)
+            self._indexer.store(keys, cos_sin, key_cache, rows)
         return self.query_latents(down)
 
     def query_latents(self, down: A) -> A | None:
@@ -174,7 +185,7 @@ class SeparateCacheWriter(Generic[A]):
 
 class GroupedAttention(ABC, Generic[A]):
     @abstractmethod
-    def __call__(self, projected: A, turns: A, cache: A, rows: Rows[A]) -> A:
+    def __call__(self, projected: A, cos_sin: A, cache: A, rows: ForwardBatch[A]) -> A:
         """Cache each row's keys and values, then attend over its history. Gives [rows, heads * dim].
 
         `projected` is [rows, queries | keys | values], not yet normalised or rotated. Padding gives zeros.
@@ -230,7 +241,7 @@ class Kernels(ABC, Generic[A]):
 
     @abstractmethod
     def rotary(self, frequencies: Tensor, gain: float) -> Callable[[A], A]:
-        """Positions to `turns`: [rows, 2, pairs] float32 cosines and sines, times `gain`."""
+        """Positions to `cos_sin`: [rows, 2, pairs] float32 cosines and sines, times `gain`."""
 
     @abstractmethod
     def indexer(self, config: IndexerConfig, norm_weight: Tensor, norm_bias: Tensor) -> Indexer[A]: ...
@@ -273,5 +284,5 @@ class Kernels(ABC, Generic[A]):
         """
 
     @abstractmethod
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
         """One token per row, as `reference.sampling` defines it."""

@@ -15,11 +15,11 @@ from tqdm import tqdm
 from fourstroke.common.errors import StartupError
 from fourstroke.worker.config.model import ModelConfig
 from fourstroke.worker.config.safetensors_header import HEAD
-from fourstroke.worker.config.shard_spec import Cut, Share, scale_block
+from fourstroke.worker.config.shard_spec import ShardSpec, TensorSlice, scale_block
 from fourstroke.worker.config.tensors import Shapes, indexer_tensors
 from fourstroke.worker.kernels.weights import Weight
 from fourstroke.worker.loader.damage import check_file_ends, check_scales, check_values
-from fourstroke.worker.loader.safetensors_file import Shard
+from fourstroke.worker.loader.safetensors_file import SafetensorsFile
 from fourstroke.worker.loader.stored import SCALE_SUFFIX, StoredTensor, list_tensors
 
 PLAIN_DTYPES = ("BF16", "F16", "F32")
@@ -28,10 +28,10 @@ NAMES_SHOWN = 5
 
 class CheckpointWeights:
     def __init__(
-        self, stored: dict[str, StoredTensor], share: Share, expected: Shapes, progress: "tqdm[Any]"
+        self, stored: dict[str, StoredTensor], shard: ShardSpec, expected: Shapes, progress: "tqdm[Any]"
     ) -> None:
         self._stored = stored
-        self._share = share
+        self._shard = shard
         self._shapes = expected
         self._unread = set(expected)
         self._progress = progress
@@ -45,7 +45,7 @@ class CheckpointWeights:
         return tensor
 
     def matrix(self, module: str) -> Weight:
-        name, stored_block = f"{module}.weight", self._share.config.fp8_block
+        name, stored_block = f"{module}.weight", self._shard.config.fp8_block
         if stored_block is None or name + SCALE_SUFFIX not in self._stored:
             return Weight(self.vector(name))
         cut = self._cut(name)
@@ -61,32 +61,32 @@ class CheckpointWeights:
         check_scales(name + SCALE_SUFFIX, stored_scales, weight)
         return weight
 
-    def _cut(self, name: str) -> Cut:
-        cut = self._share.cut(name, self._shapes[name])
+    def _cut(self, name: str) -> TensorSlice:
+        cut = self._shard.cut(name, self._shapes[name])
         assert cut is not None, f"{name} belongs to other ranks."
         return cut
 
 
 @contextmanager
 def open_weights(
-    paths: Sequence[Path], share: Share, expected: Shapes, plain_tokens: int = 1
+    paths: Sequence[Path], shard: ShardSpec, expected: Shapes, plain_tokens: int = 1
 ) -> Iterator[CheckpointWeights]:
-    """Every rank checks the whole checkpoint's layout, and reads and checks the values of only its share.
+    """Every rank checks the whole checkpoint's layout, and reads and checks the values of only its shard.
 
     Rows of the embedding and the head from `plain_tokens` on may be padding.
     """
     with ExitStack() as stack:
-        stored = list_tensors([Shard(path, stack) for path in paths], share.config)
-        verify(stored, share.config, expected)
+        stored = list_tensors([SafetensorsFile(path, stack) for path in paths], shard.config)
+        verify(stored, shard.config, expected)
         used = {name: stored[name] for name in stored if name.removesuffix(SCALE_SUFFIX) in expected}
         check_file_ends(used, plain_tokens)
-        cuts = (share.cut(name, shape) for name, shape in expected.items())
+        cuts = (shard.cut(name, shape) for name, shape in expected.items())
         total = sum(math.prod(map(len, cut)) for cut in cuts if cut)
-        quiet: dict[str, Any] = {"disable": True} if share.rank else {}
+        quiet: dict[str, Any] = {"disable": True} if shard.rank else {}
         progress = stack.enter_context(
             tqdm(desc="Loading weights", total=total, unit=" parameters", unit_scale=True, **quiet)
         )
-        yield CheckpointWeights(stored, share, expected, progress)
+        yield CheckpointWeights(stored, shard, expected, progress)
 
 
 def verify(stored: dict[str, Any], config: ModelConfig, expected: Shapes) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fourstroke.worker.config.formats import FP8_MAX
 from fourstroke.worker.config.memory import held_in_fp8
-from fourstroke.worker.config.shard_spec import Cut, Share, scale_block
+from fourstroke.worker.config.shard_spec import ShardSpec, TensorSlice, scale_block
 from fourstroke.worker.config.tensors import Shapes
 from fourstroke.worker.kernels.weights import Weight
 
@@ -19,8 +19,8 @@ OUTPUT_GAIN = 0.1
 class DummyWeights:
     """BF16, or FP8 where the published checkpoints have it. A slice is the same on every rank."""
 
-    def __init__(self, share: Share, shapes: Shapes, place: torch.device) -> None:
-        self._share = share
+    def __init__(self, shard: ShardSpec, shapes: Shapes, place: torch.device) -> None:
+        self._shard = shard
         self._shapes = shapes
         self._place = place
         self._generator = None if place.type == "meta" else torch.Generator(place)
@@ -31,7 +31,7 @@ class DummyWeights:
         return self._noise(name, self._spread(name))
 
     def matrix(self, module: str) -> Weight:
-        name, config = f"{module}.weight", self._share.config
+        name, config = f"{module}.weight", self._shard.config
         if config.fp8_block is None or not held_in_fp8(config, module):
             return Weight(self.vector(name))
         block = scale_block(self.cut(name), self._shapes[name], config.fp8_block)
@@ -39,8 +39,8 @@ class DummyWeights:
         blocks = [-(-size // step) for size, step in zip(codes.shape, block, strict=True)]
         return Weight(codes, torch.full(blocks, self._spread(name) / CODE_SPREAD, device=self._place), block)
 
-    def cut(self, name: str) -> Cut:
-        cut = self._share.cut(name, self._shapes[name])
+    def cut(self, name: str) -> TensorSlice:
+        cut = self._shard.cut(name, self._shapes[name])
         assert cut is not None, f"{name} belongs to other ranks."
         return cut
 

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from fourstroke.common.errors import StartupError
 from fourstroke.worker.config.safetensors_header import read_places
-from fourstroke.worker.config.shard_spec import Cut
+from fourstroke.worker.config.shard_spec import TensorSlice
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F8_E4M3": torch.float8_e4m3fn}
 
 
-class Shard:
+class SafetensorsFile:
     def __init__(self, path: Path, stack: ExitStack) -> None:
         """It stays open until `stack` closes."""
         self._path = path
@@ -28,7 +28,7 @@ class Shard:
         except (OSError, SafetensorError) as error:
             raise StartupError(f"Cannot read {path}: {error}.") from None
 
-    def read(self, name: str, cut: Cut | None = None) -> Tensor:
+    def read(self, name: str, cut: TensorSlice | None = None) -> Tensor:
         place = self.places[name]
         if cut is None or list(map(len, cut)) == place.shape:
             whole: Tensor = self._file.get_tensor(name)
@@ -38,7 +38,7 @@ class Shard:
         self._copy(name, cut, own.view(torch.uint8).numpy().view(f"u{dtype.itemsize}"))
         return own
 
-    def _copy(self, name: str, cut: Cut, words: np.ndarray[Any, Any]) -> None:
+    def _copy(self, name: str, cut: TensorSlice, words: np.ndarray[Any, Any]) -> None:
         """Maps just this tensor, and only meanwhile. Pages outside the slice are never touched."""
         _, _, shape, start, end = self.places[name]
         skipped = start % mmap.ALLOCATIONGRANULARITY

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fourstroke.common.errors import StartupError
 from fourstroke.worker.config.model import ModelConfig
-from fourstroke.worker.config.safetensors_header import EMBEDDING, HEAD, Place
-from fourstroke.worker.config.shard_spec import Cut
-from fourstroke.worker.loader.safetensors_file import Shard
+from fourstroke.worker.config.safetensors_header import EMBEDDING, HEAD, TensorPlace
+from fourstroke.worker.config.shard_spec import TensorSlice
+from fourstroke.worker.loader.safetensors_file import SafetensorsFile
 
 SCALE_SUFFIX = "_scale_inv"  # despite the name, codes are multiplied by it
 _FUSED = re.compile(rf"(.+\.experts)\.(gate_up|down)_proj({SCALE_SUFFIX})?")
@@ -20,14 +20,14 @@ _FUSED = re.compile(rf"(.+\.experts)\.(gate_up|down)_proj({SCALE_SUFFIX})?")
 class StoredTensor:
     """A tensor of a shard, or one expert's rows in a tensor that holds all of a layer's experts."""
 
-    shard: Shard
+    file: SafetensorsFile
     name: str  # in the shard
     expert: int | None = None
     rows: range = range(0)
 
     @property
-    def place(self) -> Place:
-        whole = self.shard.places[self.name]
+    def place(self) -> TensorPlace:
+        whole = self.file.places[self.name]
         if self.expert is None:
             return whole
         experts, rows, columns = whole.shape
@@ -42,19 +42,19 @@ class StoredTensor:
     def get_dtype(self) -> str:
         return self.place.dtype
 
-    def read(self, cut: Cut | None = None) -> Tensor:
+    def read(self, cut: TensorSlice | None = None) -> Tensor:
         if self.expert is None:
-            return self.shard.read(self.name, cut)
+            return self.file.read(self.name, cut)
         rows, columns = cut or map(range, self.place.shape)
         own = range(self.expert, self.expert + 1), self.rows[rows.start : rows.stop], columns
-        return self.shard.read(self.name, own)[0]
+        return self.file.read(self.name, own)[0]
 
 
-def list_tensors(shards: Iterable[Shard], config: ModelConfig) -> dict[str, StoredTensor]:
+def list_tensors(files: Iterable[SafetensorsFile], config: ModelConfig) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
-    for shard in shards:
-        for stored_name in shard.places:
-            for name, tensor in _unfuse(StoredTensor(shard, stored_name), config):
+    for file in files:
+        for stored_name in file.places:
+            for name, tensor in _unfuse(StoredTensor(file, stored_name), config):
                 first = tensors.setdefault(name, tensor)
                 if first is not tensor and not first.place.holds_the_same_as(tensor.place):
                     raise StartupError(

@@ -6,10 +6,10 @@ from typing import Generic, NamedTuple
 import torch
 
 from fourstroke.worker.config.model import AttentionConfig, IndexerConfig
-from fourstroke.worker.config.shard_spec import Share
-from fourstroke.worker.kernels.interface import A, Kernels, Rows
+from fourstroke.worker.config.shard_spec import ShardSpec
+from fourstroke.worker.kernels.interface import A, ForwardBatch, Kernels
 from fourstroke.worker.kernels.weights import Weight, Weights
-from fourstroke.worker.model.dcp import Stripe, StripedAttention, StripedIndexer
+from fourstroke.worker.model.dcp import DcpAttention, DcpIndexer, DcpTranslator
 
 
 class LayerCache(NamedTuple, Generic[A]):
@@ -24,7 +24,7 @@ class IndexerLayer(Generic[A]):
         weights: Weights,
         prefix: str,
         kernels: Kernels[A],
-        stripe: Stripe[A] | None,
+        dcp: DcpTranslator[A] | None,
     ) -> None:
         self.top_k = config.top_k
         self.to_queries = kernels.linear(weights.matrix(f"{prefix}.wq_b"))
@@ -33,31 +33,36 @@ class IndexerLayer(Generic[A]):
         self.own = kernels.indexer(
             config, weights.vector(f"{prefix}.k_norm.weight"), weights.vector(f"{prefix}.k_norm.bias")
         )
-        self.indexer = StripedIndexer(self.own, stripe, kernels.score_budget) if stripe else self.own
+        self.indexer = DcpIndexer(self.own, dcp, kernels.score_budget) if dcp else self.own
 
-    def __call__(self, x: A, query_latents: A, turns: A, cache: A, rows: Rows[A]) -> A | None:
+    def __call__(self, x: A, query_latents: A, cos_sin: A, cache: A, rows: ForwardBatch[A]) -> A | None:
         if rows.longest <= self.top_k:
             return None  # every position would be picked
         return self.indexer.select(
-            self.to_queries(query_latents), self.to_head_weights(x), turns, cache, rows
+            self.to_queries(query_latents), self.to_head_weights(x), cos_sin, cache, rows
         )
 
 
 class AttentionLayer(Generic[A]):
     def __init__(
-        self, share: Share, layer: int, weights: Weights, kernels: Kernels[A], stripe: Stripe[A] | None
+        self,
+        shard: ShardSpec,
+        layer: int,
+        weights: Weights,
+        kernels: Kernels[A],
+        dcp: DcpTranslator[A] | None,
     ) -> None:
         """Its output is this rank's heads' part of a sum."""
-        config = share.own_config
+        config = shard.own_config
         prefix, dims = f"model.layers.{layer}.self_attn", config.attention
         assert isinstance(dims, AttentionConfig)
         downs = [f"{prefix}.q_a_proj"] * bool(dims.query_rank) + [f"{prefix}.kv_a_proj_with_mqa"]
         down_bias = out_bias = None
         if dims.has_bias:
             down_bias = torch.cat([weights.vector(f"{module}.bias") for module in downs])
-            out_bias = weights.vector(f"{prefix}.o_proj.bias") if share.adds_output_bias else None
+            out_bias = weights.vector(f"{prefix}.o_proj.bias") if shard.adds_output_bias else None
 
-        self.stripe = stripe
+        self.dcp = dcp
         self.down = kernels.split_linear(reduce(Weight.above, map(weights.matrix, downs)), down_bias)
         query_norm = None
         if dims.query_rank:
@@ -75,31 +80,39 @@ class AttentionLayer(Generic[A]):
             weights.matrix(downs[-1]),
             None if down_bias is None else down_bias[dims.query_rank :],
         )
-        self.attention = StripedAttention(attention, stripe) if stripe else attention
+        self.attention = DcpAttention(attention, dcp) if dcp else attention
         self.out = kernels.linear(weights.matrix(f"{prefix}.o_proj"), out_bias)
         self.indexer = None
         if config.indexer and config.owns_indexer[layer]:
-            self.indexer = IndexerLayer(config.indexer, weights, f"{prefix}.indexer", kernels, stripe)
+            self.indexer = IndexerLayer(config.indexer, weights, f"{prefix}.indexer", kernels, dcp)
         own_indexer = self.indexer.own if self.indexer else None
         self.writer = kernels.cache_writer(dims, attention, own_indexer, query_norm)
 
     def __call__(
-        self, x: A, picks: A | None, turns: A, cache: LayerCache[A], rows: Rows[A], frozen: bool = False
+        self,
+        x: A,
+        topk_indices: A | None,
+        cos_sin: A,
+        cache: LayerCache[A],
+        rows: ForwardBatch[A],
+        frozen: bool = False,
     ) -> tuple[A, A | None]:
-        """Only a layer with an indexer replaces `picks`. If `frozen`, they and the cache stay as they are."""
+        """Only a layer with an indexer replaces `topk_indices`. If `frozen`, they and the cache are kept."""
         query_latents = (
-            self.writer.query_latents(self.down(x)) if frozen else self.store(x, turns, cache, rows)
+            self.writer.query_latents(self.down(x)) if frozen else self.store(x, cos_sin, cache, rows)
         )
         if query_latents is None:
             query_latents = x
         if self.indexer is not None and not frozen:
             assert cache.index_keys is not None
-            picks = self.indexer(x, query_latents, turns, cache.index_keys, rows)
-        values = self.attention.attend(self.to_queries(query_latents), picks, turns, cache.latents, rows)
-        return self.out(values), picks
+            topk_indices = self.indexer(x, query_latents, cos_sin, cache.index_keys, rows)
+        values = self.attention.attend(
+            self.to_queries(query_latents), topk_indices, cos_sin, cache.latents, rows
+        )
+        return self.out(values), topk_indices
 
-    def store(self, x: A, turns: A, cache: LayerCache[A], rows: Rows[A]) -> A | None:
+    def store(self, x: A, cos_sin: A, cache: LayerCache[A], rows: ForwardBatch[A]) -> A | None:
         """Fill the cache. Returns the query latents, if the model has them."""
         keys = self.indexer.to_keys(x) if self.indexer else None
-        written = self.stripe.view(rows).written if self.stripe else rows
-        return self.writer(self.down(x), keys, turns, cache.latents, cache.index_keys, written)
+        written = self.dcp.view(rows).written if self.dcp else rows
+        return self.writer(self.down(x), keys, cos_sin, cache.latents, cache.index_keys, written)

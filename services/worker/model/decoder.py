@@ -6,122 +6,132 @@ from typing import Generic
 import numpy as np
 
 from fourstroke.worker.config.model import GroupedConfig, ModelConfig
-from fourstroke.worker.config.shard_spec import Share
-from fourstroke.worker.distributed.parallel_groups import ALONE, Peers
-from fourstroke.worker.kernels.interface import A, Kernels, Rows, Vocabulary
+from fourstroke.worker.config.shard_spec import ShardSpec
+from fourstroke.worker.distributed.parallel_groups import ALONE, ParallelGroups
+from fourstroke.worker.kernels.interface import A, ForwardBatch, Kernels, Vocabulary
 from fourstroke.worker.kernels.weights import Weights
 from fourstroke.worker.model.attention import AttentionLayer, LayerCache
-from fourstroke.worker.model.dcp import Stripe
+from fourstroke.worker.model.dcp import DcpTranslator
 from fourstroke.worker.model.draft import DraftLayer, Reuse
 from fourstroke.worker.model.grouped_attention import GroupedAttentionLayer
-from fourstroke.worker.model.kv_cache import PagedCache
+from fourstroke.worker.model.kv_cache import KVCache
 from fourstroke.worker.model.mlp import feed_forward
-from fourstroke.worker.model.pipeline_io import Handover
+from fourstroke.worker.model.pipeline_io import PipelineIO
 from fourstroke.worker.model.rope import rotary_frequencies
-from fourstroke.worker.model.vocab_parallel import SplitVocabulary
+from fourstroke.worker.model.vocab_parallel import VocabParallel
 
 
 class DecoderLayer(Generic[A]):
     def __init__(
         self,
-        share: Share,
+        shard: ShardSpec,
         layer: int,
         weights: Weights,
         kernels: Kernels[A],
-        peers: Peers,
-        stripe: Stripe[A] | None,
+        groups: ParallelGroups,
+        dcp: DcpTranslator[A] | None,
     ) -> None:
-        prefix, eps = f"model.layers.{layer}", share.config.norm_eps
+        prefix, eps = f"model.layers.{layer}", shard.config.norm_eps
         self.attention_norm = kernels.norm(weights.vector(f"{prefix}.input_layernorm.weight"), eps)
         self.attention: GroupedAttentionLayer[A] | AttentionLayer[A]
-        if isinstance(share.config.attention, GroupedConfig):
-            self.attention = GroupedAttentionLayer(share, layer, weights, kernels)
+        if isinstance(shard.config.attention, GroupedConfig):
+            self.attention = GroupedAttentionLayer(shard, layer, weights, kernels)
         else:
-            self.attention = AttentionLayer(share, layer, weights, kernels, stripe)
+            self.attention = AttentionLayer(shard, layer, weights, kernels, dcp)
         self.mlp_norm = kernels.norm(weights.vector(f"{prefix}.post_attention_layernorm.weight"), eps)
-        self.mlp = feed_forward(share, layer, weights, kernels, peers.data)
-        self.lanes = peers.tensor
+        self.mlp = feed_forward(shard, layer, weights, kernels, groups.dp)
+        self.tp_group = groups.tp
 
     def __call__(
         self,
         x: A | None,
         residual: A,
-        picks: A | None,
-        turns: A,
+        topk_indices: A | None,
+        cos_sin: A,
         cache: LayerCache[A],
-        rows: Rows[A],
+        rows: ForwardBatch[A],
         frozen: bool = False,
     ) -> tuple[A, A | None]:
         """`x`, like the result, is still to be added to `residual`."""
         x = self.attention_norm(residual) if x is None else self.attention_norm.add(x, residual)
-        x, picks = self.attention(x, picks, turns, cache, rows, frozen)
-        x = self.mlp(self.mlp_norm.add(self.lanes.sum(x), residual), rows)
-        return self.lanes.sum(x), picks
+        x, topk_indices = self.attention(x, topk_indices, cos_sin, cache, rows, frozen)
+        x = self.mlp(self.mlp_norm.add(self.tp_group.all_reduce(x), residual), rows)
+        return self.tp_group.all_reduce(x), topk_indices
 
 
 class GlmModel(Generic[A]):
-    """One rank's share of it. Only the last pipeline stage has `norm`, `head` and `draft`."""
+    """One rank's shard of the model. Only the last pipeline stage has `norm`, `head` and `draft`."""
 
     def __init__(
-        self, config: ModelConfig, weights: Weights, kernels: Kernels[A], peers: Peers = ALONE
+        self, config: ModelConfig, weights: Weights, kernels: Kernels[A], groups: ParallelGroups = ALONE
     ) -> None:
         self.config = config
         self.kernels = kernels
-        self.peers = peers
-        self.share = share = peers.share(config)
-        self.block_tokens = kernels.formats.block_size * peers.context.size  # as the scheduler counts
-        stripe: Stripe[A] | None = Stripe(peers.context) if peers.context.size > 1 else None
-        if share.embeds:
+        self.groups = groups
+        self.shard = shard = groups.shard(config)
+        self.block_tokens = kernels.formats.block_size * groups.dcp.world_size  # as the scheduler counts
+        dcp: DcpTranslator[A] | None = DcpTranslator(groups.dcp) if groups.dcp.world_size > 1 else None
+        if shard.embeds:
             self.embedding = self._vocabulary(weights, "model.embed_tokens")
-        if peers.pipeline.size > 1:
-            self.handover = Handover(share, kernels, peers.pipeline)
+        if groups.pp.world_size > 1:
+            self.pipeline_io = PipelineIO(shard, kernels, groups.pp)
         self.rotary = kernels.rotary(*rotary_frequencies(config.rope, config.attention.rope_dim))
         self.layers = [
-            DecoderLayer(share, layer, weights, kernels, peers, stripe) for layer in share.main_layers
+            DecoderLayer(shard, layer, weights, kernels, groups, dcp) for layer in shard.main_layers
         ]
         self.draft = None
-        if not share.is_last:
+        if not shard.is_last:
             return
         self.norm = kernels.norm(weights.vector("model.norm.weight"), config.norm_eps)
         self.head = self.embedding if config.tied_embeddings else self._vocabulary(weights, "lm_head")
         if config.drafting:
-            layer = DecoderLayer(share, config.main_layers, weights, kernels, peers, stripe)
+            layer = DecoderLayer(shard, config.main_layers, weights, kernels, groups, dcp)
             self.draft = DraftLayer(config, layer, weights, kernels)
 
-    def forward(self, rows: Rows[A], cache: PagedCache[A]) -> A:
+    def forward(self, rows: ForwardBatch[A], cache: KVCache[A]) -> A:
         """Fill the cache for `rows`. The last stage returns their final hidden states, for `head`."""
-        turns, x = self.rotary(rows.positions), None
-        residual, picks = (
-            (self.embedding.embed(rows.tokens), None) if self.share.is_first else self.handover.receive(rows)
+        cos_sin, x = self.rotary(rows.positions), None
+        residual, topk_indices = (
+            (self.embedding.embed(rows.tokens), None)
+            if self.shard.is_first
+            else self.pipeline_io.receive(rows)
         )
         for layer, layer_cache in zip(self.layers, cache.layers[: len(self.layers)], strict=True):
             if layer is self.layers[-1] and x is not None and self._may_narrow(rows):
-                return self._finish_wanted(x, residual, picks, turns, layer_cache, rows)
-            x, picks = layer(x, residual, picks, turns, layer_cache, rows)
+                return self._finish_wanted(x, residual, topk_indices, cos_sin, layer_cache, rows)
+            x, topk_indices = layer(x, residual, topk_indices, cos_sin, layer_cache, rows)
         assert x is not None
-        if self.share.is_last:
+        if self.shard.is_last:
             return self.norm.add(x, residual)
-        return self.handover.send(x, residual, picks, rows)
+        return self.pipeline_io.send(x, residual, topk_indices, rows)
 
     def forward_draft(
-        self, rows: Rows[A], states: A, cache: PagedCache[A], reuse: Reuse[A] | None = None
+        self, rows: ForwardBatch[A], states: A, cache: KVCache[A], reuse: Reuse[A] | None = None
     ) -> tuple[A, A | None]:
         """Each row holds the token after its position, and `states` that position's final hidden state."""
         assert self.draft is not None
-        picks, positions = reuse or (None, rows.positions)
-        embeddings, turns = self.embedding.embed(rows.tokens), self.rotary(positions)
-        return self.draft(embeddings, states, picks, turns, cache.layers[-1], rows, frozen=reuse is not None)
+        topk_indices, positions = reuse or (None, rows.positions)
+        embeddings, cos_sin = self.embedding.embed(rows.tokens), self.rotary(positions)
+        return self.draft(
+            embeddings, states, topk_indices, cos_sin, cache.layers[-1], rows, frozen=reuse is not None
+        )
 
-    def _may_narrow(self, rows: Rows[A]) -> bool:
+    def _may_narrow(self, rows: ForwardBatch[A]) -> bool:
         latent = isinstance(self.layers[-1].attention, AttentionLayer)
         return (
-            self.share.is_last
+            self.shard.is_last
             and latent
             and 0 < 2 * sum(span.rows for span in rows.wanted) <= len(rows.tokens)
         )
 
     def _finish_wanted(
-        self, x: A, residual: A, picks: A | None, turns: A, cache: LayerCache[A], rows: Rows[A]
+        self,
+        x: A,
+        residual: A,
+        topk_indices: A | None,
+        cos_sin: A,
+        cache: LayerCache[A],
+        rows: ForwardBatch[A],
     ) -> A:
         """The last layer. No layer follows, so of the other rows only their cache entries matter."""
         layer, spans = self.layers[-1], []
@@ -138,12 +148,14 @@ class GlmModel(Generic[A]):
             slots=rows.slots[kept],
             spans=spans,
         )
-        layer.attention.store(layer.attention_norm.add(x, residual), turns, cache, rows)
+        layer.attention.store(layer.attention_norm.add(x, residual), cos_sin, cache, rows)
         own = residual[kept]
-        x, _ = layer(None, own, None if picks is None else picks[kept], turns[kept], cache, few)
+        x, _ = layer(
+            None, own, None if topk_indices is None else topk_indices[kept], cos_sin[kept], cache, few
+        )
         residual[kept] = self.norm.add(x, own)
         return residual
 
     def _vocabulary(self, weights: Weights, module: str) -> Vocabulary[A]:
-        own, lanes = self.kernels.vocabulary(weights.matrix(module)), self.peers.tensor
-        return SplitVocabulary(own, self.config.vocab_size, lanes) if lanes.size > 1 else own
+        own, tp_group = self.kernels.vocabulary(weights.matrix(module)), self.groups.tp
+        return VocabParallel(own, self.config.vocab_size, tp_group) if tp_group.world_size > 1 else own

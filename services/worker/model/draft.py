@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Generic, NamedTuple
 
 from fourstroke.worker.config.model import ModelConfig
-from fourstroke.worker.kernels.interface import A, Kernels, Rows
+from fourstroke.worker.kernels.interface import A, ForwardBatch, Kernels
 from fourstroke.worker.kernels.weights import Weight, Weights
 from fourstroke.worker.model.attention import LayerCache
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class Reuse(NamedTuple, Generic[A]):
     """A later draft sees exactly what its row's position saw, and adds nothing to the cache."""
 
-    picks: A | None
+    topk_indices: A | None
     positions: A  # where the draft stands, for the rotation of its queries
 
 
@@ -36,14 +36,14 @@ class DraftLayer(Generic[A]):
         self,
         embeddings: A,
         states: A,
-        picks: A | None,
-        turns: A,
+        topk_indices: A | None,
+        cos_sin: A,
         cache: LayerCache[A],
-        rows: Rows[A],
+        rows: ForwardBatch[A],
         frozen: bool,
     ) -> tuple[A, A | None]:
-        """States for the main model's head, and picks. If `frozen`, it reads `picks` and writes no cache."""
+        """Gives states for the head, and top-k indices. If `frozen`, it reuses those and caches nothing."""
         residual = self.from_embedding(self.embedding_norm(embeddings))
         x = self.from_state(self.state_norm(states))
-        x, picks = self.layer(x, residual, picks, turns, cache, rows, frozen)
-        return self.norm.add(x, residual), picks
+        x, topk_indices = self.layer(x, residual, topk_indices, cos_sin, cache, rows, frozen)
+        return self.norm.add(x, residual), topk_indices

@@ -3,15 +3,15 @@
 from typing import Generic
 
 from fourstroke.worker.config.model import GroupedConfig
-from fourstroke.worker.config.shard_spec import Share
+from fourstroke.worker.config.shard_spec import ShardSpec
 from fourstroke.worker.kernels.interface import A, Kernels
 from fourstroke.worker.model.attention import LayerCache
 
 
-class PagedCache(Generic[A]):
-    def __init__(self, share: Share, blocks: int, kernels: Kernels[A]) -> None:
-        config = share.own_config
-        owners = [config.owns_indexer[layer] for layer in share.layers]
+class KVCache(Generic[A]):
+    def __init__(self, shard: ShardSpec, blocks: int, kernels: Kernels[A]) -> None:
+        config = shard.own_config
+        owners = [config.owns_indexer[layer] for layer in shard.layers]
         if isinstance(config.attention, GroupedConfig):
             self.arrays = [kernels.grouped_cache(config.attention, len(owners), blocks)]
         else:

@@ -1,4 +1,4 @@
-"""Experts under data-parallel attention: every pool's rows visit the experts of every rank."""
+"""Experts under data-parallel attention: every DP rank's rows visit the experts of every rank."""
 
 from collections.abc import Callable
 from typing import Generic
@@ -6,31 +6,33 @@ from typing import Generic
 import torch
 from torch.nn import functional
 
-from fourstroke.worker.distributed.group_coordinator import Team, as_tensor, like
-from fourstroke.worker.kernels.interface import A, Rows
+from fourstroke.worker.distributed.group_coordinator import GroupCoordinator, as_tensor, like
+from fourstroke.worker.kernels.interface import A, ForwardBatch
 
-MOST_ROWS = 8192  # given to the experts at once, unless one pool has more
+MOST_ROWS = 8192  # given to the experts at once, unless one DP rank has more
 
 
-class PooledExperts(Generic[A]):
+class DispatchCombineExperts(Generic[A]):
     """Dispatch is an all-gather and combine a reduce-scatter, so no shape depends on the routing."""
 
-    def __init__(self, routed: Callable[[A], A], shared: Callable[[A], A] | None, pools: Team) -> None:
+    def __init__(
+        self, routed: Callable[[A], A], shared: Callable[[A], A] | None, dp_group: GroupCoordinator
+    ) -> None:
         self._routed = routed
         self._shared = shared
-        self._pools = pools
+        self._dp_group = dp_group
 
-    def __call__(self, x: A, rows: Rows[A]) -> A:
+    def __call__(self, x: A, rows: ForwardBatch[A]) -> A:
         count, widest = len(x), max(len(x), rows.widest)
         # Padding becomes zeros, which visit no expert. Otherwise it would all crowd onto the same few.
         own = as_tensor(x).masked_fill(as_tensor(rows.positions)[:, None] < 0, 0)
-        every = self._pools.gather(functional.pad(own, (0, 0, 0, widest - count)))
+        every = self._dp_group.all_gather(functional.pad(own, (0, 0, 0, widest - count)))
         outputs = [
-            as_tensor(self._routed(like(x, pools.flatten(0, 1))))
-            for pools in every.split(max(MOST_ROWS // widest, 1))
+            as_tensor(self._routed(like(x, chunk.flatten(0, 1))))
+            for chunk in every.split(max(MOST_ROWS // widest, 1))
         ]
         whole = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-        total = self._pools.scatter_sum(whole.view(every.shape))[:count]
+        total = self._dp_group.reduce_scatter(whole.view(every.shape))[:count]
         if self._shared is not None:
             total += as_tensor(self._shared(x))
         return like(x, total)

@@ -1,37 +1,37 @@
-"""What crosses a cut between two pipeline stages: the residual stream, and picks that are still in use."""
+"""Sends and receives between pipeline stages: the residual stream, and top-k indices still in use."""
 
 from typing import Generic
 
 import numpy as np
 import torch
 
-from fourstroke.worker.config.shard_spec import Share
-from fourstroke.worker.distributed.group_coordinator import Team, as_tensor, like
-from fourstroke.worker.kernels.interface import A, Kernels, Rows
+from fourstroke.worker.config.shard_spec import ShardSpec
+from fourstroke.worker.distributed.group_coordinator import GroupCoordinator, as_tensor, like
+from fourstroke.worker.kernels.interface import A, ForwardBatch, Kernels
 
 
-class Handover(Generic[A]):
-    def __init__(self, share: Share, kernels: Kernels[A], stages: Team) -> None:
-        self._config = share.config
-        self._layers = share.main_layers
-        self._stages = stages
+class PipelineIO(Generic[A]):
+    def __init__(self, shard: ShardSpec, kernels: Kernels[A], pp_group: GroupCoordinator) -> None:
+        self._config = shard.config
+        self._layers = shard.main_layers
+        self._pp_group = pp_group
         self._activation = kernels.array(np.zeros(1, np.float32))
 
-    def receive(self, rows: Rows[A]) -> tuple[A, A | None]:
+    def receive(self, rows: ForwardBatch[A]) -> tuple[A, A | None]:
         count, new = len(rows.positions), as_tensor(self._activation).new_empty
-        residual = like(self._activation, self._stages.receive(new(count, self._config.hidden_size)))
-        if not (width := self._borrowed_picks(self._layers.start, rows)):
+        residual = like(self._activation, self._pp_group.recv(new(count, self._config.hidden_size)))
+        if not (width := self._borrowed_topk(self._layers.start, rows)):
             return residual, None
-        return residual, like(residual, self._stages.receive(new(count, width, dtype=torch.int32)))
+        return residual, like(residual, self._pp_group.recv(new(count, width, dtype=torch.int32)))
 
-    def send(self, x: A, residual: A, picks: A | None, rows: Rows[A]) -> A:
-        self._stages.send_on(as_tensor(residual).add_(as_tensor(x)))
-        if self._borrowed_picks(self._layers.stop, rows):
-            assert picks is not None
-            self._stages.send_on(as_tensor(picks))
+    def send(self, x: A, residual: A, topk_indices: A | None, rows: ForwardBatch[A]) -> A:
+        self._pp_group.send(as_tensor(residual).add_(as_tensor(x)))
+        if self._borrowed_topk(self._layers.stop, rows):
+            assert topk_indices is not None
+            self._pp_group.send(as_tensor(topk_indices))
         return residual
 
-    def _borrowed_picks(self, layer: int, rows: Rows[A]) -> int:
+    def _borrowed_topk(self, layer: int, rows: ForwardBatch[A]) -> int:
         """How many a row brings to the layer after a cut."""
         indexer = self._config.indexer
         if indexer is None or self._config.owns_indexer[layer] or rows.longest <= indexer.top_k:

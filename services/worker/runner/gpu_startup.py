@@ -9,45 +9,47 @@ import torch
 from torch import Tensor
 
 from fourstroke.common.errors import StartupError
-from fourstroke.worker.config.engine import Blueprint, StepLimits
+from fourstroke.worker.config.engine import EngineConfig, StepLimits
 from fourstroke.worker.config.memory import GIB, CacheSize, gpu_share, size_cache
 from fourstroke.worker.config.probe import Gpu
 from fourstroke.worker.config.settings import WorkerSettings
 from fourstroke.worker.distributed.agreement import smallest_cache
 from fourstroke.worker.model.decoder import GlmModel
-from fourstroke.worker.model.kv_cache import PagedCache
+from fourstroke.worker.model.kv_cache import KVCache
 from fourstroke.worker.runner.gpu_runner import GpuRunner
-from fourstroke.worker.runner.input_batch import Slots
-from fourstroke.worker.runner.logits_processors import LogitRules
-from fourstroke.worker.runner.profile_run import rehearse
+from fourstroke.worker.runner.input_batch import InputBatch
+from fourstroke.worker.runner.logits_processors import LogitsProcessors
+from fourstroke.worker.runner.profile_run import profile_run
 from fourstroke.worker.runner.spec_decode.setup import add_speculation
 
 log = logging.getLogger(__name__)
 
 
 def start_gpu_runner(
-    blueprint: Blueprint,
+    engine_config: EngineConfig,
     settings: WorkerSettings,
     load_model: Callable[[], GlmModel[Tensor]],
-    rules: LogitRules,
+    logits_processors: LogitsProcessors,
     text_tokens: int,
 ) -> tuple[GpuRunner, CacheSize]:
-    limits, size, gpu = blueprint.step, blueprint.cache, blueprint.backend.gpu
+    limits, size, gpu = engine_config.step, engine_config.cache, engine_config.backend.gpu
     try:
         free_at_start = _free_bytes() if gpu else 0
         model = load_model()
         if gpu:  # the interpreter has nothing to compile or to measure
             started = time.monotonic()
-            trial = assemble_runner(model, CacheSize(1, size.max_model_len), limits, rules, text_tokens)
+            trial = assemble_runner(
+                model, CacheSize(1, size.max_model_len), limits, logits_processors, text_tokens
+            )
             free = _free_at_peak(trial, limits, size.max_model_len)
             del trial
             _release_memory()
             room = _room_for_cache(gpu, settings, limits, free_at_start, free)
-            size = size_cache(blueprint.config, blueprint.formats, settings, room, on_gpu=True)
-            size = smallest_cache(size, model.peers)
+            size = size_cache(engine_config.config, engine_config.formats, settings, room, on_gpu=True)
+            size = smallest_cache(size, model.groups)
             log.info("Compiled the kernels and measured a step in %.1f s", time.monotonic() - started)
         started = time.monotonic()
-        runner = assemble_runner(model, size, limits, rules, text_tokens)
+        runner = assemble_runner(model, size, limits, logits_processors, text_tokens)
         if (graphs := capture_graphs(runner, limits, size.max_model_len)) and gpu:
             log.info("Captured %d CUDA graphs in %.1f s", graphs, time.monotonic() - started)
     except torch.OutOfMemoryError:
@@ -59,11 +61,15 @@ def start_gpu_runner(
 
 
 def assemble_runner(
-    model: GlmModel[Tensor], size: CacheSize, limits: StepLimits, rules: LogitRules, text_tokens: int
+    model: GlmModel[Tensor],
+    size: CacheSize,
+    limits: StepLimits,
+    logits_processors: LogitsProcessors,
+    text_tokens: int,
 ) -> GpuRunner:
-    slots = Slots(limits.requests, -(-size.max_model_len // model.block_tokens))
-    cache = PagedCache(model.share, size.blocks, model.kernels)
-    runner = GpuRunner(model, cache, slots, rules, text_tokens, limits)
+    input_batch = InputBatch(limits.requests, -(-size.max_model_len // model.block_tokens))
+    cache = KVCache(model.shard, size.blocks, model.kernels)
+    runner = GpuRunner(model, cache, input_batch, logits_processors, text_tokens, limits)
     add_speculation(runner, limits, size.max_model_len)
     return runner
 
@@ -71,14 +77,18 @@ def assemble_runner(
 @torch.inference_mode()
 def capture_graphs(runner: GpuRunner, limits: StepLimits, context: int) -> int:
     indexer = runner.model.config.indexer
-    return sum(feed.capture_graphs(indexer, context) for feed in runner.feeds) if limits.graphs else 0
+    return (
+        sum(graph_runner.capture_graphs(indexer, context) for graph_runner in runner.graph_runners)
+        if limits.graphs
+        else 0
+    )
 
 
 def _free_at_peak(trial: GpuRunner, limits: StepLimits, context: int) -> int:
     """Asks the driver, which also counts compiled kernels, graphs and the allocator's waste."""
     _release_memory()
     before = _free_bytes()
-    rehearse(trial, limits, context)  # torch keeps what it frees, so the peak stays visible
+    profile_run(trial, limits, context)  # torch keeps what it frees, so the peak stays visible
     at_peak = _free_bytes()
     _release_memory()
     resting = _free_bytes()
@@ -106,5 +116,5 @@ def _free_bytes() -> int:
 
 
 def _release_memory() -> None:
-    gc.collect()  # a feed and its graphs refer to each other
+    gc.collect()  # a graph runner and its graphs refer to each other
     torch.cuda.empty_cache()

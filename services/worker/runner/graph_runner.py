@@ -12,7 +12,7 @@ from torch import Tensor
 from fourstroke.worker.config.formats import round_up
 from fourstroke.worker.config.model import IndexerConfig
 from fourstroke.worker.device.device import Device, Work
-from fourstroke.worker.kernels.interface import Rows, Span
+from fourstroke.worker.kernels.interface import ForwardBatch, Span
 from fourstroke.worker.runner.input_batch import PENDING
 
 GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
@@ -39,9 +39,9 @@ class Tables:
         self.last_tokens[self.device.upload(np.array(slots, np.int64))] = tokens
 
 
-class Feed:
+class GraphRunner:
     def __init__(
-        self, tables: Tables, model: Callable[[Rows[Tensor]], Tensor], rows: int, replayed_rows: int
+        self, tables: Tables, model: Callable[[ForwardBatch[Tensor]], Tensor], rows: int, replayed_rows: int
     ) -> None:
         """`rows` is the most in a step. With graphs, up to `replayed_rows` are padded and replayed."""
         self.device = tables.device
@@ -65,10 +65,10 @@ class Feed:
         self._graphs = dict(zip(shapes, graphs, strict=True))
         return len(graphs)
 
-    def run(self, host: Rows[NDArray[np.int32]]) -> Tensor:
+    def run(self, host: ForwardBatch[NDArray[np.int32]]) -> Tensor:
         """Final hidden states, perhaps with padding rows at the end. They last until the next call."""
         inputs, count = np.stack([host.tokens, host.positions, host.slots]), len(host.tokens)
-        widest = max(count, host.widest)  # pools replay graphs of one size, or none of them does
+        widest = max(count, host.widest)  # DP ranks replay graphs of one size, or none of them does
         if not self._sizes or widest > self._sizes[-1]:
             self._stage(inputs)
             return self._forward(count, host.spans, host.longest, widest)
@@ -82,7 +82,9 @@ class Feed:
     def _forward(self, count: int, spans: Sequence[Span], longest: int, widest: int = 0) -> Tensor:
         tokens, positions, slots = self._inputs[:, :count].unbind()
         tokens = torch.where(tokens == PENDING, self._tables.last_tokens.index_select(0, slots), tokens)
-        return self._model(Rows(tokens, positions, slots, self._tables.blocks, spans, longest, widest))
+        return self._model(
+            ForwardBatch(tokens, positions, slots, self._tables.blocks, spans, longest, widest)
+        )
 
 
 def _graph_lengths(indexer: IndexerConfig | None, longest: int) -> list[int]:

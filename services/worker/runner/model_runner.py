@@ -14,17 +14,17 @@ from torch import Tensor
 from fourstroke.common.failures import LOGITS_NOT_FINITE
 from fourstroke.common.tokens import unpack_ids
 from fourstroke.v1.worker_pb2 import Batch, BatchResult
-from fourstroke.worker.distributed.group_coordinator import Team
-from fourstroke.worker.kernels.interface import A, Rows, Span
+from fourstroke.worker.distributed.group_coordinator import GroupCoordinator
+from fourstroke.worker.kernels.interface import A, ForwardBatch, Span
 from fourstroke.worker.model.decoder import GlmModel
-from fourstroke.worker.model.kv_cache import PagedCache
-from fourstroke.worker.runner.input_batch import PENDING, Resident, Slots
+from fourstroke.worker.model.kv_cache import KVCache
+from fourstroke.worker.runner.input_batch import PENDING, InputBatch, RequestState
 from fourstroke.worker.runner.lockstep import Lockstep
-from fourstroke.worker.runner.logits_processors import LogitRules
+from fourstroke.worker.runner.logits_processors import LogitsProcessors
 from fourstroke.worker.runner.scoring import ScoreTable, score
 from fourstroke.worker.runner.step import Step
 
-Feeder = Callable[[Rows[NDArray[np.int32]]], A]
+ForwardPass = Callable[[ForwardBatch[NDArray[np.int32]]], A]
 
 
 class Hidden(NamedTuple, Generic[A]):
@@ -38,7 +38,7 @@ class Hidden(NamedTuple, Generic[A]):
 class Outcome:
     """What a step sampled and scored. Its tensors are downloads, which a GPU may still be filling."""
 
-    residents: dict[int, Resident] = field(default_factory=dict)  # that sampled, by slot
+    requests: dict[int, RequestState] = field(default_factory=dict)  # that sampled, by slot
     tokens: Tensor | None = None  # one for each of them
     failures: dict[int, str] = field(default_factory=dict)
     prompt_scores: dict[int, list[ScoreTable]] = field(default_factory=dict)
@@ -55,26 +55,28 @@ class Outcome:
         }
 
 
-class Runner(Generic[A]):
+class ModelRunner(Generic[A]):
     def __init__(
         self,
         model: GlmModel[A],
-        cache: PagedCache[A],
-        slots: Slots,
-        rules: LogitRules,
+        cache: KVCache[A],
+        input_batch: InputBatch,
+        logits_processors: LogitsProcessors,
         text_tokens: int,
         decode_rows: int = 0,
     ) -> None:
         self.model = model
         self.kernels = model.kernels
         self.cache = cache
-        self.slots = slots
-        self.rules = rules
+        self.input_batch = input_batch
+        self.logits_processors = logits_processors
         self.text_tokens = min(text_tokens, model.config.vocab_size)
         self.speculate: Callable[[Batch], BatchResult] | None = None  # runs steps instead, if set
-        pools = model.peers.data_on_host if model.config.experts else Team()  # they share nothing else
-        self._lockstep: Lockstep[A] = Lockstep(pools, slots.block_tables)
-        self._main_pass = self.feeder(lambda rows: self.model.forward(rows, self.cache), decode_rows)
+        dp_group = (
+            model.groups.dp_cpu if model.config.experts else GroupCoordinator()
+        )  # they share nothing else
+        self._lockstep: Lockstep[A] = Lockstep(dp_group, input_batch.block_tables)
+        self._main_pass = self.make_pass(lambda rows: self.model.forward(rows, self.cache), decode_rows)
 
     def run(self, steps: SimpleQueue[Step | None]) -> None:
         """Answer each step, in order, until None arrives."""
@@ -88,7 +90,7 @@ class Runner(Generic[A]):
             result = self.speculate(batch)
             self._lockstep.finish()
             return result
-        if not self.model.share.is_last:
+        if not self.model.shard.is_last:
             return self.leave_sampling(self.forward(batch))
         return self.collect(self.sample(batch, self.forward(batch)), BatchResult())
 
@@ -102,23 +104,23 @@ class Runner(Generic[A]):
     def leave_sampling(self, hidden: Hidden[A] | None) -> BatchResult:
         """On a pipeline stage before the last, which only notes whose tokens are being drawn."""
         for span in hidden.spans if hidden else ():
-            if (resident := self.slots.residents[span.slot]).samples:
-                resident.tokens.append(PENDING)
+            if (request_state := self.input_batch.requests[span.slot]).samples:
+                request_state.tokens.append(PENDING)
         return BatchResult()
 
     def sample(self, batch: Batch, hidden: Hidden[A] | None) -> Outcome:
         """Must follow the previous step's `collect`, because penalties and grammars need its tokens."""
-        self.update_rules(batch)
+        self.update_logits_processors(batch)
         if hidden is None:
             return Outcome()
         outcome = self.score_prompts(hidden)
-        if spans := [span for span in hidden.spans if self.slots.residents[span.slot].samples]:
+        if spans := [span for span in hidden.spans if self.input_batch.requests[span.slot].samples]:
             logits = self.logits(hidden.states, [span.first_row + span.rows - 1 for span in spans])
             self.draw(logits, [span.slot for span in spans], outcome)
         return outcome
 
     def prepare(self, batch: Batch) -> None:
-        self._update_tables(self.slots.update(batch))
+        self._update_tables(self.input_batch.update(batch))
         if batch.copy_sources:
             self.cache.copy(self.indices(batch.copy_sources), self.indices(batch.copy_targets))
 
@@ -126,16 +128,16 @@ class Runner(Generic[A]):
         """Without `every_state`, a row that neither samples nor is scored may have any final state."""
         if not slots:
             return None
-        rows = self.slots.advance(slots, counts)
+        rows = self.input_batch.advance(slots, counts)
         if not every_state and len(rows.tokens) > len(slots):
             rows = replace(rows, wanted=[self._wanted_of(span) for span in rows.spans])
         return Hidden(self._main_pass(rows), rows.spans)
 
-    def update_rules(self, batch: Batch) -> None:
+    def update_logits_processors(self, batch: Batch) -> None:
         for slot in batch.vacated_slots:
-            self.rules.remove(slot)
+            self.logits_processors.remove(slot)
         for arrival in batch.arrivals:
-            self.rules.add(arrival.slot, arrival.request, unpack_ids(arrival.output))
+            self.logits_processors.add(arrival.slot, arrival.request, unpack_ids(arrival.output))
 
     def score_prompts(self, hidden: Hidden[A]) -> Outcome:
         outcome = Outcome()
@@ -148,18 +150,18 @@ class Runner(Generic[A]):
 
     def draw(self, logits: Tensor, slots: list[int], outcome: Outcome) -> Outcome:
         """Sample each slot's next token from its row of `logits`, which this changes."""
-        outcome.residents = {slot: self.slots.residents[slot] for slot in slots}
+        outcome.requests = {slot: self.input_batch.requests[slot] for slot in slots}
         scored: dict[int, list[int]] = {}  # rows, by the number of alternatives that they want
-        for row, resident in enumerate(outcome.residents.values()):
-            resident.tokens.append(PENDING)
-            if resident.request.HasField("logprobs"):
-                scored.setdefault(resident.request.logprobs, []).append(row)
+        for row, request_state in enumerate(outcome.requests.values()):
+            request_state.tokens.append(PENDING)
+            if request_state.request.HasField("logprobs"):
+                scored.setdefault(request_state.request.logprobs, []).append(row)
 
         self._note_sums(logits, slots, outcome)
         indices = [self.tensor(rows) for rows in scored.values()]
         logprobs = [logits[index].log_softmax(dim=1) for index in indices]
         logits[:, self.text_tokens :].fill_(-torch.inf)
-        outcome.failures = self.rules.apply(logits, slots)
+        outcome.failures = self.logits_processors.apply(logits, slots)
         tokens = self._pick_tokens(logits, slots)
         outcome.tokens = self.kernels.download(tokens)
         for (alternatives, rows), index, own in zip(scored.items(), indices, logprobs, strict=True):
@@ -170,7 +172,7 @@ class Runner(Generic[A]):
     def collect(self, outcome: Outcome, result: BatchResult) -> BatchResult:
         """Add the outcome to `result`."""
         tokens: list[int] = [] if outcome.tokens is None else outcome.tokens.tolist()
-        failures = self.rules.advance(list(outcome.residents), tokens) | outcome.failures
+        failures = self.logits_processors.advance(list(outcome.requests), tokens) | outcome.failures
         failures |= dict.fromkeys(outcome.corrupted_slots(), LOGITS_NOT_FINITE)
         for slot, error in failures.items():
             result.failures.add(slot=slot, error=error)
@@ -178,8 +180,8 @@ class Runner(Generic[A]):
             if slot not in failures:
                 scores = [each for table in tables for each in table.to_messages()]
                 result.scores.add(slot=slot, prompt=scores)
-        for (slot, resident), token in zip(outcome.residents.items(), tokens, strict=True):
-            resident.tokens[-1] = token  # even after a failure: the next step is already planned
+        for (slot, request_state), token in zip(outcome.requests.items(), tokens, strict=True):
+            request_state.tokens[-1] = token  # even after a failure: the next step is already planned
             if slot not in failures:
                 result.slots.append(slot)
                 result.tokens.append(token)
@@ -189,9 +191,9 @@ class Runner(Generic[A]):
                     result.scores.add(slot=slot, output=[each])
         return result
 
-    def feeder(self, forward: Callable[[Rows[A]], A], most_rows: int) -> Feeder[A]:
+    def make_pass(self, forward: Callable[[ForwardBatch[A]], A], most_rows: int) -> ForwardPass[A]:
         """Runs `forward` on rows from the host. A GPU replays it for up to `most_rows`, and may pad them."""
-        return self._lockstep.enlist(self._feed(forward, most_rows))
+        return self._lockstep.enlist(self._wrap_forward(forward, most_rows))
 
     def fetch(self, tensors: Sequence[Tensor]) -> list[list[int]]:
         return [tensor.tolist() for tensor in tensors]
@@ -205,23 +207,23 @@ class Runner(Generic[A]):
     def _update_tables(self, written: list[tuple[int, range]]) -> None:
         """On the host, kernels read the block tables where they lie."""
 
-    def _feed(self, forward: Callable[[Rows[A]], A], most_rows: int) -> Feeder[A]:
+    def _wrap_forward(self, forward: Callable[[ForwardBatch[A]], A], most_rows: int) -> ForwardPass[A]:
         return lambda host: forward(self._upload(host))
 
-    def _upload(self, host: Rows[NDArray[np.int32]]) -> Rows[A]:
+    def _upload(self, host: ForwardBatch[NDArray[np.int32]]) -> ForwardBatch[A]:
         arrays = map(self.kernels.array, (host.tokens, host.positions, host.slots, host.block_tables))
         tokens, positions, slots, block_tables = arrays
-        return Rows(
+        return ForwardBatch(
             tokens, positions, slots, block_tables, host.spans, host.longest, host.widest, host.wanted
         )
 
     def _wanted_of(self, span: Span) -> Span:
-        scored = span.first_position in range(self.slots.residents[span.slot].unscored.stop)
+        scored = span.first_position in range(self.input_batch.requests[span.slot].unscored.stop)
         skipped = 0 if scored else span.rows - 1
         return Span(span.first_row + skipped, span.rows - skipped, span.first_position + skipped, span.slot)
 
     def _pick_tokens(self, logits: Tensor, slots: list[int]) -> Tensor:
-        return self.kernels.sample(logits, self.slots.draws(slots))
+        return self.kernels.sample(logits, self.input_batch.sampling_metadata(slots))
 
     def _score(self, logprobs: Tensor, tokens: Tensor, alternatives: int) -> ScoreTable:
         return ScoreTable(
@@ -232,16 +234,16 @@ class Runner(Generic[A]):
         outcome.logit_sums.append((slots, self.kernels.download(logits.sum(dim=1))))
 
     def _score_prompt(self, states: A, span: Span, outcome: Outcome) -> None:
-        resident = self.slots.residents[span.slot]
-        first = max(span.first_position, resident.unscored.start)
-        end = min(span.first_position + span.rows, resident.unscored.stop)
+        request_state = self.input_batch.requests[span.slot]
+        first = max(span.first_position, request_state.unscored.start)
+        end = min(span.first_position + span.rows, request_state.unscored.stop)
         rows_at_once = max(self.kernels.score_budget // (4 * self.model.config.vocab_size), 1)
         for position in range(first, end, rows_at_once):
-            tokens = resident.tokens[position + 1 : min(position + rows_at_once, end) + 1]
+            tokens = request_state.tokens[position + 1 : min(position + rows_at_once, end) + 1]
             row = span.first_row + position - span.first_position
             logits = self.model.head.logits(states[row : row + len(tokens)])
             self._note_sums(logits, [span.slot] * len(tokens), outcome)
             logprobs = logits.log_softmax(dim=1)
             del logits  # the budget holds one chunk's
-            table = self._score(logprobs, self.tensor(tokens), resident.request.prompt_logprobs)
+            table = self._score(logprobs, self.tensor(tokens), request_state.request.prompt_logprobs)
             outcome.prompt_scores.setdefault(span.slot, []).append(table)

@@ -9,20 +9,20 @@ from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.tokens import pack_ids
 from fourstroke.v1.request_pb2 import Request, Sampling
 from fourstroke.v1.worker_pb2 import Arrival, Batch, DescribeResponse
-from fourstroke.worker.config.engine import draw_blueprint
-from fourstroke.worker.config.parallel import Layout
+from fourstroke.worker.config.engine import make_engine_config
+from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.settings import WorkerSettings
 from fourstroke.worker.distributed.agreement import check_alike, smallest_cache
 from fourstroke.worker.distributed.network import Network
-from fourstroke.worker.distributed.parallel_groups import ALONE, Peers
+from fourstroke.worker.distributed.parallel_groups import ALONE, ParallelGroups
 from fourstroke.worker.kernels.loading import load_kernels
 from fourstroke.worker.loader.checkpoint_weights import open_weights
 from fourstroke.worker.loader.dummy import DummyWeights
 from fourstroke.worker.model.decoder import GlmModel
-from fourstroke.worker.model.kv_cache import PagedCache
-from fourstroke.worker.runner.input_batch import Slots
-from fourstroke.worker.runner.logits_processors import LogitRules
-from fourstroke.worker.runner.model_runner import Runner
+from fourstroke.worker.model.kv_cache import KVCache
+from fourstroke.worker.runner.input_batch import InputBatch
+from fourstroke.worker.runner.logits_processors import LogitsProcessors
+from fourstroke.worker.runner.model_runner import ModelRunner
 from fourstroke.worker.runner.spec_decode.setup import add_speculation, describe_speculation
 
 log = logging.getLogger(__name__)
@@ -30,63 +30,73 @@ log = logging.getLogger(__name__)
 
 def start_runner(
     checkpoint: Checkpoint, settings: WorkerSettings, network: Network | None = None
-) -> tuple[Runner[Any], DescribeResponse]:
+) -> tuple[ModelRunner[Any], DescribeResponse]:
     """With a `network`, all ranks of the group call this together."""
-    blueprint, layout, peers = draw_blueprint(checkpoint, settings), Layout.of(settings), ALONE
+    engine_config, parallel, groups = (
+        make_engine_config(checkpoint, settings),
+        ParallelConfig.of(settings),
+        ALONE,
+    )
     if network is not None:
-        check_alike(blueprint, layout, network.everyone(layout.ranks))
-        peers = Peers.of(layout, network.rank, network.connect, on_gpu=blueprint.backend.gpu is not None)
-    assert peers.layout.ranks == layout.ranks
-    blueprint = replace(blueprint, cache=smallest_cache(blueprint.cache, peers))
-    config, size = blueprint.config, blueprint.cache
-    block_tokens = settings.block_size * layout.context
+        check_alike(engine_config, parallel, network.everyone(parallel.ranks))
+        groups = ParallelGroups.of(
+            parallel, network.rank, network.connect, on_gpu=engine_config.backend.gpu is not None
+        )
+    assert groups.parallel.ranks == parallel.ranks
+    engine_config = replace(engine_config, cache=smallest_cache(engine_config.cache, groups))
+    config, size = engine_config.config, engine_config.cache
+    block_tokens = settings.block_size * parallel.context
     text_tokens = checkpoint.count_text_tokens()
-    kernels = load_kernels(blueprint.backend, blueprint.formats, blueprint.step.score_budget)
+    kernels = load_kernels(engine_config.backend, engine_config.formats, engine_config.step.score_budget)
     log.info("Using %s", kernels.describe())
-    rules = LogitRules(checkpoint, config.vocab_size, kernels.device)
+    logits_processors = LogitsProcessors(checkpoint, config.vocab_size, kernels.device)
 
     def load_model() -> GlmModel[Any]:
-        share = peers.share(config)
+        shard = groups.shard(config)
         if settings.load_format == "dummy":
             log.warning("The weights are random, so every answer will be nonsense")
-            return GlmModel(config, DummyWeights(share, blueprint.tensors, kernels.device), kernels, peers)
+            return GlmModel(
+                config, DummyWeights(shard, engine_config.tensors, kernels.device), kernels, groups
+            )
         paths, plain_tokens = checkpoint.weight_files(), checkpoint.count_plain_tokens()
-        with open_weights(paths, share, blueprint.tensors, plain_tokens) as weights:
-            return GlmModel(config, weights, kernels, peers)
+        with open_weights(paths, shard, engine_config.tensors, plain_tokens) as weights:
+            return GlmModel(config, weights, kernels, groups)
 
-    runner: Runner[Any]
-    if blueprint.backend.family:
+    runner: ModelRunner[Any]
+    if engine_config.backend.family:
         from fourstroke.worker.runner.gpu_startup import start_gpu_runner  # Triton exists on Linux only
 
-        runner, size = start_gpu_runner(blueprint, settings, load_model, rules, text_tokens)
+        runner, size = start_gpu_runner(engine_config, settings, load_model, logits_processors, text_tokens)
     else:
-        slots = Slots(settings.max_num_seqs, -(-size.max_model_len // block_tokens))
+        input_batch = InputBatch(settings.max_num_seqs, -(-size.max_model_len // block_tokens))
         model = load_model()
-        runner = Runner(model, PagedCache(model.share, size.blocks, kernels), slots, rules, text_tokens)
-        add_speculation(runner, blueprint.step, size.max_model_len)
+        runner = ModelRunner(
+            model, KVCache(model.shard, size.blocks, kernels), input_batch, logits_processors, text_tokens
+        )
+        add_speculation(runner, engine_config.step, size.max_model_len)
         started = time.monotonic()
         _warm_up(runner, size.max_model_len)
         log.info("Warmed up in %.1f s", time.monotonic() - started)
 
-    peers.all_on_host.compare(0)  # pools that share nothing may still be warming up
+    groups.world_cpu.compare(0)  # DP ranks that share nothing may still be warming up
     log.info("The cache holds %d blocks of %d tokens", size.blocks, block_tokens)
-    if peers.rank == 0 and not settings.max_model_len and size.max_model_len < config.max_positions:
+    if groups.rank == 0 and not settings.max_model_len and size.max_model_len < config.max_positions:
         log.warning("The context is %d tokens, all that the cache holds", size.max_model_len)
     description = DescribeResponse(
-        pools=layout.data,
-        pipeline_stages=layout.pipeline,
+        pools=parallel.data,
+        pipeline_stages=parallel.pipeline,
         num_blocks=size.blocks,
         block_size=block_tokens,
         max_num_seqs=settings.max_num_seqs,
-        max_num_batched_tokens=blueprint.step.rows,
+        max_num_batched_tokens=engine_config.step.rows,
         max_model_len=size.max_model_len,
         vocab_size=config.vocab_size,
     )
-    description.MergeFrom(describe_speculation(config, blueprint.step))
+    description.MergeFrom(describe_speculation(config, engine_config.step))
     return runner, description
 
 
-def _warm_up(runner: Runner[Any], context: int) -> None:
+def _warm_up(runner: ModelRunner[Any], context: int) -> None:
     """Reach every kernel: one row past the indexer's top-k, in a request whose pages are all block 0."""
     indexer = runner.model.config.indexer
     length = min(indexer.top_k + 1 if indexer else 1, context)

@@ -9,7 +9,7 @@ from fourstroke.common.errors import StartupError
 from fourstroke.worker.config import memory
 from fourstroke.worker.config.backend import Workload, choose_backend
 from fourstroke.worker.config.engine import choose_formats, read_model
-from fourstroke.worker.config.parallel import Layout
+from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.probe import Gpu
 from fourstroke.worker.config.settings import WorkerSettings
 from fourstroke.worker.tools.cards import CARDS
@@ -25,7 +25,7 @@ _USUAL_CONTEXT = 32768
 class Fit:
     weight_bytes_per_rank: int
     problem: str | None = None
-    cache_tokens: int = 0  # of one pool
+    cache_tokens: int = 0  # of one DP rank
     longest_context: int = 0
 
 
@@ -35,12 +35,12 @@ class Planner:
         self.architecture, self.config = read_model(checkpoint, settings)
         self.tensors = self.architecture.tensors(self.config)
         self.formats = choose_formats(settings, self.config)
-        self.layout = Layout.of(settings)
-        self.layout.check(self.config)
+        self.parallel = ParallelConfig.of(settings)
+        self.parallel.check(self.config)
         self._settings = settings
         self._card = CARDS[card] if card else None
-        named = CARDS[card].as_gpu(card, max(*_GROUP_SIZES, self.layout.ranks)) if card else None
-        workload = Workload.of(self.config, self.formats, self.layout)
+        named = CARDS[card].as_gpu(card, max(*_GROUP_SIZES, self.parallel.ranks)) if card else None
+        workload = Workload.of(self.config, self.formats, self.parallel)
         self.backend = choose_backend(settings.attention_backend, workload, named)
 
     @property
@@ -52,21 +52,23 @@ class Planner:
 
     def fit(self, settings: WorkerSettings | None = None) -> Fit:
         settings = settings or self._settings
-        layout, gpu = Layout.of(settings), self.backend.gpu
-        weights = memory.rank_weight_bytes(self.config, self.tensors, self.formats, layout, gpu is not None)
+        parallel, gpu = ParallelConfig.of(settings), self.backend.gpu
+        weights = memory.rank_weight_bytes(self.config, self.tensors, self.formats, parallel, gpu is not None)
         try:
             size = memory.size_cache(
                 self.config, self.formats, settings, self._room(settings, gpu), gpu is not None
             )
         except StartupError as error:
             return Fit(weights, str(error))
-        return Fit(weights, None, size.blocks * self.formats.block_size * layout.context, size.max_model_len)
+        return Fit(
+            weights, None, size.blocks * self.formats.block_size * parallel.context, size.max_model_len
+        )
 
     def concurrency(self, fit: Fit) -> dict[int, int]:
         """Requests that fit at once, by their length."""
         lengths = sorted({min(_USUAL_CONTEXT, fit.longest_context), fit.longest_context} - {0})
         most = self._settings.max_num_seqs
-        return {length: min(fit.cache_tokens // length, most) * self.layout.data for length in lengths}
+        return {length: min(fit.cache_tokens // length, most) * self.parallel.data for length in lengths}
 
     def decode_bound(self) -> float | None:
         """Tokens per second of one request, if reading the weights that a token uses were all the work."""
@@ -74,7 +76,7 @@ class Planner:
             return None
         config, draft = self.config, f"model.layers.{self.config.main_layers}."
         unread = (draft,) if config.tied_embeddings else (draft, "model.embed_tokens.")
-        one_stage, read = replace(self.layout, pipeline=1), 0.0  # stages take turns
+        one_stage, read = replace(self.parallel, pipeline=1), 0.0  # stages take turns
         for routed in (False, True):
             part = {
                 name: shape
@@ -85,43 +87,48 @@ class Planner:
             read += share * memory.rank_weight_bytes(config, part, self.formats, one_stage, on_gpu=True)
         return self._card.gigabytes_per_second * 1e9 / read
 
-    def layouts_that_fit(self) -> list[tuple[Layout, Fit]]:
+    def layouts_that_fit(self) -> list[tuple[ParallelConfig, Fit]]:
         """Those with the fewest GPUs."""
         if (gpu := self.backend.gpu) is None:
             return []
         fewest = sum(map(math.prod, self.tensors.values())) / memory.gpu_share(self._settings, gpu)
         for ranks in (size for size in _GROUP_SIZES if size > fewest):
             fits = [
-                (layout, self.fit(_with_layout(self._settings, layout))) for layout in self._layouts(ranks)
+                (parallel, self.fit(_with_parallel(self._settings, parallel)))
+                for parallel in self._layouts(ranks)
             ]
-            if found := [(layout, fit) for layout, fit in fits if fit.problem is None]:
+            if found := [(parallel, fit) for parallel, fit in fits if fit.problem is None]:
                 return found
         return []
 
-    def _layouts(self, ranks: int) -> Iterator[Layout]:
+    def _layouts(self, ranks: int) -> Iterator[ParallelConfig]:
         tensor = min(ranks, GPUS_PER_MACHINE)
         machines = ranks // tensor
-        plain, striped = Layout(tensor, machines), Layout(tensor, machines, context=tensor)
-        for layout in dict.fromkeys([plain, striped, Layout(data=ranks, expert_parallel=ranks > 1)]):
+        plain, with_dcp = ParallelConfig(tensor, machines), ParallelConfig(tensor, machines, context=tensor)
+        for parallel in dict.fromkeys(
+            [plain, with_dcp, ParallelConfig(data=ranks, expert_parallel=ranks > 1)]
+        ):
             try:
-                layout.check(self.config)
+                parallel.check(self.config)
             except StartupError:
                 continue
-            yield layout
+            yield parallel
 
     def _room(self, settings: WorkerSettings, gpu: Gpu | None) -> int:
         if gpu is None:
-            return memory.host_room_for_cache(self.config, self.tensors, self.formats, Layout.of(settings))
+            return memory.host_room_for_cache(
+                self.config, self.tensors, self.formats, ParallelConfig.of(settings)
+            )
         room = memory.gpu_room_for_cache(self.config, self.tensors, self.formats, settings, gpu)
         return max(room - GPU_WORKING_BYTES, 0)
 
 
-def _with_layout(settings: WorkerSettings, layout: Layout) -> WorkerSettings:
+def _with_parallel(settings: WorkerSettings, parallel: ParallelConfig) -> WorkerSettings:
     return replace(
         settings,
-        tensor_parallel_size=layout.tensor,
-        pipeline_parallel_size=layout.pipeline,
-        data_parallel_size=layout.data,
-        decode_context_parallel_size=layout.context,
-        enable_expert_parallel=layout.expert_parallel,
+        tensor_parallel_size=parallel.tensor,
+        pipeline_parallel_size=parallel.pipeline,
+        data_parallel_size=parallel.data,
+        decode_context_parallel_size=parallel.context,
+        enable_expert_parallel=parallel.expert_parallel,
     )

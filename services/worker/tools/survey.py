@@ -13,20 +13,20 @@ from fourstroke.worker.config.engine import StepLimits, choose_formats, read_mod
 from fourstroke.worker.config.families import Family
 from fourstroke.worker.config.memory import CacheSize, wanted_context
 from fourstroke.worker.config.model import ModelConfig
-from fourstroke.worker.config.parallel import Layout
+from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.settings import StepSettings
-from fourstroke.worker.distributed.parallel_groups import Peers
-from fourstroke.worker.kernels.triton.meta_device import Launch, Recorder
+from fourstroke.worker.distributed.parallel_groups import ParallelGroups
+from fourstroke.worker.kernels.triton.meta_device import Launch, MetaDevice
 from fourstroke.worker.kernels.triton.operators import TritonKernels
 from fourstroke.worker.loader.dummy import DummyWeights
 from fourstroke.worker.model.decoder import GlmModel
 from fourstroke.worker.runner.gpu_runner import GpuRunner
 from fourstroke.worker.runner.gpu_startup import assemble_runner, capture_graphs
-from fourstroke.worker.runner.logits_processors import LogitRules
-from fourstroke.worker.runner.profile_run import rehearse
+from fourstroke.worker.runner.logits_processors import LogitsProcessors
+from fourstroke.worker.runner.profile_run import profile_run
 
 
-class NoRules(LogitRules):
+class NoLogitsProcessors(LogitsProcessors):
     """Real rules need the tokenizer, and launch none of Triton's kernels."""
 
     def __init__(self) -> None:
@@ -47,36 +47,43 @@ class NoRules(LogitRules):
 
 def survey(checkpoint: Checkpoint, settings: StepSettings, family: Family) -> list[Launch]:
     _, config = read_model(checkpoint, settings)
-    recorder = Recorder(family, getattr(torch, choose_formats(settings, config).dtype))
-    runner, limits = shape_only_runner(checkpoint, settings, recorder), StepLimits.of(settings, on_gpu=True)
+    meta_device = MetaDevice(family, getattr(torch, choose_formats(settings, config).dtype))
+    runner, limits = (
+        shape_only_runner(checkpoint, settings, meta_device),
+        StepLimits.of(settings, on_gpu=True),
+    )
     context = wanted_context(config, settings)
-    rehearse(runner, limits, context)
+    profile_run(runner, limits, context)
     capture_graphs(runner, limits, context)
-    return list(recorder.variants.values())
+    return list(meta_device.variants.values())
 
 
-def shape_only_runner(checkpoint: Checkpoint, settings: StepSettings, recorder: Recorder) -> GpuRunner:
+def shape_only_runner(checkpoint: Checkpoint, settings: StepSettings, meta_device: MetaDevice) -> GpuRunner:
     """The first rank of a model that is cut down to one layer of each kind."""
     architecture, config = read_model(checkpoint, settings)
-    layout = Layout.of(settings)
-    layout.check(config)
-    peers = Peers.of(replace(layout, pipeline=1), 0)  # stages launch the same kernels
-    return meta_runner(architecture, _one_layer_of_each_kind(config), settings, recorder, peers)
+    parallel = ParallelConfig.of(settings)
+    parallel.check(config)
+    groups = ParallelGroups.of(replace(parallel, pipeline=1), 0)  # stages launch the same kernels
+    return meta_runner(architecture, _one_layer_of_each_kind(config), settings, meta_device, groups)
 
 
 def meta_runner(
-    architecture: Architecture, config: ModelConfig, settings: StepSettings, recorder: Recorder, peers: Peers
+    architecture: Architecture,
+    config: ModelConfig,
+    settings: StepSettings,
+    meta_device: MetaDevice,
+    groups: ParallelGroups,
 ) -> GpuRunner:
     limits = StepLimits.of(settings, on_gpu=True)
-    kernels = TritonKernels(choose_formats(settings, config), limits.score_budget, recorder)
-    weights = DummyWeights(peers.share(config), architecture.tensors(config), recorder.place)
-    model = GlmModel(config, weights, kernels, peers)
+    kernels = TritonKernels(choose_formats(settings, config), limits.score_budget, meta_device)
+    weights = DummyWeights(groups.shard(config), architecture.tensors(config), meta_device.place)
+    model = GlmModel(config, weights, kernels, groups)
     size = CacheSize(1, wanted_context(config, settings))
-    return assemble_runner(model, size, limits, NoRules(), config.vocab_size)
+    return assemble_runner(model, size, limits, NoLogitsProcessors(), config.vocab_size)
 
 
 def _one_layer_of_each_kind(config: ModelConfig) -> ModelConfig:
-    """Layers of a kind launch the same kernels, and those that borrow picks launch no others."""
+    """Layers of a kind launch the same kernels, and those that borrow top-k indices launch no others."""
     has_experts = tuple(dict.fromkeys(config.has_experts))
     owns_indexer = (config.indexer is not None, False)[: len(has_experts)]
     reduced = replace(config, has_experts=has_experts, owns_indexer=owns_indexer, drafting=False)

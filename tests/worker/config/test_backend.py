@@ -11,7 +11,7 @@ from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.errors import StartupError
 from fourstroke.worker.config import probe
 from fourstroke.worker.config.backend import Backend, Workload, choose_backend
-from fourstroke.worker.config.engine import draw_blueprint
+from fourstroke.worker.config.engine import make_engine_config
 from fourstroke.worker.config.families import KIB
 from fourstroke.worker.config.formats import Formats
 from fourstroke.worker.config.settings import WorkerSettings
@@ -124,7 +124,7 @@ def test_a_forced_backend_gives_its_reasons(plug_in, wanted, workload, reason):
 def test_weights_that_exceed_the_gpu_are_refused_from_the_config(plug_in, tmp_path):
     plug_in("H100")
     with pytest.raises(StartupError, match=r"weights need 69\d\.\d GiB, .* 72\.0 of the H100's 80\.0 GiB"):
-        draw_blueprint(Checkpoint("glm", write_config(tmp_path, **FP8)), WorkerSettings())
+        make_engine_config(Checkpoint("glm", write_config(tmp_path, **FP8)), WorkerSettings())
 
 
 @pytest.mark.skipif(probe.has_driver(), reason="with a driver, torch is asked about the GPU")

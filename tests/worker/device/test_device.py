@@ -95,7 +95,7 @@ def test_copies_do_not_wait_and_do_not_overtake():
             downloads.append(gpu.download(gpu.upload(host)))
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    gpu.fence().synchronize()
+    gpu.record_event().synchronize()
     assert [each.unique().tolist() for each in downloads] == [[number] for number in range(50)]
 
 

@@ -9,7 +9,7 @@ from fourstroke.common.checkpoint import WEIGHT_INDEX
 from tests.support.checkpoints import CONFIG, edit_config, read_tensors, write_checkpoint, write_tensors
 from tests.worker.runner.spec_decode.drafting import DRAFT
 
-# Layer 0 owns the only indexer, so picks cross every cut. No width is a multiple of 4.
+# Layer 0 owns the only indexer, so top-k indices cross every cut. No width is a multiple of 4.
 AWKWARD = {
     "index_topk_pattern": "FSSS",
     "attention_bias": True,

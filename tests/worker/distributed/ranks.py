@@ -7,7 +7,7 @@ from queue import SimpleQueue
 import torch
 
 from fourstroke.v1.worker_pb2 import Batch, BatchResult
-from fourstroke.worker.config.parallel import Layout
+from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.distributed.network import Network
 from fourstroke.worker.group.stages import report_on, run_stage
 from fourstroke.worker.runner.startup import start_runner
@@ -37,15 +37,15 @@ def flags_of(layout):
 
 
 class Ranks:
-    """Slot s runs in pool s % pools, so requests must share no blocks."""
+    """Slot s runs on DP rank s % pools, so requests must share no blocks."""
 
     def __init__(self):
         self.runners, self._steps, self._reports, self._threads = {}, [], [], []
         self._heard = SimpleQueue()
 
     def start(self, checkpoint, settings):
-        self.layout, store = Layout.of(settings), torch.distributed.HashStore()
-        for rank in range(self.layout.ranks):
+        self.parallel, store = ParallelConfig.of(settings), torch.distributed.HashStore()
+        for rank in range(self.parallel.ranks):
             self._steps.append(SimpleQueue())
             self._reports.append(SimpleQueue())
             arguments = rank, store, checkpoint, settings
@@ -62,20 +62,20 @@ class Ranks:
 
     def send(self, batch):
         for rank, steps in enumerate(self._steps):
-            own = _part(batch, self.layout.place(rank).pool, self.layout.data)
+            own = _part(batch, self.parallel.place(rank).dp_rank, self.parallel.data)
             steps.put(Step(own, lambda result, rank=rank: self._reply(rank, result)))
 
     def hear_step(self):
-        """What the last stage reports, by pool."""
+        """What the last stage reports, by DP rank."""
         reports = {}
-        for pool, report in (self._hear() for _ in range(self.layout.stage_ranks)):
-            assert reports.setdefault(pool, report) == report, "a pool's ranks have drawn differently"
+        for dp_rank, report in (self._hear() for _ in range(self.parallel.stage_ranks)):
+            assert reports.setdefault(dp_rank, report) == report, "the TP ranks have drawn differently"
         return reports
 
     def report(self, reports):
         """Passes them on to the earlier stages."""
         for rank, queue in enumerate(self._reports):
-            queue.put(reports[self.layout.place(rank).pool])
+            queue.put(reports[self.parallel.place(rank).dp_rank])
         result = BatchResult()
         for report in reports.values():
             accepted = result.speculation.accepted_tokens + report.result.speculation.accepted_tokens
@@ -98,7 +98,7 @@ class Ranks:
             self._heard.put(error)
 
     def _reply(self, rank, result):
-        self._heard.put((self.layout.place(rank).pool, report_on(self.runners[rank], result)))
+        self._heard.put((self.parallel.place(rank).dp_rank, report_on(self.runners[rank], result)))
 
     def _hear(self):
         if isinstance(heard := self._heard.get(), Exception):
@@ -106,13 +106,13 @@ class Ranks:
         return heard
 
 
-def _part(batch, pool, pools):
+def _part(batch, dp_rank, pools):
     def own(slots, values):
-        return [value for slot, value in zip(slots, values, strict=True) if slot % pools == pool]
+        return [value for slot, value in zip(slots, values, strict=True) if slot % pools == dp_rank]
 
     return Batch(
         vacated_slots=own(batch.vacated_slots, batch.vacated_slots),
-        arrivals=[arrival for arrival in batch.arrivals if arrival.slot % pools == pool],
+        arrivals=[arrival for arrival in batch.arrivals if arrival.slot % pools == dp_rank],
         growing_slots=own(batch.growing_slots, batch.growing_slots),
         new_blocks=own(batch.growing_slots, batch.new_blocks),
         copy_sources=batch.copy_sources,

@@ -14,11 +14,11 @@ from fourstroke.worker.config.engine import StepLimits
 from fourstroke.worker.config.formats import Formats
 from fourstroke.worker.config.memory import GIB, CacheSize, rank_cache_bytes_per_token, rank_weight_bytes
 from fourstroke.worker.config.model import read_glm_config
-from fourstroke.worker.config.parallel import Layout
-from fourstroke.worker.config.shard_spec import Share
+from fourstroke.worker.config.parallel import ParallelConfig
+from fourstroke.worker.config.shard_spec import ShardSpec
 from fourstroke.worker.config.speculative import SpeculativeConfig
 from fourstroke.worker.config.tensors import glm_tensors
-from fourstroke.worker.distributed.parallel_groups import Peers
+from fourstroke.worker.distributed.parallel_groups import ParallelGroups
 from fourstroke.worker.loader.checkpoint_weights import SCALE_SUFFIX, verify
 from tests.worker.kernels.triton.glm import FP8, STATED
 
@@ -26,9 +26,9 @@ DRAFTING = {"num_nextn_predict_layers": 1, "index_share_for_mtp_iteration": True
 GLM = read_glm_config(STATED | FP8 | DRAFTING).with_draft_layer()
 FORMATS = Formats("bfloat16", fp8_latents=True, block_size=64)
 LAYOUTS = {
-    "TP8": Layout(tensor=8),
-    "DP8 with EP": Layout(data=8, expert_parallel=True),
-    "TP8 x PP2": Layout(tensor=8, pipeline=2),
+    "TP8": ParallelConfig(tensor=8),
+    "DP8 with EP": ParallelConfig(data=8, expert_parallel=True),
+    "TP8 x PP2": ParallelConfig(tensor=8, pipeline=2),
 }
 PUBLISHED_IN_FP8 = ("_a_proj", "_b_proj", "mqa", "o_proj", "wq_b", "wk", "gate_proj", "up_proj", "down_proj")
 
@@ -60,17 +60,17 @@ def test_what_a_rank_takes(tensors):
         rank_weight_bytes(GLM, tensors, FORMATS, LAYOUTS[name], True) / GIB for name in list(LAYOUTS)[:2]
     ]
     assert weights == pytest.approx([89.5 + 1.1 / 8, 105.1 + 1.1], abs=0.1)
-    layouts = [*LAYOUTS.values(), Layout(tensor=8, context=8)]
-    per_token = [rank_cache_bytes_per_token(GLM, FORMATS, layout) for layout in layouts]
+    layouts = [*LAYOUTS.values(), ParallelConfig(tensor=8, context=8)]
+    per_token = [rank_cache_bytes_per_token(GLM, FORMATS, parallel) for parallel in layouts]
     assert per_token == [54_728, 54_728, 40 * 656 + 10 * 132, 54_728 // 8]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
-def test_the_ranks_slices_add_up_to_every_parameter(tensors, layout):
-    shares, parameters = [Share(GLM, layout, rank) for rank in range(layout.ranks)], 0
+@pytest.mark.parametrize("parallel", LAYOUTS.values(), ids=LAYOUTS)
+def test_the_ranks_slices_add_up_to_every_parameter(tensors, parallel):
+    shards, parameters = [ShardSpec(GLM, parallel, rank) for rank in range(parallel.ranks)], 0
     for name, shape in tensors.items():
-        cuts = {share.cut(name, shape) for share in shares} - {None}
+        cuts = {shard.cut(name, shape) for shard in shards} - {None}
         for runs, size in zip(zip(*cuts, strict=True), shape, strict=True):
             starts, stops = sorted({run.start for run in runs}), sorted({run.stop for run in runs})
             assert [*starts, size] == [0, *stops], name
@@ -90,7 +90,7 @@ def test_a_rank_builds_and_decodes(tensors, name, rank):
     from fourstroke.worker.loader.dummy import DummyWeights
     from fourstroke.worker.model.decoder import GlmModel
     from fourstroke.worker.runner.gpu_startup import assemble_runner
-    from fourstroke.worker.tools.survey import NoRules
+    from fourstroke.worker.tools.survey import NoLogitsProcessors
     from tests.worker.kernels.triton.stand_ins import Journal, NoHiddenCopies
 
     class NotedWeights(DummyWeights):
@@ -98,25 +98,29 @@ def test_a_rank_builds_and_decodes(tensors, name, rank):
             read.add(name)
             return super().cut(name)
 
-    read, peers, device = set(), Peers.of(LAYOUTS[name], rank), Journal(FAMILIES["sm90"], torch.bfloat16)
-    weights = NotedWeights(peers.share(GLM), tensors, device.place)
-    model = GlmModel(GLM, weights, TritonKernels(FORMATS, 1 << 29, device), peers)
-    held = {name for name, shape in tensors.items() if model.share.cut(name, shape)}
-    first = f".experts.{model.share.experts[0]}."  # on the meta device, it stands for the others
+    read, groups, device = (
+        set(),
+        ParallelGroups.of(LAYOUTS[name], rank),
+        Journal(FAMILIES["sm90"], torch.bfloat16),
+    )
+    weights = NotedWeights(groups.shard(GLM), tensors, device.place)
+    model = GlmModel(GLM, weights, TritonKernels(FORMATS, 1 << 29, device), groups)
+    held = {name for name, shape in tensors.items() if model.shard.cut(name, shape)}
+    first = f".experts.{model.shard.experts[0]}."  # on the meta device, it stands for the others
     assert read == {name for name in held if ".experts." not in name or first in name}
 
     limits = StepLimits(8192, 4, 1 << 29, graphs=False, speculation=SpeculativeConfig("mtp", 2))
-    runner = assemble_runner(model, CacheSize(128, 8192), limits, NoRules(), GLM.vocab_size)
+    runner = assemble_runner(model, CacheSize(128, 8192), limits, NoLogitsProcessors(), GLM.vocab_size)
     request = Request(prompt=bytes(4 * 5000), max_tokens=10)
     arrivals = [
         Arrival(slot=slot, request=request, computed_tokens=4999, blocks=range(80)) for slot in range(4)
     ]
     with NoHiddenCopies():
         result = runner.execute(Batch(arrivals=arrivals, slots=range(4), counts=[1] * 4))
-    assert len(result.tokens) == (4 if model.share.is_last else 0)
+    assert len(result.tokens) == (4 if model.shard.is_last else 0)
     launches = Counter(name for name, _, _ in device.launches)
-    draft_passes = 2 if model.share.is_last else 0
-    assert launches["absorbed_attention"] == len(model.share.main_layers) + draft_passes
-    assert launches["score_history"] == sum(GLM.owns_indexer[layer] for layer in model.share.layers)
+    draft_passes = 2 if model.shard.is_last else 0
+    assert launches["absorbed_attention"] == len(model.shard.main_layers) + draft_passes
+    assert launches["score_history"] == sum(GLM.owns_indexer[layer] for layer in model.shard.layers)
     routed_rows = {grid[0] for name, grid, _ in device.launches if name == "route"}
-    assert routed_rows == {4 * peers.layout.data}
+    assert routed_rows == {4 * groups.parallel.data}

@@ -19,7 +19,7 @@ from tests.worker.driver import Answer, Driver
 from tests.worker.runner.spec_decode.drafting import Engine, speculative, write_with_draft
 
 K = CONFIG["index_topk"]
-# One ends before every stripe has a token, one crosses K while decoding, and one overfills each stripe's K.
+# One ends before every DCP rank has a token, one crosses K while decoding, and one overfills each rank's K.
 PROMPTS = [random_tokens(seed, length) for seed, length in enumerate([1, K - 1, 5 * K + 3])]
 
 
@@ -48,7 +48,7 @@ def folder(tmp_path_factory):
         ("tp4", "reference"),
         ("pp3", "reference"),
         ("dp2", "reference"),
-        ("dp4 ep", "reference"),  # one pool never has a request
+        ("dp4 ep", "reference"),  # one DP rank never has a request
         ("tp4 dcp4 ep", "reference"),
         ("tp2 dcp2 dp2 pp2 ep", "reference"),
         ("tp4 dcp2", "cpu"),
@@ -66,7 +66,7 @@ def test_ranks_agree_on_the_rows_that_the_last_layer_leaves_out(folder, ranks):
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
-def test_stripes_break_ties_as_one_rank_does(tmp_path, ranks, backend):
+def test_dcp_ranks_break_ties_as_one_rank_does(tmp_path, ranks, backend):
     """With a single index head, half of all scores are exactly zero."""
     folder = write_checkpoint(tmp_path, index_n_heads=1, num_hidden_layers=1)
     striped = generate(folder, backend, start=ranks.start, **settings_of("tp4 dcp4"))
@@ -74,7 +74,7 @@ def test_stripes_break_ties_as_one_rank_does(tmp_path, ranks, backend):
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
-def test_stripes_of_fp8_caches(tmp_path, ranks, backend):
+def test_dcp_with_fp8_caches(tmp_path, ranks, backend):
     """Rounding differs with the order of sums, so only the first layer's caches can be exactly alike."""
     folder, flags = (
         write_checkpoint(tmp_path, num_hidden_layers=1),
@@ -121,7 +121,7 @@ def test_relatives(tmp_path, ranks, name, layout):
 
 
 @pytest.mark.parametrize(
-    ("method", "layout", "shared_picks"),
+    ("method", "layout", "shared_topk"),
     [
         ("mtp", "tp2 dcp2 ep", True),
         ("mtp", "dp2 pp2 ep", True),
@@ -129,9 +129,9 @@ def test_relatives(tmp_path, ranks, name, layout):
         ("ngram", "tp2 dp2 pp2", True),
     ],
 )
-def test_speculation(tmp_path, ranks, method, layout, shared_picks):
+def test_speculation(tmp_path, ranks, method, layout, shared_topk):
     folder = write_with_draft(
-        tmp_path, damping=0.1 if method == "mtp" else 0.01, index_share_for_mtp_iteration=shared_picks
+        tmp_path, damping=0.1 if method == "mtp" else 0.01, index_share_for_mtp_iteration=shared_topk
     )
     requests = [(prompt, 8 + 12 * number, {}) for number, prompt in enumerate(PROMPTS)]
     flags = {"attention_backend": "reference", "dtype": "float32"}

@@ -8,8 +8,8 @@ import torch
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.errors import StartupError
 from fourstroke.worker.config import memory, probe
-from fourstroke.worker.config.engine import draw_blueprint
-from fourstroke.worker.config.parallel import Layout
+from fourstroke.worker.config.engine import make_engine_config
+from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.settings import WorkerSettings
 from fourstroke.worker.distributed.agreement import check_alike
 from fourstroke.worker.distributed.launch import Seat
@@ -23,7 +23,7 @@ from tests.worker.kernels.triton.glm import FP8, STATED, write_config
 def draw(folder, config, layout, **flags):
     blank = dict.fromkeys(STATED)
     checkpoint = Checkpoint("model", write_config(folder, **blank | config))
-    return draw_blueprint(checkpoint, WorkerSettings(**settings_of(layout), **flags))
+    return make_engine_config(checkpoint, WorkerSettings(**settings_of(layout), **flags))
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_ranks_on_cpus_share_the_machines_memory(tmp_path, monkeypatch):
         draw(tmp_path, CONFIG, "dp4", attention_backend="cpu")
 
 
-def test_each_local_rank_needs_a_gpu_that_holds_its_share(tmp_path, monkeypatch):
+def test_each_local_rank_needs_a_gpu_that_holds_its_shard(tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setattr(probe, "has_triton", lambda: True)
     monkeypatch.setattr(probe, "find_gpu", lambda: probe.Gpu("H100", 90, 227 << 10, 132, 80 << 30, visible=8))
@@ -68,16 +68,18 @@ def test_torchrun_must_start_as_many_ranks_as_the_layout_has(monkeypatch):
     for name, value in {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 4}.items():
         monkeypatch.setenv(name, str(value))
     with pytest.raises(StartupError, match=r"started 4 ranks, .* multiply to 2"):
-        Seat.take(Layout(tensor=2))
+        Seat.take(ParallelConfig(tensor=2))
 
 
 def test_ranks_whose_flags_differ(tmp_path):
-    blueprints = [draw(tmp_path, CONFIG, "tp2", block_size=size) for size in (16, 32)]
+    engine_configs = [draw(tmp_path, CONFIG, "tp2", block_size=size) for size in (16, 32)]
     store = torch.distributed.HashStore()
 
     def meet(rank):
         with pytest.raises(StartupError, match=r"Rank 1 differs from rank 0 in its .* block size"):
-            check_alike(blueprints[rank], Layout(tensor=2), Network(store, rank, True).everyone(2))
+            check_alike(
+                engine_configs[rank], ParallelConfig(tensor=2), Network(store, rank, True).everyone(2)
+            )
 
     with ThreadPoolExecutor(2) as threads:
         list(threads.map(meet, range(2)))

@@ -91,7 +91,7 @@ def test_two_torchrun_nodes_of_two_ranks(folder, monkeypatch):
 @pytest.mark.skipif(not probe.has_triton(), reason="Triton is not installed")
 @pytest.mark.parametrize("layout", ["tp2 dcp2 ep", "dp2 ep", "pp2"])
 def test_triton_in_the_interpreter(tmp_path, layout):
-    """Small steps take the padded path. Under data parallelism, one pool is idle at the end."""
+    """Small steps take the padded path. Under data parallelism, one DP rank is idle at the end."""
     folder = write_with_draft(tmp_path / "model", damping=0.05, index_topk=4, index_topk_pattern="FS")
     flags = (
         "--attention-backend",

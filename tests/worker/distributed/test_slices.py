@@ -8,12 +8,12 @@ import torch
 
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.worker.config.model import read_glm_config
-from fourstroke.worker.config.parallel import Layout
+from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.safetensors_header import HEADER_LENGTH
-from fourstroke.worker.config.shard_spec import Share
+from fourstroke.worker.config.shard_spec import ShardSpec
 from fourstroke.worker.config.tensors import glm_tensors
 from fourstroke.worker.loader.checkpoint_weights import open_weights
-from fourstroke.worker.loader.safetensors_file import Shard
+from fourstroke.worker.loader.safetensors_file import SafetensorsFile
 from tests.support.checkpoints import read_tensors, write_checkpoint
 from tests.worker.distributed.checkpoints import quantise
 
@@ -28,7 +28,7 @@ def test_a_slice_of_a_tensor_that_no_memory_could_hold(tmp_path):
         file.write(b"\x80\x3f")
     with ExitStack() as stack:
         stack.callback(path.unlink)
-        corner = Shard(path, stack).read("w", (range(side - 2, side), range(side - 3, side)))
+        corner = SafetensorsFile(path, stack).read("w", (range(side - 2, side), range(side - 3, side)))
     assert corner.tolist() == [[0, 0, 0], [0, 0, 1]]
 
 
@@ -38,7 +38,7 @@ def test_fp8_slices_keep_their_codes_and_their_values(tmp_path, rank):
     checkpoint = Checkpoint("fp8", quantise(folder, (48, 64)))
     config, whole = read_glm_config(checkpoint.config), read_tensors(folder)
     with open_weights(
-        checkpoint.weight_files(), Share(config, Layout(tensor=4), rank), glm_tensors(config)
+        checkpoint.weight_files(), ShardSpec(config, ParallelConfig(tensor=4), rank), glm_tensors(config)
     ) as weights:
         gate, up, down = (
             weights.matrix(f"model.layers.0.mlp.{part}_proj") for part in ("gate", "up", "down")

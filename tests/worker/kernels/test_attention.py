@@ -1,4 +1,4 @@
-"""The indexer and attention against the reference, with NaN in every unused slot and junk in unused picks."""
+"""The indexer and attention against the reference, with NaN in unused slots and junk in unused indices."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ import torch
 from fourstroke.worker.config.model import AttentionConfig, IndexerConfig
 from fourstroke.worker.kernels.reference.attention import pack_latents
 from fourstroke.worker.kernels.reference.basics import ReferenceNorm
-from tests.support.twins import JUNK, Pages, as_tensor, matrix, noise, poisoned, put, turns_for
+from tests.support.twins import JUNK, Pages, as_tensor, cos_sin_for, matrix, noise, poisoned, put
 
 ROUND = AttentionConfig(16, 32, 128, 32, 32, 32, softmax_scale=0.125, interleaved=True, has_bias=False)
 AWKWARD = AttentionConfig(19, 32, 139, 7, 6, 11, softmax_scale=0.3, interleaved=False, has_bias=False)
@@ -20,13 +20,13 @@ BATCHES = {
 }
 
 
-def random_picks(positions, top_k):
+def random_topk(positions, top_k):
     generator = torch.Generator().manual_seed(0)
-    picks = torch.full((len(positions), top_k), JUNK, dtype=torch.int32)
+    topk_indices = torch.full((len(positions), top_k), JUNK, dtype=torch.int32)
     for row, position in enumerate(positions.tolist()):
         chosen = torch.randperm(position + 1, generator=generator)[:top_k].sort().values
-        picks[row, : len(chosen)] = chosen
-    return picks
+        topk_indices[row, : len(chosen)] = chosen
+    return topk_indices
 
 
 def latents_clear_of_ties(config, norm_weight, count):
@@ -46,13 +46,13 @@ def attend(kernels, config, pages, last, padding, top_k):
     cache = poisoned(kernels.latent_cache(config, 1, pages.blocks))
     history = pages.rows(kernels, padding=padding)
     latents = latents_clear_of_ties(config, norm_weight, len(history.positions))
-    attention.store(put(kernels, latents), turns_for(kernels, history, config.rope_dim), cache, history)
+    attention.store(put(kernels, latents), cos_sin_for(kernels, history, config.rope_dim), cache, history)
 
     rows = pages.rows(kernels, last, padding)
     queries = noise(3, len(rows.positions), config.heads * (config.nope_dim + config.rope_dim))
-    picks = put(kernels, random_picks(as_tensor(rows.positions), top_k)) if top_k else None
+    topk_indices = put(kernels, random_topk(as_tensor(rows.positions), top_k)) if top_k else None
     return attention.attend(
-        put(kernels, queries), picks, turns_for(kernels, rows, config.rope_dim), cache, rows
+        put(kernels, queries), topk_indices, cos_sin_for(kernels, rows, config.rope_dim), cache, rows
     )
 
 
@@ -74,12 +74,14 @@ def select(kernels, config, pages, last, padding, head_weights=1.0, method="sele
     cache = poisoned(kernels.index_cache(config, 1, pages.blocks))
     history = pages.rows(kernels, padding=padding)
     keys = noise(2, len(history.positions), config.dim)
-    indexer.store(put(kernels, keys), turns_for(kernels, history, config.rope_dim), cache, history)
+    indexer.store(put(kernels, keys), cos_sin_for(kernels, history, config.rope_dim), cache, history)
 
     rows = pages.rows(kernels, last, padding)
     queries = put(kernels, noise(3, len(rows.positions), config.heads * config.dim))
     weights = put(kernels, noise(4, len(rows.positions), config.heads) * head_weights)
-    return getattr(indexer, method)(queries, weights, turns_for(kernels, rows, config.rope_dim), cache, rows)
+    return getattr(indexer, method)(
+        queries, weights, cos_sin_for(kernels, rows, config.rope_dim), cache, rows
+    )
 
 
 def score_error(twins, config):
@@ -95,10 +97,12 @@ def score_error(twins, config):
 
 def assert_picks_the_best(twins, config, pages, last, padding, tested_config=None):
     """By the reference's scores, no position that is left out beats a pick by more than rounding explains."""
-    picks = as_tensor(select(twins.tested, tested_config or config, pages, last, padding))
+    topk_indices = as_tensor(select(twins.tested, tested_config or config, pages, last, padding))
     everything = replace(config, top_k=max(pages.lengths))
-    seen, scores = select(twins.reference, everything, pages, last, padding, method="nominate")
-    for own, history, row_scores in zip(picks.tolist(), (seen >= 0).sum(dim=1).tolist(), scores, strict=True):
+    seen, scores = select(twins.reference, everything, pages, last, padding, method="local_topk")
+    for own, history, row_scores in zip(
+        topk_indices.tolist(), (seen >= 0).sum(dim=1).tolist(), scores, strict=True
+    ):
         count = min(history, config.top_k)
         best, rest = own[:count], sorted(set(range(history)) - set(own))
         assert best == sorted(set(best) & set(range(history)))
@@ -125,7 +129,7 @@ def test_indexer_picks_the_best_positions(make_twins, batch, config, block_size,
     assert_picks_the_best(twins, config, pages, last, padding)
 
 
-def test_picks_of_a_slightly_wrong_indexer_are_noticed(make_twins):
+def test_topk_indices_of_a_slightly_wrong_indexer_are_noticed(make_twins):
     config = IndexerConfig(heads=32, dim=128, rope_dim=8, top_k=16, interleaved=True)
     with pytest.raises(AssertionError, match="outscored"):
         assert_picks_the_best(
@@ -136,5 +140,7 @@ def test_picks_of_a_slightly_wrong_indexer_are_noticed(make_twins):
 def test_among_equal_scores_the_later_positions_win(make_twins):
     config = IndexerConfig(heads=16, dim=32, rope_dim=16, top_k=8, interleaved=True)
     pages = Pages([50], 16)
-    for picks in make_twins().both(lambda kernels: select(kernels, config, pages, [2], 0, head_weights=0.0)):
-        assert picks.tolist() == [list(range(41, 49)), list(range(42, 50))]
+    for topk_indices in make_twins().both(
+        lambda kernels: select(kernels, config, pages, [2], 0, head_weights=0.0)
+    ):
+        assert topk_indices.tolist() == [list(range(41, 49)), list(range(42, 50))]

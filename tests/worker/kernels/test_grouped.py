@@ -7,7 +7,7 @@ import torch
 from fourstroke.worker.config.formats import Formats
 from fourstroke.worker.config.model import GroupedConfig
 from fourstroke.worker.kernels.cpu import CpuKernels
-from tests.support.twins import Pages, as_tensor, noise, poisoned, put, turns_for
+from tests.support.twins import Pages, as_tensor, cos_sin_for, noise, poisoned, put
 
 
 class Requests:
@@ -31,8 +31,8 @@ class Requests:
             for each, done, count in zip(self.inputs, self.done, counts, strict=True)
         ]
         projected = torch.cat([*taken, torch.full((padding, taken[0].shape[1]), torch.nan)])
-        turns = turns_for(self.kernels, rows, self.config.dim)
-        return as_tensor(self.attention(put(self.kernels, projected), turns, self.cache, rows))
+        cos_sin = cos_sin_for(self.kernels, rows, self.config.dim)
+        return as_tensor(self.attention(put(self.kernels, projected), cos_sin, self.cache, rows))
 
 
 @pytest.mark.parametrize(

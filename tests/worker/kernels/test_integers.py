@@ -7,7 +7,7 @@ from fourstroke.worker.config.formats import Formats
 from fourstroke.worker.config.model import AttentionConfig
 from fourstroke.worker.kernels.reference import ReferenceKernels
 from fourstroke.worker.kernels.weights import Weight
-from tests.support.twins import Pages, as_tensor, matrix, noise, poisoned, put, turns_for
+from tests.support.twins import Pages, as_tensor, cos_sin_for, matrix, noise, poisoned, put
 
 pytest.importorskip("numba")
 
@@ -131,9 +131,11 @@ def attend(kernels, latents, queries):
     pages, up = Pages([len(latents)], 16), matrix(0, GLM.heads * 128, GLM.latent_rank)
     attention = kernels.attention(GLM, torch.ones(GLM.latent_rank), 1e-5, up)
     cache, history = poisoned(kernels.latent_cache(GLM, 1, pages.blocks)), pages.rows(kernels)
-    attention.store(put(kernels, latents), turns_for(kernels, history, 64), cache, history)
+    attention.store(put(kernels, latents), cos_sin_for(kernels, history, 64), cache, history)
     rows = pages.rows(kernels, [len(queries)])
-    return as_tensor(attention.attend(put(kernels, queries), None, turns_for(kernels, rows, 64), cache, rows))
+    return as_tensor(
+        attention.attend(put(kernels, queries), None, cos_sin_for(kernels, rows, 64), cache, rows)
+    )
 
 
 def attention_case(name):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from fourstroke.worker.kernels.interface import Draws
+from fourstroke.worker.kernels.interface import SamplingMetadata
 from fourstroke.worker.kernels.reference.sampling import sample
 from tests.support.twins import noise
 
@@ -17,8 +17,8 @@ LIMITS = {
 }
 
 
-def draws(rows, temperature=1.0, top_k=0, top_p=0.0, min_p=0.0):
-    return Draws(
+def metadata(rows, temperature=1.0, top_k=0, top_p=0.0, min_p=0.0):
+    return SamplingMetadata(
         temperature=np.full(rows, temperature, np.float32),
         top_k=np.full(rows, top_k, np.int32),
         top_p=np.full(rows, top_p, np.float32),
@@ -33,7 +33,7 @@ def draws(rows, temperature=1.0, top_k=0, top_p=0.0, min_p=0.0):
 def test_draws_the_reference_tokens(make_twins, limits):
     logits = noise(0, 12, 1003, scale=2)  # BF16 values, so many are tied
     logits[:, 990:] = -torch.inf
-    limited = draws(len(logits), **LIMITS[limits])
+    limited = metadata(len(logits), **LIMITS[limits])
     actual, expected = make_twins().both(
         lambda kernels: kernels.sample(logits.to(kernels.device, copy=True), limited)
     )
@@ -54,5 +54,5 @@ def test_draws_the_reference_tokens(make_twins, limits):
 def test_the_reference_draws_from_the_right_distribution(limits, expected):
     count, expected = 2000, torch.tensor(expected)
     logits = torch.tensor([0.4, 0.3, 0.2, 0.1]).log().repeat(count, 1)
-    shares = sample(logits, draws(count, **limits)).bincount(minlength=4) / count
+    shares = sample(logits, metadata(count, **limits)).bincount(minlength=4) / count
     assert ((shares - expected).abs() <= 4 * (expected * (1 - expected) / count).sqrt()).all()

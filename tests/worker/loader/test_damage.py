@@ -9,9 +9,9 @@ from safetensors.torch import save_file
 from fourstroke.common.checkpoint import WEIGHT_INDEX, Checkpoint
 from fourstroke.common.errors import StartupError
 from fourstroke.worker.config.model import read_glm_config
-from fourstroke.worker.config.parallel import Layout
+from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.safetensors_header import EMBEDDING, HEAD, read_places
-from fourstroke.worker.config.shard_spec import Share
+from fourstroke.worker.config.shard_spec import ShardSpec
 from fourstroke.worker.config.tensors import glm_tensors
 from fourstroke.worker.loader.checkpoint_weights import open_weights
 from tests.support.chat_files import edit_json
@@ -35,8 +35,8 @@ def load(folder, ranks=1):
     config, plain = read_glm_config(checkpoint.config), checkpoint.count_plain_tokens()
     shapes = glm_tensors(config)
     for rank in range(ranks):
-        share = Share(config, Layout(tensor=ranks), rank)
-        with open_weights(checkpoint.weight_files(), share, shapes, plain) as weights:
+        shard = ShardSpec(config, ParallelConfig(tensor=ranks), rank)
+        with open_weights(checkpoint.weight_files(), shard, shapes, plain) as weights:
             for name, shape in shapes.items():
                 weights.matrix(name.removesuffix(".weight")) if len(shape) == 2 else weights.vector(name)
 

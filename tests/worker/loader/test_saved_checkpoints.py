@@ -13,8 +13,8 @@ from fourstroke.common.checkpoint import WEIGHT_FILE, WEIGHT_INDEX, Checkpoint
 from fourstroke.common.errors import StartupError
 from fourstroke.common.settings import ModelSettings
 from fourstroke.worker.config.architectures import find_architecture
-from fourstroke.worker.config.parallel import Layout
-from fourstroke.worker.config.shard_spec import Share
+from fourstroke.worker.config.parallel import ParallelConfig
+from fourstroke.worker.config.shard_spec import ShardSpec
 from fourstroke.worker.config.tensors import glm_tensors
 from fourstroke.worker.loader.checkpoint_weights import open_weights
 from tests.support.chat_files import edit_json
@@ -138,8 +138,8 @@ def test_a_rank_reads_its_slice_of_fused_fp8_experts(tmp_path, rank):
         "up": dense["gate_up"][16:][own],
         "down": dense["down"][:, own],
     }
-    share = Share(config, Layout(tensor=2), rank)
-    with open_weights([tmp_path / WEIGHT_FILE], share, glm_tensors(config)) as weights:
+    shard = ShardSpec(config, ParallelConfig(tensor=2), rank)
+    with open_weights([tmp_path / WEIGHT_FILE], shard, glm_tensors(config)) as weights:
         for part, values in expected.items():
             assert torch.equal(weights.matrix(f"{EXPERTS}.5.{part}_proj").dense(), values)
 

@@ -39,10 +39,10 @@ def test_each_layer_attends_to_the_positions_that_transformers_picks(start, tmp_
     oracle.logprobs(prompt)
 
     def spy(attention, seen):
-        def attend(queries, picks, turns, cache, rows, original=attention.attend):
+        def attend(queries, topk_indices, cos_sin, cache, rows, original=attention.attend):
             whole = [range(position + 1) for position in rows.positions.tolist()]
-            seen.extend(whole if picks is None else picks.tolist())
-            return original(queries, picks, turns, cache, rows)
+            seen.extend(whole if topk_indices is None else topk_indices.tolist())
+            return original(queries, topk_indices, cos_sin, cache, rows)
 
         monkeypatch.setattr(attention, "attend", attend)
 
@@ -63,18 +63,18 @@ def test_the_oracle_catches_dense_attention_and_the_wrong_rotary_layout(start, t
         check(oracle, start(tmp_path).generate([random_tokens(0, 2 * K)], 2))
 
 
-def test_unused_slots_and_picks_are_never_read(start, tmp_path, monkeypatch):
-    """E8: the caches start as NaN, block 0 too; padding picks and unused table entries are junk."""
+def test_unused_slots_and_topk_indices_are_never_read(start, tmp_path, monkeypatch):
+    """E8: the caches start as NaN, block 0 too; padding top-k indices and unused table entries are junk."""
 
     def with_junk(*arguments, select=IndexerLayer.__call__):
-        if (picks := select(*arguments)) is not None:
-            picks[picks < 0] = JUNK
-        return picks
+        if (topk_indices := select(*arguments)) is not None:
+            topk_indices[topk_indices < 0] = JUNK
+        return topk_indices
 
     driver = start(write_checkpoint(tmp_path))
     for array in driver.runner.cache.arrays:
         poisoned(array)
-    driver.runner.slots.block_tables.fill(JUNK)
+    driver.runner.input_batch.block_tables.fill(JUNK)
     monkeypatch.setattr(IndexerLayer, "__call__", with_junk)
     prompts = [random_tokens(seed, length) for seed, length in enumerate([1, 5, K, 100])]
     check(Oracle(tmp_path), driver.generate(prompts, 20, chunk=40))
@@ -154,7 +154,7 @@ class Yardstick:
 
 @pytest.fixture(scope="module")
 def yardsticks(tmp_path_factory):
-    """Flipped picks and experts drown the rounding itself, so the smooth model leaves none out."""
+    """Flipped top-k indices and experts drown the rounding itself, so the smooth model leaves none out."""
     configs = {
         "smooth": {"index_topk": 2 * K, "num_experts_per_tok": CONFIG["n_routed_experts"]},
         "sparse": {},

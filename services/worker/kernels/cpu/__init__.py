@@ -27,11 +27,11 @@ from fourstroke.worker.kernels.cpu.matmul import Matrix
 from fourstroke.worker.kernels.cpu.pool import has_openmp, start_pool
 from fourstroke.worker.kernels.interface import (
     Attention,
-    Draws,
     GroupedAttention,
     Indexer,
     Kernels,
     Norm,
+    SamplingMetadata,
     Vocabulary,
 )
 from fourstroke.worker.kernels.weights import ExpertReader, MlpWeights, Weight
@@ -116,12 +116,13 @@ class CpuKernels(Kernels[Array]):
             self.machine, config, gate, bias, experts, self.mlp(shared) if shared else None, held
         )
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
         threads = min(self.machine.threads, len(logits))
         tokens = np.empty(len(logits), np.int64)
         sampling.sample(
-            logits.numpy(), draws.temperature, draws.top_k, draws.top_p, draws.min_p, draws.keys,
-            draws.positions, self.machine.scratch(2 * logits.shape[1] * threads), tokens, threads,
+            logits.numpy(), metadata.temperature, metadata.top_k, metadata.top_p, metadata.min_p,
+            metadata.keys,
+            metadata.positions, self.machine.scratch(2 * logits.shape[1] * threads), tokens, threads,
         )  # fmt: skip
         return torch.from_numpy(tokens)
 

@@ -127,12 +127,12 @@ def fp8_values(codes: Words) -> Floats:
 
 
 @routine
-def rotate(source: Pointer, turns: Pointer, pairs: int, interleaved: bool, target: Pointer) -> None:
-    """`turns` is one row's cosines and then its sines. `target` may be `source`."""
+def rotate(source: Pointer, cos_sin: Pointer, pairs: int, interleaved: bool, target: Pointer) -> None:
+    """`cos_sin` is one row's cosines and then its sines. `target` may be `source`."""
     step, gap = (2, 1) if interleaved else (1, pairs)
     for pair in range(pairs):
         first, second = source[pair * step], source[pair * step + gap]
-        cos, sin = turns[pair], turns[pairs + pair]
+        cos, sin = cos_sin[pair], cos_sin[pairs + pair]
         target[pair * step] = first * cos - second * sin
         target[pair * step + gap] = second * cos + first * sin
 

@@ -22,12 +22,12 @@ from fourstroke.worker.kernels.cpu.splits import SPLIT, attend_split, find_keys,
 from fourstroke.worker.kernels.cpu.target import kernel, routine
 from fourstroke.worker.kernels.cpu.threads import share
 from fourstroke.worker.kernels.cpu.tiles import TILE_ROWS
-from fourstroke.worker.kernels.interface import Attention, Rows
+from fourstroke.worker.kernels.interface import Attention, ForwardBatch
 from fourstroke.worker.kernels.weights import Weight
 
 SHARED_ROWS_PER_THREAD = 4  # with more rows than this, whole rows keep the threads busy
 MOST_SHARED_PARTS = 1024
-NO_PICKS = np.zeros((0, 0), np.int32)
+NO_TOPK = np.zeros((0, 0), np.int32)
 NO_LOG_SUMS = np.zeros((0, 0), np.float32)
 
 
@@ -59,43 +59,56 @@ class CpuAttention(Attention[Array]):
         self.gains = self.latent.gains_for(sizes)
         self.undo = 1 / self.gains
 
-    def store(self, latents: Array, turns: Array, cache: Array, rows: Rows[Array]) -> None:
+    def store(self, latents: Array, cos_sin: Array, cache: Array, rows: ForwardBatch[Array]) -> None:
         store_latents(
-            np.ascontiguousarray(latents), self.norm_weight, self.eps, self.gains, turns, rows.positions,
+            np.ascontiguousarray(latents), self.norm_weight, self.eps, self.gains, cos_sin, rows.positions,
             rows.slots, rows.block_tables, self.latent, cache,
         )  # fmt: skip
 
     def attend(
-        self, queries: Array, picks: Array | None, turns: Array, cache: Array, rows: Rows[Array]
+        self,
+        queries: Array,
+        topk_indices: Array | None,
+        cos_sin: Array,
+        cache: Array,
+        rows: ForwardBatch[Array],
     ) -> Array:
-        return self._run(queries, picks, turns, cache, rows, NO_LOG_SUMS)
+        return self._run(queries, topk_indices, cos_sin, cache, rows, NO_LOG_SUMS)
 
     def attend_part(
-        self, queries: Array, picks: Array | None, turns: Array, cache: Array, rows: Rows[Array]
+        self,
+        queries: Array,
+        topk_indices: Array | None,
+        cos_sin: Array,
+        cache: Array,
+        rows: ForwardBatch[Array],
     ) -> tuple[Array, Tensor]:
         log_sums = np.full((len(queries), self.config.heads), -np.inf, np.float32)
-        return self._run(queries, picks, turns, cache, rows, log_sums), torch.from_numpy(log_sums)
+        return self._run(queries, topk_indices, cos_sin, cache, rows, log_sums), torch.from_numpy(log_sums)
 
     def _run(
         self,
         queries: Array,
-        picks: Array | None,
-        turns: Array,
+        topk_indices: Array | None,
+        cos_sin: Array,
         cache: Array,
-        rows: Rows[Array],
+        rows: ForwardBatch[Array],
         log_sums: Array,
     ) -> Array:
         count, threads = len(queries), self.machine.threads
         heads = queries.reshape(count * self.config.heads, -1)
         absorbed = self.absorb(heads)
-        splits = -(-(rows.longest if picks is None else min(rows.longest, picks.shape[1])) // SPLIT)
+        splits = -(
+            -(rows.longest if topk_indices is None else min(rows.longest, topk_indices.shape[1])) // SPLIT
+        )
         few = count <= SHARED_ROWS_PER_THREAD * threads and count * splits <= MOST_SHARED_PARTS
         shared_splits = splits if few else 1
         thread_words = SPLIT * self.latent.width + 2 * self.part_words
         shared_words = count * splits * self.part_words if shared_splits > 1 else 0
         # A row's mix replaces its absorbed queries, which are no longer needed by then.
         _attend(
-            absorbed, heads, turns, NO_PICKS if picks is None else picks, rows.positions, rows.slots,
+            absorbed, heads, cos_sin, NO_TOPK if topk_indices is None else topk_indices,
+            rows.positions, rows.slots,
             rows.block_tables, cache, self.latent, self.undo, self.config.softmax_scale,
             shared_splits, self.machine.scratch(threads * thread_words + shared_words), thread_words,
             self.part_words, threads, log_sums,
@@ -105,7 +118,7 @@ class CpuAttention(Attention[Array]):
 
 @kernel
 def _attend(
-    absorbed: Array, queries: Array, turns: Array, picks: Array, positions: Array, slots: Array,
+    absorbed: Array, queries: Array, cos_sin: Array, topk_indices: Array, positions: Array, slots: Array,
     block_tables: Array, cache: Array, latent: Latent, undo: Array, scale: float, shared_splits: int,
     scratch: Array, thread_words: int, part_words: int, threads: int, log_sums: Array,
 ) -> None:  # fmt: skip
@@ -113,14 +126,14 @@ def _attend(
     shared = scratch[threads * thread_words :]
     share(
         _take_tasks, threads, len(positions) * shared_splits > 1,
-        absorbed, queries, turns, picks, positions, slots, block_tables, cache, latent, undo, scale,
+        absorbed, queries, cos_sin, topk_indices, positions, slots, block_tables, cache, latent, undo, scale,
         shared_splits, scratch, thread_words, shared, part_words, tickets, log_sums,
     )  # fmt: skip
     if shared_splits > 1:
         heads = len(absorbed) // len(positions)
         for row in range(len(positions)):
             total = as_floats(start(shared)) + row * shared_splits * part_words
-            seen = _keys_seen(positions[row], picks)
+            seen = _keys_seen(positions[row], topk_indices)
             for split in range(1, -(-seen // SPLIT)):
                 _fold(total, total + split * part_words, heads, latent.padded_rank)
             _finish(total, heads, latent, undo, seen, start(absorbed[row * heads]))
@@ -128,13 +141,14 @@ def _attend(
 
 
 @routine
-def _keys_seen(position: int, picks: Array) -> int:
-    return min(position + 1, picks.shape[1]) if picks.size else position + 1
+def _keys_seen(position: int, topk_indices: Array) -> int:
+    return min(position + 1, topk_indices.shape[1]) if topk_indices.size else position + 1
 
 
 @routine
 def _take_tasks(
-    thread: int, absorbed: Array, queries: Array, turns: Array, picks: Array, positions: Array, slots: Array,
+    thread: int, absorbed: Array, queries: Array, cos_sin: Array, topk_indices: Array,
+    positions: Array, slots: Array,
     block_tables: Array, cache: Array, latent: Latent, undo: Array, scale: float, shared_splits: int,
     scratch: Array, thread_words: int, shared: Array, part_words: int, tickets: Pointer,
     log_sums: Array,
@@ -152,14 +166,16 @@ def _take_tasks(
         if task >= len(positions) * shared_splits:
             return
         row, first_split = divmod(task, shared_splits)
-        seen = _keys_seen(positions[row], picks)
+        seen = _keys_seen(positions[row], topk_indices)
         end = min(seen, (first_split + 1) * SPLIT) if shared_splits > 1 else seen
         for first in range(first_split * SPLIT, end, SPLIT):
             if row != laid_row:
-                lay_queries(absorbed, queries, row * heads, heads, start(turns[row]), latent, undo, columns)
+                lay_queries(absorbed, queries, row * heads, heads, start(cos_sin[row]), latent, undo, columns)
                 laid_row = row
             count = min(SPLIT, seen - first)
-            find_keys(picks, row, first, count, slots[row], block_tables, cache, latent, decoded, addresses)
+            find_keys(
+                topk_indices, row, first, count, slots[row], block_tables, cache, latent, decoded, addresses
+            )
             part = own_part if first else own_total
             if shared_splits > 1:
                 part = as_floats(start(shared)) + task * part_words

@@ -84,15 +84,15 @@ class CpuRotary:
         self.gain = float(gain)
 
     def __call__(self, positions: Array) -> Array:
-        turns = np.empty((len(positions), 2, len(self.frequencies)), np.float32)
-        _turns(positions, self.frequencies, self.gain, turns)
-        return turns
+        cos_sin = np.empty((len(positions), 2, len(self.frequencies)), np.float32)
+        _cos_sin(positions, self.frequencies, self.gain, cos_sin)
+        return cos_sin
 
 
 @kernel
-def _turns(positions: Array, frequencies: Array, gain: float, turns: Array) -> None:
+def _cos_sin(positions: Array, frequencies: Array, gain: float, cos_sin: Array) -> None:
     for row in range(len(positions)):
         for pair in range(len(frequencies)):
             angle = np.float64(np.float32(positions[row]) * frequencies[pair])
-            turns[row, 0, pair] = math.cos(angle) * gain
-            turns[row, 1, pair] = math.sin(angle) * gain
+            cos_sin[row, 0, pair] = math.cos(angle) * gain
+            cos_sin[row, 1, pair] = math.sin(angle) * gain

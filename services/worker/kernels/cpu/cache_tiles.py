@@ -18,7 +18,7 @@ from fourstroke.worker.kernels.cpu.tiles import (
     TILE_ROWS,
     WIDENED,
     WORD_POINTER,
-    Tile,
+    RegisterTile,
     advanced,
     cases,
     repeat,
@@ -44,7 +44,7 @@ def score_tile(*_: Any) -> Any:
         b: Builder, kinds: Value, addresses: Value, queries: Value, offset: Value, lines: Value, out: Value
     ) -> None:
         for kind in cases(b, kinds, (PLAIN, *DOT_KINDS)):
-            tile = Tile(b, TILE_ROWS, 1)
+            tile = RegisterTile(b, TILE_ROWS, 1)
             keys = [_key(b, addresses, I64(row)) for row in range(TILE_ROWS)]
             with repeat(b, lines) as line:
                 first = b.add(offset, b.mul(line, I64(LANES)))
@@ -97,7 +97,7 @@ def mix_tile(*_: Any) -> Any:
         out: Value, stride: Value,
     ) -> None:  # fmt: skip
         for kind, height, columns in shapes(b, kinds, (PLAIN, *DOT_KINDS), heads):
-            tile = Tile(b, height, len(columns))
+            tile = RegisterTile(b, height, len(columns))
             with repeat(b, steps) as step:
                 if kind != PLAIN:
                     keys = [_key(b, addresses, b.add(b.add(step, step), I64(odd))) for odd in (0, 1)]
@@ -136,7 +136,7 @@ def paged_tile(*_: Any) -> Any:
     ) -> None:  # fmt: skip
         for kind in cases(b, kinds, (PLAIN, PAIRED if HAS_BF16_DOT else WIDENED)):
             for height in cases(b, rows, range(1, PAGED_ROWS + 1)):
-                tile, cursor = Tile(b, height, 1), cgutils.alloca_once_value(b, left)
+                tile, cursor = RegisterTile(b, height, 1), cgutils.alloca_once_value(b, left)
                 with repeat(b, count) as index:
                     run = advanced(b, runs, b.mul(index, I64(RUN_FIELDS)))
                     lines, steps = advanced(b, _key(b, run, I64(0)), offset), b.load(advanced(b, run, I64(1)))

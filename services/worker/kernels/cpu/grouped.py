@@ -38,7 +38,7 @@ from fourstroke.worker.kernels.cpu.simd import (
 from fourstroke.worker.kernels.cpu.target import kernel, routine
 from fourstroke.worker.kernels.cpu.threads import FEW_ROWS, share
 from fourstroke.worker.kernels.cpu.tiles import PAIRED, PANEL
-from fourstroke.worker.kernels.interface import GroupedAttention, Rows
+from fourstroke.worker.kernels.interface import ForwardBatch, GroupedAttention
 
 SPLIT_TOKENS = 256
 TILE_LINES = 48  # each key and value that is fetched serves this many queries
@@ -70,7 +70,7 @@ class CpuGroupedAttention(GroupedAttention[Array]):
         self.machine, self.heads, self.sizes, self.eps = machine, heads, Sizes.of(heads), eps
         self.norms = np.zeros(0, np.float32) if norms is None else as_vector(norms.flatten())
 
-    def __call__(self, projected: Array, turns: Array, cache: Array, rows: Rows[Array]) -> Array:
+    def __call__(self, projected: Array, cos_sin: Array, cache: Array, rows: ForwardBatch[Array]) -> Array:
         heads, sizes, threads, count = self.heads, self.sizes, self.machine.threads, len(projected)
         splits = -(-rows.longest // (sizes.split_blocks * heads.block_size))
         tasks = max(len(rows.spans), count // sizes.tile_rows, 1) * heads.kv_heads
@@ -80,7 +80,7 @@ class CpuGroupedAttention(GroupedAttention[Array]):
             cuts, shared_words = 1, 0
         out = np.zeros((count, heads.kv_heads * heads.group * heads.dim), np.float32)
         _attend(
-            np.ascontiguousarray(projected), self.norms, self.eps, turns, rows.positions, rows.slots,
+            np.ascontiguousarray(projected), self.norms, self.eps, cos_sin, rows.positions, rows.slots,
             rows.block_tables, heads, cache, sizes, cuts, splits,
             self.machine.scratch(threads * sizes.thread_words + shared_words), out, threads,
         )  # fmt: skip
@@ -89,21 +89,21 @@ class CpuGroupedAttention(GroupedAttention[Array]):
 
 @kernel
 def _attend(
-    projected: Array, norms: Array, eps: float, turns: Array, positions: Array, slots: Array,
+    projected: Array, norms: Array, eps: float, cos_sin: Array, positions: Array, slots: Array,
     block_tables: Array, heads: Heads, cache: Array, sizes: Sizes, cuts: int, splits: int, scratch: Array,
     out: Array, threads: int,
 ) -> None:  # fmt: skip
     """With several `cuts` of each history, threads leave parts [rows, heads, splits] to be folded here."""
     share(
         store_head, heads.kv_heads, len(positions) >= FEW_ROWS,
-        projected, norms, eps, turns, positions, slots, block_tables, heads, cache,
+        projected, norms, eps, cos_sin, positions, slots, block_tables, heads, cache,
     )  # fmt: skip
     bounds, tickets = simd.table(len(positions), 2), simd.counters(1)
     tasks = _list_tiles(positions, slots, sizes.tile_rows, bounds) * heads.kv_heads * cuts
     shared = as_floats(start(scratch)) + threads * sizes.thread_words
     share(
         _take_tasks, threads, tasks > 1,
-        projected, norms, eps, turns, positions, slots, block_tables, heads, cache, sizes, cuts, splits,
+        projected, norms, eps, cos_sin, positions, slots, block_tables, heads, cache, sizes, cuts, splits,
         scratch, shared, out, bounds, tasks, tickets,
     )  # fmt: skip
     if cuts > 1:
@@ -134,7 +134,7 @@ def _list_tiles(positions: Array, slots: Array, tile_rows: int, bounds: Array) -
 
 @routine
 def _take_tasks(
-    thread: int, projected: Array, norms: Array, eps: float, turns: Array, positions: Array, slots: Array,
+    thread: int, projected: Array, norms: Array, eps: float, cos_sin: Array, positions: Array, slots: Array,
     block_tables: Array, heads: Heads, cache: Array, sizes: Sizes, cuts: int, splits: int, scratch: Array,
     shared: Pointer, out: Array, bounds: Array, tasks: int, tickets: Pointer,
 ) -> None:  # fmt: skip
@@ -157,7 +157,7 @@ def _take_tasks(
             row, head = first_row + line // group, kv_head * group + line % group
             places[line] = row * heads.kv_heads * group + head
             source, query = start(projected) + row * projected.shape[1] + head * dim, queries + line * words
-            prepare_head(source, norms, QUERY_NORM, eps, start(turns) + row * dim, dim, query)
+            prepare_head(source, norms, QUERY_NORM, eps, start(cos_sin) + row * dim, dim, query)
             if heads.kind == PAIRED:
                 arithmetic.put_operand(query, dim, as_words(query), dim // 2, True)
             _clear(totals + line * words, words)

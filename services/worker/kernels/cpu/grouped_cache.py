@@ -51,7 +51,7 @@ def keys_at(cache: Array, block: int, kv_head: int) -> Pointer:
 
 @routine
 def prepare_head(
-    source: Pointer, norms: Array, norm: int, eps: float, turns: Pointer, dim: int, target: Pointer
+    source: Pointer, norms: Array, norm: int, eps: float, cos_sin: Pointer, dim: int, target: Pointer
 ) -> None:
     """Normalise, if the model has `norms`, and rotate."""
     if norms.size:
@@ -61,14 +61,14 @@ def prepare_head(
     for at in range(0, pairs, LANES):
         left = pairs - at
         first, second = load(source + at, left), load(source + pairs + at, left)
-        cos, sin = load(turns + at, left), load(turns + pairs + at, left)
+        cos, sin = load(cos_sin + at, left), load(cos_sin + pairs + at, left)
         store(target + at, first * cos - second * sin, left)
         store(target + pairs + at, second * cos + first * sin, left)
 
 
 @routine
 def store_head(
-    kv_head: int, projected: Array, norms: Array, eps: float, turns: Array, positions: Array, slots: Array,
+    kv_head: int, projected: Array, norms: Array, eps: float, cos_sin: Array, positions: Array, slots: Array,
     block_tables: Array, heads: Heads, cache: Array,
 ) -> None:  # fmt: skip
     """All rows of one head, because neighbouring tokens share words."""
@@ -80,7 +80,7 @@ def store_head(
         block, place = divmod(positions[row], heads.block_size)
         keys = keys_at(cache, block_tables[slots[row], block], kv_head)
         source = start(projected) + row * projected.shape[1] + (heads.kv_heads * heads.group + kv_head) * dim
-        prepare_head(source, norms, KEY_NORM, eps, start(turns) + row * dim, dim, key)
+        prepare_head(source, norms, KEY_NORM, eps, start(cos_sin) + row * dim, dim, key)
         arithmetic.put_operand(key, dim, operand, words, heads.per_word == 2)
         for word in range(words):
             keys[word * heads.pitch + place] = operand[word]

@@ -30,7 +30,7 @@ from fourstroke.worker.kernels.cpu.simd import (
 from fourstroke.worker.kernels.cpu.target import kernel, routine
 from fourstroke.worker.kernels.cpu.threads import FEW_ROWS, share
 from fourstroke.worker.kernels.cpu.tiles import PAIRED, PANEL, PLAIN, TILE_ROWS
-from fourstroke.worker.kernels.interface import Indexer, Rows
+from fourstroke.worker.kernels.interface import ForwardBatch, Indexer
 
 TASK_ROWS = 16  # rows of one request that share a decoded panel
 TASK_PAGES = 32
@@ -63,30 +63,32 @@ class CpuIndexer(Indexer[Array]):
         self.machine, self.index, self.budget = machine, index, budget
         self.norm_weight, self.norm_bias, self.eps = as_vector(norm_weight), as_vector(norm_bias), eps
 
-    def store(self, keys: Array, turns: Array, cache: Array, rows: Rows[Array]) -> None:
+    def store(self, keys: Array, cos_sin: Array, cache: Array, rows: ForwardBatch[Array]) -> None:
         _store_keys(
-            keys, self.norm_weight, self.norm_bias, self.eps, turns, rows.positions, rows.slots,
+            keys, self.norm_weight, self.norm_bias, self.eps, cos_sin, rows.positions, rows.slots,
             rows.block_tables, self.index, cache,
         )  # fmt: skip
 
-    def select(self, queries: Array, weights: Array, turns: Array, cache: Array, rows: Rows[Array]) -> Array:
-        return self._pick(queries, weights, turns, cache, rows, self.index, None)
+    def select(
+        self, queries: Array, weights: Array, cos_sin: Array, cache: Array, rows: ForwardBatch[Array]
+    ) -> Array:
+        return self._pick(queries, weights, cos_sin, cache, rows, self.index, None)
 
-    def nominate(
-        self, queries: Array, weights: Array, turns: Array, cache: Array, rows: Rows[Array]
+    def local_topk(
+        self, queries: Array, weights: Array, cos_sin: Array, cache: Array, rows: ForwardBatch[Array]
     ) -> tuple[Array, Tensor]:
         words = np.empty((len(queries), self.index.top_k), np.uint32)
-        picks = self._pick(queries, weights, turns, cache, rows, self.index._replace(top_k=0), words)
+        topk_indices = self._pick(queries, weights, cos_sin, cache, rows, self.index._replace(top_k=0), words)
         bits = np.where(words >> 31, words & 0x7FFFFFFF, ~words)  # undoes `_put_scores`
-        return picks, torch.from_numpy(bits.view(np.float32))
+        return topk_indices, torch.from_numpy(bits.view(np.float32))
 
     def _pick(
-        self, queries: Array, weights: Array, turns: Array, cache: Array, rows: Rows[Array], index: Index,
-        picked_scores: Array | None,
+        self, queries: Array, weights: Array, cos_sin: Array, cache: Array,
+        rows: ForwardBatch[Array], index: Index, topk_scores: Array | None,
     ) -> Array:  # fmt: skip
         """Histories within `index.top_k` are not scored."""
         machine = self.machine
-        picks = np.empty((len(queries), self.index.top_k), np.int32)
+        topk_indices = np.empty((len(queries), self.index.top_k), np.int32)
         history = round_up(rows.longest, index.block_size)
         head_words = -(-index.dim // 2) if machine.paired else index.dim
         # A row's scratch is [scores | query heads | head weights].
@@ -97,13 +99,15 @@ class CpuIndexer(Indexer[Array]):
         for first in range(0, len(queries), at_once):
             chunk = slice(first, first + at_once)
             _select(
-                queries[chunk], weights[chunk], turns[chunk], rows.positions[chunk], rows.slots[chunk],
+                queries[chunk], weights[chunk], cos_sin[chunk], rows.positions[chunk], rows.slots[chunk],
                 rows.block_tables, cache, index, machine.paired, work, scratch[at_once * row_words :],
-                history, picks[chunk], machine.threads,
+                history, topk_indices[chunk], machine.threads,
             )  # fmt: skip
-            if picked_scores is not None:
-                picked_scores[chunk] = np.take_along_axis(work[: len(picks[chunk])], picks[chunk], axis=1)
-        return picks
+            if topk_scores is not None:
+                topk_scores[chunk] = np.take_along_axis(
+                    work[: len(topk_indices[chunk])], topk_indices[chunk], axis=1
+                )
+        return topk_indices
 
 
 @routine
@@ -118,18 +122,18 @@ def _page_at(cache: Array, block_table: Array, page: int, index: Index) -> Point
 
 @kernel
 def _store_keys(
-    keys: Array, weight: Array, bias: Array, eps: float, turns: Array, positions: Array, slots: Array,
+    keys: Array, weight: Array, bias: Array, eps: float, cos_sin: Array, positions: Array, slots: Array,
     block_tables: Array, index: Index, cache: Array,
 ) -> None:  # fmt: skip
     share(
         _store_key, len(keys), len(keys) >= FEW_ROWS,
-        keys, weight, bias, eps, turns, positions, slots, block_tables, index, cache,
+        keys, weight, bias, eps, cos_sin, positions, slots, block_tables, index, cache,
     )  # fmt: skip
 
 
 @routine
 def _store_key(
-    row: int, keys: Array, weight: Array, bias: Array, eps: float, turns: Array, positions: Array,
+    row: int, keys: Array, weight: Array, bias: Array, eps: float, cos_sin: Array, positions: Array,
     slots: Array, block_tables: Array, index: Index, cache: Array,
 ) -> None:  # fmt: skip
     if positions[row] < 0:
@@ -145,7 +149,7 @@ def _store_key(
     arithmetic.rms_normalise(key, start(weight), dim, eps, key)
     for at in range(dim):
         key[at] += bias[at]
-    arithmetic.rotate(key, start(turns[row]), index.rope_dim // 2, index.interleaved != 0, key)
+    arithmetic.rotate(key, start(cos_sin[row]), index.rope_dim // 2, index.interleaved != 0, key)
     if not index.fp8:
         for at in range(dim):
             as_floats(page)[at * LANES + lane] = key[at]
@@ -159,12 +163,12 @@ def _store_key(
 
 @kernel
 def _select(
-    queries: Array, weights: Array, turns: Array, positions: Array, slots: Array, block_tables: Array,
-    cache: Array, index: Index, paired: bool, work: Array, spare: Array, history: int, picks: Array,
+    queries: Array, weights: Array, cos_sin: Array, positions: Array, slots: Array, block_tables: Array,
+    cache: Array, index: Index, paired: bool, work: Array, spare: Array, history: int, topk_indices: Array,
     threads: int,
 ) -> None:  # fmt: skip
     rows = len(queries)
-    share(_lay_queries, rows, rows > 1, queries, weights, turns, positions, index, paired, work, history)
+    share(_lay_queries, rows, rows > 1, queries, weights, cos_sin, positions, index, paired, work, history)
     teams = simd.table(rows, 2)
     teams = teams[: _list_teams(positions, slots, index.top_k, teams)]
     tickets = simd.counters(2)
@@ -183,12 +187,12 @@ def _select(
         history,
         tickets,
     )
-    share(_pick, threads, rows > 1, positions, work, spare, history, picks, tickets + 1)
+    share(_pick, threads, rows > 1, positions, work, spare, history, topk_indices, tickets + 1)
 
 
 @routine
 def _lay_queries(
-    row: int, queries: Array, weights: Array, turns: Array, positions: Array, index: Index, paired: bool,
+    row: int, queries: Array, weights: Array, cos_sin: Array, positions: Array, index: Index, paired: bool,
     work: Array, history: int,
 ) -> None:  # fmt: skip
     if positions[row] < index.top_k:
@@ -198,7 +202,7 @@ def _lay_queries(
     query = simd.stack(np.float32, dim + LANES)
     for head in range(index.heads):
         arithmetic.copy(start(queries[row]) + head * dim, dim, query, dim)
-        arithmetic.rotate(query, start(turns[row]), index.rope_dim // 2, index.interleaved != 0, query)
+        arithmetic.rotate(query, start(cos_sin[row]), index.rope_dim // 2, index.interleaved != 0, query)
         scale = np.float32(1)
         if index.fp8:
             scale = arithmetic.fp8_scale(query, dim, INDEX_SCALE_FLOOR)
@@ -323,14 +327,20 @@ def _put_scores(scores: Floats, page: int, index: Index, target: Pointer) -> Non
 
 @routine
 def _pick(
-    thread: int, positions: Array, work: Array, spare: Array, history: int, picks: Array, tickets: Pointer
+    thread: int,
+    positions: Array,
+    work: Array,
+    spare: Array,
+    history: int,
+    topk_indices: Array,
+    tickets: Pointer,
 ) -> None:
-    top_k = picks.shape[1]
+    top_k = topk_indices.shape[1]
     while True:
         row = simd.claim(tickets)
         if row >= len(positions):
             return
-        seen, scores, target = positions[row] + 1, start(work[row]), start(picks[row])
+        seen, scores, target = positions[row] + 1, start(work[row]), start(topk_indices[row])
         if seen <= top_k:
             for rank in range(top_k):
                 target[rank] = rank if rank < seen else -1

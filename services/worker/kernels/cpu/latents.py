@@ -63,18 +63,18 @@ def entry_at(cache: Array, block_tables: Array, slot: int, position: int) -> Poi
 
 @kernel
 def store_latents(
-    latents: Array, norm_weight: Array, eps: float, gains: Array, turns: Array, positions: Array,
+    latents: Array, norm_weight: Array, eps: float, gains: Array, cos_sin: Array, positions: Array,
     slots: Array, block_tables: Array, latent: Latent, cache: Array,
 ) -> None:  # fmt: skip
     share(
         _store_row, len(latents), len(latents) >= FEW_ROWS,
-        latents, norm_weight, eps, gains, turns, positions, slots, block_tables, latent, cache,
+        latents, norm_weight, eps, gains, cos_sin, positions, slots, block_tables, latent, cache,
     )  # fmt: skip
 
 
 @routine
 def _store_row(
-    row: int, latents: Array, norm_weight: Array, eps: float, gains: Array, turns: Array, positions: Array,
+    row: int, latents: Array, norm_weight: Array, eps: float, gains: Array, cos_sin: Array, positions: Array,
     slots: Array, block_tables: Array, latent: Latent, cache: Array,
 ) -> None:  # fmt: skip
     if positions[row] < 0:
@@ -84,7 +84,7 @@ def _store_row(
     key = simd.stack(np.float32, latent.width)
     arithmetic.rms_normalise(source, start(norm_weight), rank, eps, key)
     rope = key + latent.padded_rank
-    arithmetic.rotate(source + rank, start(turns[row]), rope_dim // 2, latent.interleaved != 0, rope)
+    arithmetic.rotate(source + rank, start(cos_sin[row]), rope_dim // 2, latent.interleaved != 0, rope)
     arithmetic.multiply(key, start(gains), rank, key)
     arithmetic.multiply(rope, start(gains) + latent.padded_rank, rope_dim, rope)
     if latent.stored_as != FP8:

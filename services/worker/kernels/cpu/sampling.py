@@ -1,4 +1,4 @@
-"""The race that `reference.sampling` defines, without sorting and with few logarithms."""
+"""The Gumbel-max draw that `reference.sampling` defines, without sorting and with few logarithms."""
 
 import numpy as np
 
@@ -62,7 +62,7 @@ def _draw(
         cut = max(
             cut, find_cut(weights, size, max(int(mass * np.float64(top_p)), 1), True, weights + size)[0]
         )
-    return int(_race(weights, size, cut, keys, position))
+    return int(_gumbel_max(weights, size, cut, keys, position))
 
 
 @routine
@@ -78,7 +78,7 @@ def _largest(values: Pointer, count: int) -> np.float32:
 
 
 @routine
-def _race(weights: Pointer, size: int, cut: int, keys: Array, position: int) -> int:
+def _gumbel_max(weights: Pointer, size: int, cut: int, keys: Array, position: int) -> int:
     where = _mix(np.int64(position))
     first_key, second_key = _mix(where ^ keys[0]), _mix(where + keys[1])
     winner, best = 0, np.float32(0)

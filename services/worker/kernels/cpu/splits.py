@@ -29,7 +29,7 @@ SPLIT = 264 if HAS_BF16_DOT else 192 if PREFERS_INTEGERS else 16 * TILE_ROWS
 
 @routine
 def lay_queries(
-    absorbed: Array, queries: Array, first: int, heads: int, turns: Pointer, latent: Latent, undo: Array,
+    absorbed: Array, queries: Array, first: int, heads: int, cos_sin: Pointer, latent: Latent, undo: Array,
     columns: Pointer,
 ) -> None:  # fmt: skip
     words, cut = latent.width // latent.per_word, latent.padded_rank
@@ -38,7 +38,7 @@ def lay_queries(
         own = first + min(head, heads - 1)  # spare lanes repeat the last head
         arithmetic.copy(start(absorbed[own]), latent.rank, query, latent.width)
         rope = start(queries[own]) + (queries.shape[1] - latent.rope_dim)
-        arithmetic.rotate(rope, turns, latent.rope_dim // 2, latent.interleaved != 0, query + cut)
+        arithmetic.rotate(rope, cos_sin, latent.rope_dim // 2, latent.interleaved != 0, query + cut)
         arithmetic.multiply(query, start(undo), latent.width, query)
         if latent.kind == INTEGER:
             for part, (at, count) in enumerate(((0, cut), (cut, latent.width - cut))):
@@ -53,14 +53,14 @@ def lay_queries(
 
 @routine
 def find_keys(
-    picks: Array, row: int, first: int, count: int, slot: int, block_tables: Array, cache: Array,
+    topk_indices: Array, row: int, first: int, count: int, slot: int, block_tables: Array, cache: Array,
     latent: Latent, decoded: Pointer, addresses: Pointer,
 ) -> None:  # fmt: skip
     """Point at each key: in the cache if products can read its format, else at a decoded copy."""
     key = simd.stack(np.float32, latent.width + LANES)
     words = latent.width // latent.per_word
     for index in range(count):
-        position = picks[row, first + index] if picks.size else first + index
+        position = topk_indices[row, first + index] if topk_indices.size else first + index
         entry = entry_at(cache, block_tables, slot, position)
         if latent.stored_as == latent.kind:
             addresses[index] = simd.address_of(entry)

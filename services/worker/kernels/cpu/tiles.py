@@ -63,7 +63,7 @@ def _integer_dots(b: Builder, *operands: Value) -> Value:
     return simd.shuffle(b, halves[0], halves[1], list(range(LANES)))
 
 
-class Tile:
+class RegisterTile:
     def __init__(self, builder: Builder, rows: int, columns: int) -> None:
         self.builder = builder
         self.sums = [
@@ -153,7 +153,7 @@ def multiply_tile(*_: Any) -> Any:
         out: Value, ahead: Value, pace: Value,
     ) -> None:  # fmt: skip
         for kind, height, columns in shapes(b, kinds, (PLAIN, WIDENED, *DOT_KINDS), rows):
-            tile = Tile(b, height, len(columns))
+            tile = RegisterTile(b, height, len(columns))
             starts = [advanced(b, left, b.mul(stride, I64(row))) for row in range(height)]
             with repeat(b, steps) as step:
                 lines = [
@@ -229,7 +229,7 @@ def squeezed_tile(*_: Any) -> Any:
         headers = {half: vector_at(b, advanced(b, header, I64(half))) for half in (0, LANES)}
         for kind in cases(b, kinds, (WIDENED, *DOT_KINDS)):
             for height in cases(b, rows, range(1, THIN_ROWS + 1)):
-                halves = {half: Tile(b, height, 1) for half in (0, LANES)}
+                halves = {half: RegisterTile(b, height, 1) for half in (0, LANES)}
                 starts = [advanced(b, left, b.mul(stride, I64(row))) for row in range(height)]
                 for first, line in _quads(b, lines, steps):
                     for half, tile in halves.items():

@@ -13,16 +13,16 @@ from fourstroke.worker.config.formats import PackedLatent
 from fourstroke.worker.config.model import AttentionConfig, ExpertsConfig, GroupedConfig, IndexerConfig
 from fourstroke.worker.kernels.interface import (
     Attention,
-    Draws,
     GroupedAttention,
     Indexer,
     Kernels,
     Norm,
+    SamplingMetadata,
     Vocabulary,
 )
 from fourstroke.worker.kernels.reference import sampling
 from fourstroke.worker.kernels.reference.attention import ReferenceAttention
-from fourstroke.worker.kernels.reference.basics import ReferenceNorm, ReferenceVocabulary, turns_at
+from fourstroke.worker.kernels.reference.basics import ReferenceNorm, ReferenceVocabulary, cos_sin_at
 from fourstroke.worker.kernels.reference.experts import ReferenceExperts, ReferenceMlp
 from fourstroke.worker.kernels.reference.grouped import ReferenceGroupedAttention
 from fourstroke.worker.kernels.reference.indexer import ReferenceIndexer
@@ -69,7 +69,7 @@ class ReferenceKernels(Kernels[Tensor]):
         return ReferenceNorm(weight, eps)
 
     def rotary(self, frequencies: Tensor, gain: float) -> Callable[[Tensor], Tensor]:
-        return partial(turns_at, frequencies=frequencies, gain=gain)
+        return partial(cos_sin_at, frequencies=frequencies, gain=gain)
 
     def indexer(self, config: IndexerConfig, norm_weight: Tensor, norm_bias: Tensor) -> Indexer[Tensor]:
         return ReferenceIndexer(config, norm_weight, norm_bias, self.formats.fp8_index, self.score_budget)
@@ -101,5 +101,5 @@ class ReferenceKernels(Kernels[Tensor]):
         experts = {expert: self.mlp(routed(expert)) for expert in held or range(config.count)}
         return ReferenceExperts(config, gate.dense(), bias, experts, self.mlp(shared) if shared else None)
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
-        return sampling.sample(logits, draws)
+    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
+        return sampling.sample(logits, metadata)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fourstroke.worker.config.formats import FP8_GROUP, LATENT_SCALE_FLOOR, PackedLatent
 from fourstroke.worker.config.model import AttentionConfig
-from fourstroke.worker.kernels.interface import Attention, Norm, Rows
+from fourstroke.worker.kernels.interface import Attention, ForwardBatch, Norm
 from fourstroke.worker.kernels.reference import basics
 
 
@@ -18,37 +18,47 @@ class ReferenceAttention(Attention[Tensor]):
         )
         self.budget = budget
 
-    def store(self, latents: Tensor, turns: Tensor, cache: Tensor, rows: Rows[Tensor]) -> None:
+    def store(self, latents: Tensor, cos_sin: Tensor, cache: Tensor, rows: ForwardBatch[Tensor]) -> None:
         config = self.config
         latent = self.norm(latents[:, : config.latent_rank].float())
-        rope_key = basics.rotate(latents[:, None, config.latent_rank :], turns, config.interleaved)[:, 0]
+        rope_key = basics.rotate(latents[:, None, config.latent_rank :], cos_sin, config.interleaved)[:, 0]
         if cache.dtype == torch.uint8:
             basics.write_pages(cache, pack_latents(latent, rope_key, config), rows)
         else:
             basics.write_pages(cache, torch.cat([latent, rope_key], dim=1).to(cache.dtype), rows)
 
     def attend(
-        self, queries: Tensor, picks: Tensor | None, turns: Tensor, cache: Tensor, rows: Rows[Tensor]
+        self,
+        queries: Tensor,
+        topk_indices: Tensor | None,
+        cos_sin: Tensor,
+        cache: Tensor,
+        rows: ForwardBatch[Tensor],
     ) -> Tensor:
-        return self.attend_part(queries, picks, turns, cache, rows)[0]
+        return self.attend_part(queries, topk_indices, cos_sin, cache, rows)[0]
 
     def attend_part(
-        self, queries: Tensor, picks: Tensor | None, turns: Tensor, cache: Tensor, rows: Rows[Tensor]
+        self,
+        queries: Tensor,
+        topk_indices: Tensor | None,
+        cos_sin: Tensor,
+        cache: Tensor,
+        rows: ForwardBatch[Tensor],
     ) -> tuple[Tensor, Tensor]:
         config = self.config
         nope, rope = queries.unflatten(1, (config.heads, -1)).split([config.nope_dim, config.rope_dim], dim=2)
         absorbed = torch.einsum("rhn,hnl->rhl", nope, self.key_up)
-        wide = torch.cat([absorbed.float(), basics.rotate(rope, turns, config.interleaved)], dim=2)
+        wide = torch.cat([absorbed.float(), basics.rotate(rope, cos_sin, config.interleaved)], dim=2)
 
         mixed, log_sums = torch.zeros_like(absorbed), torch.full(absorbed.shape[:2], -torch.inf)
         for span in rows.spans:
             history = torch.arange(span.first_position + span.rows)
-            seen = len(history) if picks is None else picks.shape[1]
-            row_bytes = 4 * seen * (3 * config.heads + (0 if picks is None else 2 * wide.shape[2]))
+            seen = len(history) if topk_indices is None else topk_indices.shape[1]
+            row_bytes = 4 * seen * (3 * config.heads + (0 if topk_indices is None else 2 * wide.shape[2]))
             for chunk in basics.chunks(span, row_bytes, self.budget):
                 unseen = torch.arange(seen) > rows.positions[chunk, None]
                 # Padding is replaced by a position that exists, because NaN survives a weight of zero.
-                positions = history if picks is None else picks[chunk].masked_fill(unseen, 0)
+                positions = history if topk_indices is None else topk_indices[chunk].masked_fill(unseen, 0)
                 entries = basics.read_pages(cache, rows.block_tables[span.slot], positions)
                 keys = unpack_latents(entries, config) if cache.dtype == torch.uint8 else entries.float()
                 scores = (wide[chunk] @ keys.mT * config.softmax_scale).masked_fill(

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fourstroke.worker.config.formats import FP8_MAX
-from fourstroke.worker.kernels.interface import Norm, Rows, Span, Vocabulary
+from fourstroke.worker.kernels.interface import ForwardBatch, Norm, Span, Vocabulary
 
 
 class ReferenceVocabulary(Vocabulary[Tensor]):
@@ -33,14 +33,14 @@ class ReferenceNorm(Norm[Tensor]):
         return self(residual.add_(x))
 
 
-def turns_at(positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
+def cos_sin_at(positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
     angles = positions[:, None].float() * frequencies
     return torch.stack([angles.cos(), angles.sin()], dim=1) * gain
 
 
-def rotate(x: Tensor, turns: Tensor, interleaved: bool) -> Tensor:
+def rotate(x: Tensor, cos_sin: Tensor, interleaved: bool) -> Tensor:
     """Rotate the pairs of x [rows, heads, 2 * pairs], leaving each value in its place. Gives float32."""
-    cos, sin = turns[:, None, 0], turns[:, None, 1]
+    cos, sin = cos_sin[:, None, 0], cos_sin[:, None, 1]
     member = -1 if interleaved else -2
     first, second = x.float().unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(member)
     return torch.stack([first * cos - second * sin, second * cos + first * sin], member).flatten(-2)
@@ -62,7 +62,7 @@ def from_bytes(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.flatten().clone().view(dtype).view(*x.shape[:-1], -1).float()
 
 
-def write_pages(cache: Tensor, entries: Tensor, rows: Rows[Tensor]) -> None:
+def write_pages(cache: Tensor, entries: Tensor, rows: ForwardBatch[Tensor]) -> None:
     real = rows.positions >= 0
     positions, block_size = rows.positions[real], cache.shape[1]
     cache[rows.block_tables[rows.slots[real], positions // block_size], positions % block_size] = entries[

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fourstroke.worker.config.model import GroupedConfig
-from fourstroke.worker.kernels.interface import GroupedAttention, Rows
+from fourstroke.worker.kernels.interface import ForwardBatch, GroupedAttention
 from fourstroke.worker.kernels.reference import basics
 
 
@@ -14,13 +14,15 @@ class ReferenceGroupedAttention(GroupedAttention[Tensor]):
         self.norms = None if norms is None else [basics.ReferenceNorm(weight, eps) for weight in norms]
         self.budget = budget
 
-    def __call__(self, projected: Tensor, turns: Tensor, cache: Tensor, rows: Rows[Tensor]) -> Tensor:
+    def __call__(
+        self, projected: Tensor, cos_sin: Tensor, cache: Tensor, rows: ForwardBatch[Tensor]
+    ) -> Tensor:
         config = self.config
         heads = projected.float().unflatten(1, (-1, config.dim))
         queries, keys, values = heads.split([config.heads, config.kv_heads, config.kv_heads], dim=1)
         if self.norms:
             queries, keys = self.norms[0](queries), self.norms[1](keys)
-        queries, keys = (basics.rotate(each, turns, interleaved=False) for each in (queries, keys))
+        queries, keys = (basics.rotate(each, cos_sin, interleaved=False) for each in (queries, keys))
         basics.write_pages(cache, torch.stack([keys, values], dim=1).to(cache.dtype), rows)
 
         queries = queries.unflatten(1, (config.kv_heads, config.group)) * config.dim**-0.5

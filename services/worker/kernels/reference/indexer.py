@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from fourstroke.worker.config.formats import INDEX_SCALE_FLOOR
 from fourstroke.worker.config.model import IndexerConfig
-from fourstroke.worker.kernels.interface import Indexer, Rows
+from fourstroke.worker.kernels.interface import ForwardBatch, Indexer
 from fourstroke.worker.kernels.reference import basics
 
 
@@ -19,12 +19,12 @@ class ReferenceIndexer(Indexer[Tensor]):
         self.fp8 = fp8
         self.budget = budget
 
-    def store(self, keys: Tensor, turns: Tensor, cache: Tensor, rows: Rows[Tensor]) -> None:
+    def store(self, keys: Tensor, cos_sin: Tensor, cache: Tensor, rows: ForwardBatch[Tensor]) -> None:
         config = self.config
         keys = functional.layer_norm(
             keys.float(), (config.dim,), self.norm_weight, self.norm_bias, config.norm_eps
         )
-        keys = self._rotate(keys[:, None], turns)[:, 0]
+        keys = self._rotate(keys[:, None], cos_sin)[:, 0]
         if self.fp8:
             keys = torch.cat(
                 [basics.as_bytes(part) for part in basics.quantise(keys, INDEX_SCALE_FLOOR)], dim=1
@@ -32,35 +32,35 @@ class ReferenceIndexer(Indexer[Tensor]):
         basics.write_pages(cache, keys, rows)
 
     def select(
-        self, queries: Tensor, weights: Tensor, turns: Tensor, cache: Tensor, rows: Rows[Tensor]
+        self, queries: Tensor, weights: Tensor, cos_sin: Tensor, cache: Tensor, rows: ForwardBatch[Tensor]
     ) -> Tensor:
-        return self.nominate(queries, weights, turns, cache, rows)[0]
+        return self.local_topk(queries, weights, cos_sin, cache, rows)[0]
 
-    def nominate(
-        self, queries: Tensor, weights: Tensor, turns: Tensor, cache: Tensor, rows: Rows[Tensor]
+    def local_topk(
+        self, queries: Tensor, weights: Tensor, cos_sin: Tensor, cache: Tensor, rows: ForwardBatch[Tensor]
     ) -> tuple[Tensor, Tensor]:
         config = self.config
-        queries = self._rotate(queries.unflatten(1, (config.heads, config.dim)), turns)
+        queries = self._rotate(queries.unflatten(1, (config.heads, config.dim)), cos_sin)
         weights = weights.float() * (config.heads * config.dim) ** -0.5
         if self.fp8:
             codes, scales = basics.quantise(queries, INDEX_SCALE_FLOOR)
             queries, weights = codes.float(), weights * scales[..., 0]
 
-        picks = torch.full((len(queries), config.top_k), -1, dtype=torch.int32)
-        picked_scores = torch.zeros(picks.shape)
+        topk_indices = torch.full((len(queries), config.top_k), -1, dtype=torch.int32)
+        topk_scores = torch.zeros(topk_indices.shape)
         for span in rows.spans:
             history = torch.arange(span.first_position + span.rows)
             keys = self._decode(basics.read_pages(cache, rows.block_tables[span.slot], history))
             for chunk in basics.chunks(span, 4 * (config.heads + 4) * len(history), self.budget):
                 scores = torch.einsum("rh,rhs->rs", weights[chunk], (queries[chunk] @ keys.T).relu_())
                 best = top_positions(scores, rows.positions[chunk], config.top_k)
-                picks[chunk, : best.shape[1]] = best
-                picked_scores[chunk, : best.shape[1]] = scores.gather(1, best.clamp(min=0))
-        return picks, picked_scores
+                topk_indices[chunk, : best.shape[1]] = best
+                topk_scores[chunk, : best.shape[1]] = scores.gather(1, best.clamp(min=0))
+        return topk_indices, topk_scores
 
-    def _rotate(self, heads: Tensor, turns: Tensor) -> Tensor:
+    def _rotate(self, heads: Tensor, cos_sin: Tensor) -> Tensor:
         rope_dim = self.config.rope_dim
-        rotated = basics.rotate(heads[..., :rope_dim], turns, self.config.interleaved)
+        rotated = basics.rotate(heads[..., :rope_dim], cos_sin, self.config.interleaved)
         return torch.cat([rotated, heads[..., rope_dim:]], dim=-1)
 
     def _decode(self, entries: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Sampling as a race: each token waits a random time, and the best weight / wait wins.
+"""Gumbel-max sampling in its exponential form: the token with the best weight / random wait wins.
 
 The waits are a hash of (keys, position, token), so a draw needs no generator state and repeats
 after a restart, in any batch and under any set of kernels.
@@ -7,21 +7,23 @@ after a restart, in any batch and under any set of kernels.
 import torch
 from torch import Tensor
 
-from fourstroke.worker.kernels.interface import Draws
+from fourstroke.worker.kernels.interface import SamplingMetadata
 
 WORD = 0xFFFFFFFF
 MIX_FIRST, MIX_SECOND = 0x85EBCA6B, 0xC2B2AE35  # the finaliser of MurmurHash3
 BELOW_ONE = 1 - 2**-24
 
 
-def sample(logits: Tensor, draws: Draws) -> Tensor:
+def sample(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
     tokens = logits.argmax(dim=1)
-    for row in draws.temperature.nonzero()[0].tolist():
-        weights = ((logits[row] - logits[row].max()) / float(draws.temperature[row])).exp()
-        weights = truncate(weights, float(draws.min_p[row]), int(draws.top_k[row]), float(draws.top_p[row]))
-        first_key, second_key = draws.keys[row].tolist()
+    for row in metadata.temperature.nonzero()[0].tolist():
+        weights = ((logits[row] - logits[row].max()) / float(metadata.temperature[row])).exp()
+        weights = truncate(
+            weights, float(metadata.min_p[row]), int(metadata.top_k[row]), float(metadata.top_p[row])
+        )
+        first_key, second_key = metadata.keys[row].tolist()
         tokens[row] = (
-            weights / waits(first_key, second_key, int(draws.positions[row]), len(weights))
+            weights / waits(first_key, second_key, int(metadata.positions[row]), len(weights))
         ).argmax()
     return tokens
 
@@ -39,7 +41,7 @@ def truncate(weights: Tensor, min_p: float, top_k: int, top_p: float) -> Tensor:
 
 
 def waits(first_key: int, second_key: int, position: int, vocabulary: int) -> Tensor:
-    """Exponentially distributed. Small waits decide the race, so they get all 32 bits of the hash."""
+    """Exponentially distributed. Small waits decide the draw, so they get all 32 bits of the hash."""
     where = _mix(torch.tensor(position))
     noise = _mix(_mix(torch.arange(vocabulary) ^ _mix(where ^ first_key)) + _mix(where + second_key))
     return -torch.log1p(-((noise.float() + 0.5) * 2**-32).clamp(max=BELOW_ONE))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fourstroke.worker.config.model import AttentionConfig
 from fourstroke.worker.device.device import Device
-from fourstroke.worker.kernels.interface import Rows
+from fourstroke.worker.kernels.interface import ForwardBatch
 from fourstroke.worker.kernels.triton.jit import ceil_div, follow, helper, kernel, padded
 from fourstroke.worker.kernels.triton.latents import (
     LatentEntry,
@@ -61,7 +61,7 @@ def _piece_columns(piece: tl.constexpr, WIDE: tl.constexpr, PAIRS: tl.constexpr)
 def absorbed_attention(
     absorbed: tl.tensor,
     queries: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     entries: tl.tensor,
     cache: tl.tensor,
     out: tl.tensor,
@@ -113,8 +113,8 @@ def absorbed_attention(
         query += (loaded.to(tl.float32).to(LATENT),)
         mixed += (tl.full((TILE.columns, WIDE) if LEFT else (WIDE, TILE.columns), 0, tl.float32),)
     queries += row * QUERY_STRIDE + heads * (C.nope_dim + C.rope_dim) + C.nope_dim
-    turns += row * C.rope_dim
-    rope_query = load_rotated(queries, real, turns, C.rope_dim, C.interleaved, C.rope_dim, E.padded_rope)
+    cos_sin += row * C.rope_dim
+    rope_query = load_rotated(queries, real, cos_sin, C.rope_dim, C.interleaved, C.rope_dim, E.padded_rope)
     rope_query = rope_query.to(DTYPE)
 
     lanes, every = tl.arange(0, TILE.rows), tl.full((TILE.rows,), 1, tl.int1)
@@ -206,9 +206,9 @@ class AbsorbedAttention:
         absorbed: Tensor,
         queries: Tensor,
         entries: Tensor | None,
-        turns: Tensor,
+        cos_sin: Tensor,
         cache: Tensor,
-        rows: Rows[Tensor],
+        rows: ForwardBatch[Tensor],
         run: range,
     ) -> tuple[Tensor, Tensor]:
         """For the rows of `run`: mixed latents [rows, parts, heads, latent_rank], and their log-sum-exps.
@@ -224,7 +224,7 @@ class AbsorbedAttention:
         log_sums = device.empty(len(run), parts, config.heads, dtype=torch.float32)
         device.launch(
             absorbed_attention, (programs, parts), tile,
-            absorbed, queries, turns, entries, cache, mixed, log_sums, *paging(rows), run.start,
+            absorbed, queries, cos_sin, entries, cache, mixed, log_sums, *paging(rows), run.start,
             queries.stride(0), top_k, config, self.entry, tile,
         )  # fmt: skip
         return mixed, log_sums

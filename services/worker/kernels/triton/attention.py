@@ -14,7 +14,7 @@ from torch import Tensor
 from fourstroke.worker.config.formats import Formats, round_up
 from fourstroke.worker.config.model import AttentionConfig
 from fourstroke.worker.device.device import Device
-from fourstroke.worker.kernels.interface import Attention, Rows, Span
+from fourstroke.worker.kernels.interface import Attention, ForwardBatch, Span
 from fourstroke.worker.kernels.triton.absorbed import AbsorbedAttention
 from fourstroke.worker.kernels.triton.activations import Output
 from fourstroke.worker.kernels.triton.cache_writer import TritonCacheWriter
@@ -40,17 +40,17 @@ class Router:
         self.device = device
         self.budget = budget  # bytes of expanded keys and values held at once
         self._always_expand: bool | None = None
-        self._step: tuple[Rows[Tensor], AttentionConfig, int | None] | None = None
+        self._step: tuple[ForwardBatch[Tensor], AttentionConfig, int | None] | None = None
         self._routes: list[Route] = []
 
-    def routes(self, rows: Rows[Tensor], config: AttentionConfig, top_k: int | None) -> list[Route]:
+    def routes(self, rows: ForwardBatch[Tensor], config: AttentionConfig, top_k: int | None) -> list[Route]:
         if self._step is None or self._step[0] is not rows or self._step[1:] != (config, top_k):
             self._step, self._routes = (rows, config, top_k), self._plan(rows, config, top_k)
         return self._routes
 
     @contextmanager
     def overruled(self, expand: bool) -> Iterator[None]:
-        """Ignore the costs, so that a rehearsal reaches every kernel."""
+        """Ignore the costs, so that a profile run reaches every kernel."""
         self._always_expand = expand
         try:
             yield
@@ -62,7 +62,7 @@ class Router:
         values = config.heads * (config.nope_dim + config.value_dim) + config.latent_rank + config.rope_dim
         return self.budget // (values * self.device.dtype.itemsize)
 
-    def _plan(self, rows: Rows[Tensor], config: AttentionConfig, top_k: int | None) -> list[Route]:
+    def _plan(self, rows: ForwardBatch[Tensor], config: AttentionConfig, top_k: int | None) -> list[Route]:
         capacity = self.capacity(config)
         groups: list[list[Span]] = []
         room = end = 0
@@ -137,29 +137,41 @@ class TritonAttention(Attention[Tensor]):
         row_bytes = config.latent_rank * device.dtype.itemsize
         self.prefetch_bytes = row_bytes if device.family.pdl and row_bytes % 16 == 0 else 0
 
-    def store(self, latents: Tensor, turns: Tensor, cache: Tensor, rows: Rows[Tensor]) -> None:
-        self.writer(latents, None, turns, cache, None, rows)
+    def store(self, latents: Tensor, cos_sin: Tensor, cache: Tensor, rows: ForwardBatch[Tensor]) -> None:
+        self.writer(latents, None, cos_sin, cache, None, rows)
 
     def attend(
-        self, queries: Tensor, picks: Tensor | None, turns: Tensor, cache: Tensor, rows: Rows[Tensor]
+        self,
+        queries: Tensor,
+        topk_indices: Tensor | None,
+        cos_sin: Tensor,
+        cache: Tensor,
+        rows: ForwardBatch[Tensor],
     ) -> Tensor:
-        routes = self.router.routes(rows, self.config, None if picks is None else picks.shape[1])
+        routes = self.router.routes(
+            rows, self.config, None if topk_indices is None else topk_indices.shape[1]
+        )
         out, cache = self._room_for(queries, routes), self.device.as_codes(cache)
         for route in routes:
             if isinstance(route, Expansion):
-                self.expanded(queries, picks, turns, cache, rows, route, out.values)
+                self.expanded(queries, topk_indices, cos_sin, cache, rows, route, out.values)
             else:
-                self._absorb(queries, picks, turns, cache, rows, route, out)
+                self._absorb(queries, topk_indices, cos_sin, cache, rows, route, out)
         all_quantised = len(routes) == 1 or out.codes is None
         return out.values if all_quantised else out.values.detach()
 
     def attend_part(
-        self, queries: Tensor, picks: Tensor | None, turns: Tensor, cache: Tensor, rows: Rows[Tensor]
+        self,
+        queries: Tensor,
+        topk_indices: Tensor | None,
+        cos_sin: Tensor,
+        cache: Tensor,
+        rows: ForwardBatch[Tensor],
     ) -> tuple[Tensor, Tensor]:
         """Always absorbed: the expanded route needs a span's positions to be consecutive."""
         run, cache = range(queries.shape[0]), self.device.as_codes(cache)
         out = Output.of(self.device, len(run), self.config.heads * self.config.value_dim, group=0)
-        return out.values, self._absorb(queries, picks, turns, cache, rows, run, out)
+        return out.values, self._absorb(queries, topk_indices, cos_sin, cache, rows, run, out)
 
     def _room_for(self, queries: Tensor, routes: list[Route]) -> Output:
         """A route of few rows quantises them even beside other routes, so its kernel has one variant."""
@@ -170,10 +182,10 @@ class TritonAttention(Attention[Tensor]):
     def _absorb(
         self,
         queries: Tensor,
-        picks: Tensor | None,
-        turns: Tensor,
+        topk_indices: Tensor | None,
+        cos_sin: Tensor,
         cache: Tensor,
-        rows: Rows[Tensor],
+        rows: ForwardBatch[Tensor],
         run: range,
         out: Output,
     ) -> Tensor:
@@ -181,8 +193,8 @@ class TritonAttention(Attention[Tensor]):
         device, config, count = self.device, self.config, queries.shape[0]
         latents = device.empty(count, config.heads * config.latent_rank)
         self.key_up(queries, latents, run)
-        entries = None if picks is None else self.locator(picks, rows)
-        parts = self.absorbed(latents, queries, entries, turns, cache, rows, run)
+        entries = None if topk_indices is None else self.locator(topk_indices, rows)
+        parts = self.absorbed(latents, queries, entries, cos_sin, cache, rows, run)
         split = parts[0].shape[1]
         few = len(run) <= self.few_rows
         if split == 1 and len(run) == count and not few:  # there is nothing to merge or to move

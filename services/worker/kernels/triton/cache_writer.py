@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fourstroke.worker.device.device import Device
-from fourstroke.worker.kernels.interface import Rows
+from fourstroke.worker.kernels.interface import ForwardBatch
 from fourstroke.worker.kernels.triton.activations import Output, Parts, load_sums
 from fourstroke.worker.kernels.triton.index_keys import IndexKeys, write_index_keys
 from fourstroke.worker.kernels.triton.jit import ceil_div, follow, kernel
@@ -29,7 +29,7 @@ class _Query:
 def write_caches(
     down: tl.tensor,
     keys: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     latent_norm: tl.tensor,
     latent_cache: tl.tensor,
     key_norm: tl.tensor,
@@ -68,10 +68,12 @@ def write_caches(
         real, pages, places = locate_rows(rows, count, positions, slots, tables, table_width, BLOCK_SIZE)
         if latent_cache is not None and job == LATENT:
             latents, entries = down + rows * DOWN.row_stride + Q.rank, pages * BLOCK_SIZE + places
-            write_latents(latents, latent_norm, turns, latent_cache, rows, count, real, entries, DOWN, L)
+            write_latents(latents, latent_norm, cos_sin, latent_cache, rows, count, real, entries, DOWN, L)
         if key_cache is not None and job == INDEX_KEY:
             own_keys = keys + rows * KEYS.row_stride
-            write_index_keys(own_keys, key_norm, turns, key_cache, rows, count, real, pages, places, KEYS, K)
+            write_index_keys(
+                own_keys, key_norm, cos_sin, key_cache, rows, count, real, pages, places, KEYS, K
+            )
 
 
 class TritonCacheWriter:
@@ -95,19 +97,19 @@ class TritonCacheWriter:
         self,
         down: Tensor | None,
         keys: Tensor | None,
-        turns: Tensor,
+        cos_sin: Tensor,
         latent_cache: Tensor | None,
         key_cache: Tensor | None,
-        rows: Rows[Tensor],
+        rows: ForwardBatch[Tensor],
     ) -> Tensor | None:
         device, latents, index_keys, norm = self.device, self.latents, self.index_keys, self.query_norm
-        count, tile = turns.shape[0], device.tiles.cache_rows
+        count, tile = cos_sin.shape[0], device.tiles.cache_rows
         out, codes, scales, scale_stride, group = (
             Output.of(device, count, norm.width, norm.group) if norm else NO_OUTPUT
         )
         device.launch(
             write_caches, (ceil_div(count, tile.rows), self.jobs), tile,
-            down, keys, turns,
+            down, keys, cos_sin,
             latents and latents.norm, None if latent_cache is None else device.as_codes(latent_cache),
             index_keys and index_keys.norm, None if key_cache is None else device.as_codes(key_cache),
             norm and norm.weight, out, codes, scales, *paging(rows), scale_stride, count,

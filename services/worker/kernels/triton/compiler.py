@@ -102,7 +102,7 @@ _OPTIONAL = {
     "write_caches": {"key_cache": "index"},
     "absorbed_attention": {"entries": "sparse"},
     "expanded_attention": {"marks": "masked"},
-    "select_best": {"picked_scores": "first round", "labels": "second round"},
+    "select_best": {"topk_scores": "first round", "labels": "second round"},
     "prepare_rows": {"scales": "to FP8"},
     "combine": {"weights": "experts"},
 }

@@ -11,7 +11,7 @@ from torch import Tensor
 from fourstroke.worker.config.families import Tile
 from fourstroke.worker.config.model import AttentionConfig
 from fourstroke.worker.device.device import Device
-from fourstroke.worker.kernels.interface import Rows, Span
+from fourstroke.worker.kernels.interface import ForwardBatch, Span
 from fourstroke.worker.kernels.triton.jit import ceil_div, follow, kernel, padded
 from fourstroke.worker.kernels.triton.latents import LatentEntry, gather_latents
 from fourstroke.worker.kernels.triton.linear import Linear
@@ -40,8 +40,8 @@ class _Widths:
 
 
 @kernel
-def mark_picks(
-    picks: tl.tensor,
+def mark_topk(
+    topk_indices: tl.tensor,
     positions: tl.tensor,
     marks: tl.tensor,
     first_row: int,
@@ -53,7 +53,7 @@ def mark_picks(
     index = tl.program_id(0).to(tl.int64)
     ranks = tl.program_id(1) * TILE.columns + tl.arange(0, TILE.columns)
     real = (ranks < TOP_K) & (ranks <= tl.load(positions + first_row + index))
-    picked = tl.load(picks + (first_row + index) * TOP_K + ranks, mask=real, other=0).to(tl.int64)
+    picked = tl.load(topk_indices + (first_row + index) * TOP_K + ranks, mask=real, other=0).to(tl.int64)
     bits = tl.full((TILE.columns,), 1, tl.int64) << (picked & 63)
     tl.atomic_or(marks + index * words + (picked >> 6), bits, mask=real, sem="relaxed")
 
@@ -61,7 +61,7 @@ def mark_picks(
 @kernel
 def expanded_attention(
     queries: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     latents: tl.tensor,
     expanded: tl.tensor,
     marks: tl.tensor,
@@ -88,10 +88,10 @@ def expanded_attention(
     front = load_rows(queries, real, C.nope_dim, W.front)
     if W.back > 0:
         back = load_rows(queries + W.front, real, C.nope_dim - W.front, W.back)
-    turns += rows[:, None] * C.rope_dim
-    rope = load_rotated(queries + C.nope_dim, real, turns, C.rope_dim, C.interleaved, C.rope_dim, W.rope).to(
-        DTYPE
-    )
+    cos_sin += rows[:, None] * C.rope_dim
+    rope = load_rotated(
+        queries + C.nope_dim, real, cos_sin, C.rope_dim, C.interleaved, C.rope_dim, W.rope
+    ).to(DTYPE)
 
     top = tl.full((TILE.rows,), NO_SCORE, tl.float32)
     mass = tl.full((TILE.rows,), 0, tl.float32)
@@ -145,18 +145,29 @@ class Expansion:
         self.tiles = device.upload(np.array(sorted(tiles, key=lambda tile: -tile[2]), np.int32))
         self._marked: tuple[Tensor, Tensor] | None = None
 
-    def marks(self, picks: Tensor | None, positions: Tensor) -> Tensor | None:
+    def marks(self, topk_indices: Tensor | None, positions: Tensor) -> Tensor | None:
         """[rows, words] int64 with a bit for each picked position; None if every position is picked."""
-        if picks is None or self.longest <= picks.shape[1]:
+        if topk_indices is None or self.longest <= topk_indices.shape[1]:
             return None
-        if self._marked is None or self._marked[0] is not picks:  # layers that share picks share marks
-            words, top_k = ceil_div(self.longest, WORD_BITS), picks.shape[1]
+        if (
+            self._marked is None or self._marked[0] is not topk_indices
+        ):  # layers that share top-k indices share marks
+            words, top_k = ceil_div(self.longest, WORD_BITS), topk_indices.shape[1]
             marks = self.device.empty(len(self.rows), words, dtype=torch.int64).zero_()
             grid = len(self.rows), ceil_div(top_k, MARK_TILE.columns)
             self.device.launch(
-                mark_picks, grid, MARK_TILE, picks, positions, marks, self.rows.start, words, top_k, MARK_TILE
+                mark_topk,
+                grid,
+                MARK_TILE,
+                topk_indices,
+                positions,
+                marks,
+                self.rows.start,
+                words,
+                top_k,
+                MARK_TILE,
             )
-            self._marked = picks, marks
+            self._marked = topk_indices, marks
         return self._marked[1]
 
 
@@ -173,10 +184,10 @@ class ExpandedAttention:
     def __call__(
         self,
         queries: Tensor,
-        picks: Tensor | None,
-        turns: Tensor,
+        topk_indices: Tensor | None,
+        cos_sin: Tensor,
         cache: Tensor,
-        rows: Rows[Tensor],
+        rows: ForwardBatch[Tensor],
         expansion: Expansion,
         out: Tensor,
     ) -> None:
@@ -188,12 +199,12 @@ class ExpandedAttention:
         device.launch(gather_latents, grid, GATHER_TILE, *arrays, count, config, self.entry, GATHER_TILE)
         expanded = self.up.at_scale(latents[:, : config.latent_rank])
 
-        marks = expansion.marks(picks, rows.positions)
+        marks = expansion.marks(topk_indices, rows.positions)
         device.launch(
             expanded_attention,
             (len(expansion.tiles), config.heads),
             tile,
-            *(queries, turns, latents, expanded, marks, out, expansion.tiles),
+            *(queries, cos_sin, latents, expanded, marks, out, expansion.tiles),
             *(expansion.rows.start, 0 if marks is None else marks.shape[1]),
             *(queries.stride(0), config, self.widths, tile),
         )

@@ -16,7 +16,7 @@ from fourstroke.worker.kernels.triton.schedule import Schedule, find_members
 
 
 @dataclass(frozen=True)
-class _Shape:
+class _DownShape:
     """A program takes `groups` groups of an expert's `width` channels, for `span` of its `hidden` outputs."""
 
     hidden: int
@@ -89,7 +89,7 @@ def project_down(
 
 
 class FusedDown:
-    def __init__(self, device: Device, matrices: Matrices, tile: Tile, shape: _Shape) -> None:
+    def __init__(self, device: Device, matrices: Matrices, tile: Tile, shape: _DownShape) -> None:
         self.device = device
         self.matrices = matrices
         self.tile = tile
@@ -115,7 +115,7 @@ class FusedDown:
             return None
         span = next(span for span in range(tile.span, 0, -tile.columns) if hidden % span == 0)
         sizes = hidden, width, group, groups, slices, span, block_outputs
-        return cls(device, matrices, tile, _Shape(*sizes, quantised, slots, padded(slots, 1)))
+        return cls(device, matrices, tile, _DownShape(*sizes, quantised, slots, padded(slots, 1)))
 
     def __call__(self, gate_up: Tensor, schedule: Schedule) -> Tensor:
         shape = self.shape

@@ -16,7 +16,7 @@ from torch import Tensor
 from fourstroke.worker.config.families import KIB, Tile
 from fourstroke.worker.config.model import GroupedConfig
 from fourstroke.worker.device.device import Device
-from fourstroke.worker.kernels.interface import GroupedAttention, Rows
+from fourstroke.worker.kernels.interface import ForwardBatch, GroupedAttention
 from fourstroke.worker.kernels.triton.jit import ceil_div, follow, helper, kernel, padded
 from fourstroke.worker.kernels.triton.merging import MERGE_TILE, MOST_PARTS, merge_attention
 from fourstroke.worker.kernels.triton.numerics import (
@@ -37,7 +37,7 @@ PROGRAMS_PER_PROCESSOR = 2
 
 
 @dataclass(frozen=True)
-class _Heads:
+class _HeadSizes:
     heads: int
     kv_heads: int
     group: int
@@ -49,7 +49,7 @@ class _Heads:
 
 @helper
 def _load_heads(
-    starts: tl.tensor, real: tl.tensor, norm: tl.tensor, turns: tl.tensor, H: tl.constexpr
+    starts: tl.tensor, real: tl.tensor, norm: tl.tensor, cos_sin: tl.tensor, H: tl.constexpr
 ) -> tl.tensor:
     """Float32 heads from a pointer for each: normalised, given a `norm`, and rotated."""
     columns = tl.arange(0, H.padded_dim)[None, :]
@@ -60,7 +60,7 @@ def _load_heads(
         gain = tl.rsqrt(tl.sum(own * own, 1) / H.dim + H.eps)[:, None]
         own *= gain * tl.load(norm + columns, mask=inside, other=0.0)
         partner *= gain * tl.load(norm + others)
-    return rotate(own, partner, turns[:, None], real, columns, H.dim, False)
+    return rotate(own, partner, cos_sin[:, None], real, columns, H.dim, False)
 
 
 @helper
@@ -75,7 +75,7 @@ def _key_offsets(
 def prepare_heads(
     projected: tl.tensor,
     norms: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     queries: tl.tensor,
     cache: tl.tensor,
     positions: tl.tensor,
@@ -96,7 +96,7 @@ def prepare_heads(
     projected += rows * STRIDE + head * H.dim
     if norms is not None:
         norms += tl.where(head < H.heads, 0, H.dim)
-    rotated = _load_heads(projected, real, norms, turns + rows * H.dim, H).to(DTYPE)
+    rotated = _load_heads(projected, real, norms, cos_sin + rows * H.dim, H).to(DTYPE)
     if head < H.heads:
         store_rows(queries + (rows * H.heads + head) * H.dim, rows < count, rotated, H.dim)
     else:
@@ -182,16 +182,16 @@ class Tiler:
 
     def __init__(self, device: Device) -> None:
         self.device = device
-        self._step: tuple[Rows[Tensor], int] | None = None
+        self._step: tuple[ForwardBatch[Tensor], int] | None = None
         self._runs: list[Run] = []
 
-    def runs(self, rows: Rows[Tensor], tile_rows: int) -> list[Run]:
+    def runs(self, rows: ForwardBatch[Tensor], tile_rows: int) -> list[Run]:
         if self._step is None or self._step[0] is not rows or self._step[1] != tile_rows:
             self._step = rows, tile_rows
             self._runs = [run for run in self._plan(rows, tile_rows) if run.rows]
         return self._runs
 
-    def _plan(self, rows: Rows[Tensor], tile_rows: int) -> Iterator[Run]:
+    def _plan(self, rows: ForwardBatch[Tensor], tile_rows: int) -> Iterator[Run]:
         tiles: list[tuple[int, int]] = []
         first = end = 0
         for span in rows.spans:
@@ -211,7 +211,7 @@ class Tiler:
             yield Run(rows, self.device.upload(np.array(tiles[::-1], np.int32)))
 
 
-def _choose_tile(heads: _Heads, dtype: torch.dtype) -> Tile:
+def _choose_tile(heads: _HeadSizes, dtype: torch.dtype) -> Tile:
     """Lines x keys. Wide heads leave room for fewer of both."""
     keys = KEY_TILE_BYTES // (heads.padded_dim * dtype.itemsize)
     return Tile(64, 64, warps=4, stages=3) if keys >= 64 else Tile(16, max(keys, 16), warps=8, stages=2)
@@ -222,24 +222,28 @@ class TritonGroupedAttention(GroupedAttention[Tensor]):
         self.tiler = tiler
         self.device = device = tiler.device
         dim = config.dim
-        self.heads = _Heads(config.heads, config.kv_heads, config.group, dim, padded(dim), dim**-0.5, eps)
+        self.heads = _HeadSizes(config.heads, config.kv_heads, config.group, dim, padded(dim), dim**-0.5, eps)
         self.norms = None if norms is None else norms.to(device.place, torch.float32, copy=True)
         self.prefill_tile = tile = _choose_tile(self.heads, device.dtype)
         self.decode_tile = replace(tile, rows=min(padded(config.group), tile.rows))
 
-    def __call__(self, projected: Tensor, turns: Tensor, cache: Tensor, rows: Rows[Tensor]) -> Tensor:
+    def __call__(
+        self, projected: Tensor, cos_sin: Tensor, cache: Tensor, rows: ForwardBatch[Tensor]
+    ) -> Tensor:
         device, heads, count, tile = self.device, self.heads, len(projected), self.device.tiles.store
         queries, out = (device.empty(count, heads.heads * heads.dim) for _ in range(2))
         device.launch(
             prepare_heads, (ceil_div(count, tile.rows), heads.heads + heads.kv_heads), tile,
-            projected, self.norms, turns, queries, cache, *paging(rows), count,
+            projected, self.norms, cos_sin, queries, cache, *paging(rows), count,
             projected.stride(0), heads, cache.shape[3], tile,
         )  # fmt: skip
         for run in self.tiler.runs(rows, max(self.prefill_tile.rows // heads.group, 1)):
             self._attend(queries, cache, rows, run, out)
         return out
 
-    def _attend(self, queries: Tensor, cache: Tensor, rows: Rows[Tensor], run: Run, out: Tensor) -> None:
+    def _attend(
+        self, queries: Tensor, cache: Tensor, rows: ForwardBatch[Tensor], run: Run, out: Tensor
+    ) -> None:
         device, heads, first_row = self.device, self.heads, run.rows.start
         tile, count = self.decode_tile, len(run.rows)
         if run.tiles is not None:

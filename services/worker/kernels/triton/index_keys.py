@@ -55,7 +55,7 @@ def scale_pointers(cache: tl.tensor, pages: tl.tensor, places: tl.tensor, PAGE: 
 def write_index_keys(
     keys: tl.tensor,
     norm: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     cache: tl.tensor,
     rows: tl.tensor,
     count: tl.tensor,
@@ -79,7 +79,9 @@ def write_index_keys(
     gain = tl.rsqrt(tl.sum(own * own, 1) / C.dim + C.norm_eps)[:, None]
     own = _affine(own * gain, norm + columns, inside, C.dim)
     partner = _affine((partner - mean) * gain, norm + others, rotates, C.dim)
-    key = rotate(own, partner, turns + rows[:, None] * C.rope_dim, exists, columns, C.rope_dim, C.interleaved)
+    key = rotate(
+        own, partner, cos_sin + rows[:, None] * C.rope_dim, exists, columns, C.rope_dim, C.interleaved
+    )
 
     if cache.dtype.element_ty != tl.float32:
         key, scales = quantise(key, SCALE_FLOOR, cache.dtype.element_ty)

@@ -13,7 +13,7 @@ from fourstroke.worker.config.families import Tile
 from fourstroke.worker.config.formats import Formats, round_up
 from fourstroke.worker.config.model import IndexerConfig
 from fourstroke.worker.device.device import Device
-from fourstroke.worker.kernels.interface import Indexer, Rows
+from fourstroke.worker.kernels.interface import ForwardBatch, Indexer
 from fourstroke.worker.kernels.triton.activations import Parts, load_sums
 from fourstroke.worker.kernels.triton.cache_writer import TritonCacheWriter
 from fourstroke.worker.kernels.triton.index_keys import (
@@ -43,7 +43,7 @@ QUERY_TILE = Tile(warps=8)
 def prepare_index_queries(
     queries: tl.tensor,
     weights: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     out_queries: tl.tensor,
     out_weights: tl.tensor,
     QUERY_STRIDE: tl.constexpr,
@@ -58,8 +58,8 @@ def prepare_index_queries(
     heads = tl.arange(0, PAGE.padded_heads)
     real = heads < C.heads
     starts = queries + row * QUERY_STRIDE + heads * C.dim
-    turns += row * C.rope_dim
-    values = load_rotated(starts, real, turns, C.rope_dim, C.interleaved, C.dim, PAGE.padded_dim)
+    cos_sin += row * C.rope_dim
+    values = load_rotated(starts, real, cos_sin, C.rope_dim, C.interleaved, C.dim, PAGE.padded_dim)
     weight = load_sums(weights + row * WEIGHTS.row_stride + heads, real, WEIGHTS) * GAIN
     if out_queries.dtype.element_ty != tl.float32:
         values, scales = quantise(values, SCALE_FLOOR, out_queries.dtype.element_ty)
@@ -136,7 +136,7 @@ class Chunk(NamedTuple):
     prefill: bool
 
 
-def cut_chunks(rows: Rows[Tensor], budget: int) -> Iterator[Chunk]:
+def cut_chunks(rows: ForwardBatch[Tensor], budget: int) -> Iterator[Chunk]:
     """Cover all rows with chunks whose scores fit the budget. Padding goes with the rows before it."""
     groups = [(prefill, list(spans)) for prefill, spans in groupby(rows.spans, lambda span: span.rows > 1)]
     ends = [*(spans[0].first_row for _, spans in groups[1:]), len(rows.positions)]
@@ -162,35 +162,35 @@ class TritonIndexer(Indexer[Tensor]):
         self.writer = TritonCacheWriter(device, formats.block_size, index_keys=self.keys)
         self.budget = budget
 
-    def store(self, keys: Tensor, turns: Tensor, cache: Tensor, rows: Rows[Tensor]) -> None:
-        self.writer(None, keys, turns, None, cache, rows)
+    def store(self, keys: Tensor, cos_sin: Tensor, cache: Tensor, rows: ForwardBatch[Tensor]) -> None:
+        self.writer(None, keys, cos_sin, None, cache, rows)
 
     def select(
-        self, queries: Tensor, weights: Tensor, turns: Tensor, cache: Tensor, rows: Rows[Tensor]
+        self, queries: Tensor, weights: Tensor, cos_sin: Tensor, cache: Tensor, rows: ForwardBatch[Tensor]
     ) -> Tensor:
-        prepared = self._prepare(queries, weights, turns)
-        picks = self.device.empty(len(queries), self.config.top_k, dtype=torch.int32)
+        prepared = self._prepare(queries, weights, cos_sin)
+        topk_indices = self.device.empty(len(queries), self.config.top_k, dtype=torch.int32)
         for chunk in cut_chunks(rows, self.budget):
             scores = self._score(*prepared, cache, rows, chunk, self.config)
-            top_positions(self.device, scores, rows.positions, picks, chunk.rows.start)
+            top_positions(self.device, scores, rows.positions, topk_indices, chunk.rows.start)
             del scores  # the budget holds one chunk's
-        return picks
+        return topk_indices
 
-    def nominate(
-        self, queries: Tensor, weights: Tensor, turns: Tensor, cache: Tensor, rows: Rows[Tensor]
+    def local_topk(
+        self, queries: Tensor, weights: Tensor, cos_sin: Tensor, cache: Tensor, rows: ForwardBatch[Tensor]
     ) -> tuple[Tensor, Tensor]:
-        prepared = self._prepare(queries, weights, turns)
-        picks = self.device.empty(len(queries), self.config.top_k, dtype=torch.int32)
-        picked_scores = self.device.empty(*picks.shape, dtype=torch.float32)
+        prepared = self._prepare(queries, weights, cos_sin)
+        topk_indices = self.device.empty(len(queries), self.config.top_k, dtype=torch.int32)
+        topk_scores = self.device.empty(*topk_indices.shape, dtype=torch.float32)
         for chunk in cut_chunks(rows, self.budget):
             scores = self._score(*prepared, cache, rows, chunk, replace(self.config, top_k=0))
-            top_positions(self.device, scores, rows.positions, picks, chunk.rows.start)
+            top_positions(self.device, scores, rows.positions, topk_indices, chunk.rows.start)
             run = slice(chunk.rows.start, chunk.rows.stop)
-            picked_scores[run] = scores.gather(1, picks[run].clamp(min=0).long())
+            topk_scores[run] = scores.gather(1, topk_indices[run].clamp(min=0).long())
             del scores
-        return picks, picked_scores
+        return topk_indices, topk_scores
 
-    def _prepare(self, queries: Tensor, weights: Tensor, turns: Tensor) -> tuple[Tensor, Tensor]:
+    def _prepare(self, queries: Tensor, weights: Tensor, cos_sin: Tensor) -> tuple[Tensor, Tensor]:
         device, config, page, count = self.device, self.config, self.page, len(queries)
         prepared = (
             device.empty(count, page.padded_heads, page.padded_dim, dtype=self.values),
@@ -198,7 +198,7 @@ class TritonIndexer(Indexer[Tensor]):
         )
         constants = queries.stride(0), Parts.of(weights), (config.heads * config.dim) ** -0.5, config, page
         device.launch(
-            prepare_index_queries, (count,), QUERY_TILE, queries, weights, turns, *prepared, *constants
+            prepare_index_queries, (count,), QUERY_TILE, queries, weights, cos_sin, *prepared, *constants
         )
         return prepared
 
@@ -207,7 +207,7 @@ class TritonIndexer(Indexer[Tensor]):
         queries: Tensor,
         weights: Tensor,
         cache: Tensor,
-        rows: Rows[Tensor],
+        rows: ForwardBatch[Tensor],
         chunk: Chunk,
         config: IndexerConfig,
     ) -> Tensor:

@@ -76,5 +76,5 @@ def padded(width: int, least: int = 16) -> int:
 
 
 def power_of_two_within(limit: int) -> int:
-    """Thresholds on rows are powers of two, so that a rehearsal which halves its rows meets every kernel."""
+    """Thresholds on rows are powers of two, so a profile run that halves its rows meets every kernel."""
     return 1 << max(limit.bit_length() - 1, 0)

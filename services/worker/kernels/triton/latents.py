@@ -82,7 +82,7 @@ def _scale_pointers(cache: tl.tensor, entries: tl.tensor, E: tl.constexpr) -> tl
 def write_latents(
     latents: tl.tensor,
     norm: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     cache: tl.tensor,
     rows: tl.tensor,
     count: tl.tensor,
@@ -101,8 +101,8 @@ def write_latents(
     rotates = exists[:, None] & (rope_columns < C.rope_dim)
     own = load_sums(latents + rope_columns, rotates, P)
     partner = load_sums(latents + partners(rope_columns, C.rope_dim, C.interleaved), rotates, P)
-    turns += rows[:, None] * C.rope_dim
-    key = rotate(own, partner, turns, exists, rope_columns, C.rope_dim, C.interleaved)
+    cos_sin += rows[:, None] * C.rope_dim
+    key = rotate(own, partner, cos_sin, exists, rope_columns, C.rope_dim, C.interleaved)
 
     values = normalise(values, load_gains(norm, C.latent_rank, E.padded_latent), C.latent_rank, L.eps)
     if E.packed:

@@ -1,4 +1,4 @@
-"""Turns picked positions into entries of the cache, once for all the layers that share the picks."""
+"""Turns top-k indices into entries of the cache, once for all the layers that share them."""
 
 import torch
 import triton.language as tl
@@ -6,16 +6,16 @@ from torch import Tensor
 
 from fourstroke.worker.config.families import Tile
 from fourstroke.worker.device.device import Device
-from fourstroke.worker.kernels.interface import Rows
+from fourstroke.worker.kernels.interface import ForwardBatch
 from fourstroke.worker.kernels.triton.jit import ceil_div, follow, kernel
 from fourstroke.worker.kernels.triton.numerics import locate, paging
 
-PICKS_TILE = Tile(columns=512)
+TOPK_TILE = Tile(columns=512)
 
 
 @kernel
-def locate_picks(
-    picks: tl.tensor,
+def locate_topk(
+    topk_indices: tl.tensor,
     entries: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
@@ -31,7 +31,9 @@ def locate_picks(
     ranks = tl.program_id(1) * TILE.columns + tl.arange(0, TILE.columns)
     used = (ranks < TOP_K) & (ranks <= tl.load(positions + row))
     table = tables + tl.load(slots + row).to(tl.int64) * table_width
-    pages, places = locate(table, tl.load(picks + row * TOP_K + ranks, mask=used, other=0), used, BLOCK_SIZE)
+    pages, places = locate(
+        table, tl.load(topk_indices + row * TOP_K + ranks, mask=used, other=0), used, BLOCK_SIZE
+    )
     tl.store(entries + row * TOP_K + ranks, pages * BLOCK_SIZE + places, mask=ranks < TOP_K)
 
 
@@ -39,17 +41,17 @@ class Locator:
     def __init__(self, device: Device, block_size: int) -> None:
         self.device = device
         self.block_size = block_size
-        self._last: tuple[Tensor, Rows[Tensor], Tensor] | None = None
+        self._last: tuple[Tensor, ForwardBatch[Tensor], Tensor] | None = None
 
-    def __call__(self, picks: Tensor, rows: Rows[Tensor]) -> Tensor:
+    def __call__(self, topk_indices: Tensor, rows: ForwardBatch[Tensor]) -> Tensor:
         """[rows, top_k] int32: each pick's page * block_size + place."""
-        if self._last is None or self._last[0] is not picks or self._last[1] is not rows:
+        if self._last is None or self._last[0] is not topk_indices or self._last[1] is not rows:
             self._last = None  # the old entries make room for the new
-            count, top_k = picks.shape
+            count, top_k = topk_indices.shape
             entries = self.device.empty(count, top_k, dtype=torch.int32)
             self.device.launch(
-                locate_picks, (count, ceil_div(top_k, PICKS_TILE.columns)), PICKS_TILE,
-                picks, entries, *paging(rows), top_k, self.block_size, PICKS_TILE,
+                locate_topk, (count, ceil_div(top_k, TOPK_TILE.columns)), TOPK_TILE,
+                topk_indices, entries, *paging(rows), top_k, self.block_size, TOPK_TILE,
             )  # fmt: skip
-            self._last = picks, rows, entries
+            self._last = topk_indices, rows, entries
         return self._last[2]

@@ -44,7 +44,7 @@ def fits_a_tile(block_inputs: int) -> bool:
 
 
 @dataclass(frozen=True)
-class _Shape:
+class _ProductShape:
     """Sizes, and strides in elements. A group is a head, or a slice of the inputs."""
 
     outputs: int
@@ -168,7 +168,7 @@ class Product:
     head_stride: int = 0  # between the heads' inputs in a row, if there are heads
     slots: int = 0  # pairs of each row, if there are experts
     x_by_pair: bool = False  # the input has a row for each pair
-    _shapes: dict[int, _Shape] = field(default_factory=dict)  # by the stride of the input's rows
+    _shapes: dict[int, _ProductShape] = field(default_factory=dict)  # by the stride of the input's rows
 
     def __call__(self, x: Operand, out: Tensor, rows: range | Schedule, bias: Tensor | None = None) -> None:
         tile, matrices, x_row = self.tile, self.matrices, x.values.stride(0)
@@ -184,13 +184,13 @@ class Product:
             0 if x.scales is None else x.scales.stride(0), first_row, count, row_tiles, shape, tile,
         )  # fmt: skip
 
-    def _shape(self, x: Tensor) -> _Shape:
+    def _shape(self, x: Tensor) -> _ProductShape:
         values, scales, block = self.matrices.values, self.matrices.scales, self.matrices.block
         count, outputs, inputs = values.shape
         inputs //= self.slices
         depth = self.tile.depth_bytes // max(x.itemsize, values.itemsize)
         depth = min(depth, padded(inputs)) if scales is None else min(depth, padded(inputs, 32), block[1])
-        return _Shape(
+        return _ProductShape(
             outputs=outputs,
             inputs=inputs,
             groups=count if self.head_stride else self.slices,

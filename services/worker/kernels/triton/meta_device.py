@@ -41,7 +41,7 @@ class Launch(NamedTuple):
         return self.name, *fixed, *self.options.values()
 
 
-class Recorder(Device):
+class MetaDevice(Device):
     place = torch.device("meta")
     has_cublas = True
 

@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fourstroke.worker.config import formats
-from fourstroke.worker.kernels.interface import Rows
+from fourstroke.worker.kernels.interface import ForwardBatch
 from fourstroke.worker.kernels.triton.jit import helper
 
 FP8_MAX = tl.constexpr(formats.FP8_MAX)
@@ -83,18 +83,21 @@ def partners(columns: tl.tensor, ROPE: tl.constexpr, INTERLEAVED: tl.constexpr) 
 def rotate(
     own: tl.tensor,
     partner: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     real: tl.tensor,
     columns: tl.tensor,
     ROPE: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> tl.tensor:
-    """Float32 values with the first ROPE columns rotated. `turns` points at a row's cosines, then sines."""
+    """Float32 values with the first ROPE columns rotated. `cos_sin` points at a row's cosines, then sines."""
     pair = columns // 2 if INTERLEAVED else columns % (ROPE // 2)
     leads = columns % 2 == 0 if INTERLEAVED else columns < ROPE // 2
     rotates = real[:, None] & (columns < ROPE)
-    turns += pair + tl.full(own.shape, 0, tl.int32)
-    cos, sin = tl.load(turns, mask=rotates, other=1.0), tl.load(turns + ROPE // 2, mask=rotates, other=0.0)
+    cos_sin += pair + tl.full(own.shape, 0, tl.int32)
+    cos, sin = (
+        tl.load(cos_sin, mask=rotates, other=1.0),
+        tl.load(cos_sin + ROPE // 2, mask=rotates, other=0.0),
+    )
     return own * cos + tl.where(leads, -partner, partner) * sin
 
 
@@ -102,7 +105,7 @@ def rotate(
 def load_rotated(
     starts: tl.tensor,
     real: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     ROPE: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -113,7 +116,7 @@ def load_rotated(
     own = load_rows(starts, real, WIDTH, PADDED).to(tl.float32)
     others = starts[:, None] + partners(columns, ROPE, INTERLEAVED)
     partner = tl.load(others, mask=real[:, None] & (columns < ROPE), other=0.0).to(tl.float32)
-    return rotate(own, partner, turns, real, columns, ROPE, INTERLEAVED)
+    return rotate(own, partner, cos_sin, real, columns, ROPE, INTERLEAVED)
 
 
 @helper
@@ -185,6 +188,6 @@ def round_to_odd(values: tl.tensor) -> tl.tensor:
     return ((bits | ((bits & 0x1FFF) + 0x1FFF)) & -0x2000).to(tl.float32, bitcast=True)
 
 
-def paging(rows: Rows[Tensor]) -> tuple[Tensor, Tensor, Tensor, int]:
+def paging(rows: ForwardBatch[Tensor]) -> tuple[Tensor, Tensor, Tensor, int]:
     """The arguments with which a kernel finds a row's pages: positions, slots, tables, table_width."""
     return rows.positions, rows.slots, rows.block_tables, rows.block_tables.stride(0)

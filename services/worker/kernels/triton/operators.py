@@ -18,14 +18,14 @@ from fourstroke.worker.device.device import CudaDevice, Device
 from fourstroke.worker.kernels.interface import (
     Attention,
     CacheWriter,
-    Draws,
     GroupedAttention,
     Indexer,
     Kernels,
     Norm,
+    SamplingMetadata,
     Vocabulary,
 )
-from fourstroke.worker.kernels.reference.basics import turns_at
+from fourstroke.worker.kernels.reference.basics import cos_sin_at
 from fourstroke.worker.kernels.triton import sampling
 from fourstroke.worker.kernels.triton.attention import Router, TritonAttention
 from fourstroke.worker.kernels.triton.cache_writer import TritonCacheWriter
@@ -101,7 +101,7 @@ class TritonKernels(Kernels[Tensor]):
         return TritonNorm(self.gpu, weight, eps, self.group)
 
     def rotary(self, frequencies: Tensor, gain: float) -> Callable[[Tensor], Tensor]:
-        return partial(turns_at, frequencies=frequencies.to(self.device), gain=gain)  # once a step
+        return partial(cos_sin_at, frequencies=frequencies.to(self.device), gain=gain)  # once a step
 
     def indexer(self, config: IndexerConfig, norm_weight: Tensor, norm_bias: Tensor) -> Indexer[Tensor]:
         norm = torch.cat([norm_weight, norm_bias])
@@ -145,8 +145,8 @@ class TritonKernels(Kernels[Tensor]):
     ) -> Callable[[Tensor], Tensor]:
         return Experts(self.gpu, config, gate, bias, routed, shared, held)
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
-        return sampling.sample(self.gpu, logits, draws)
+    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
+        return sampling.sample(self.gpu, logits, metadata)
 
 
 def open_kernels(formats: Formats, score_budget: int, family: Family, gpu: Gpu | None) -> TritonKernels:

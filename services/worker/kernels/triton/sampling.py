@@ -1,7 +1,7 @@
-"""The race of `reference.sampling`, one program for each row, with no sort.
+"""The Gumbel-max draw of `reference.sampling`, one program for each row, with no sort.
 
-Whoever wins a race also wins among any subset that holds it. So top-p needs no cut-off: a winner outside
-the nucleus is barred with all that are no likelier, and the race is run again.
+Whoever wins a draw also wins among any subset that holds it. So top-p needs no cut-off: a winner outside
+the nucleus is barred with all that are no likelier, and the draw is made again.
 """
 
 import numpy as np
@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fourstroke.worker.device.device import Device
-from fourstroke.worker.kernels.interface import Draws
+from fourstroke.worker.kernels.interface import SamplingMetadata
 from fourstroke.worker.kernels.reference import sampling
 from fourstroke.worker.kernels.triton.jit import follow, helper, kernel
 from fourstroke.worker.kernels.triton.numerics import score_of
@@ -54,12 +54,12 @@ def _first_best(best: tl.tensor, holders: tl.tensor) -> tl.tensor:
 
 @kernel
 def sample_tokens(
-    logits: tl.tensor, draws: tl.tensor, out: tl.tensor, VOCABULARY: tl.constexpr, STEP: tl.constexpr
+    logits: tl.tensor, metadata: tl.tensor, out: tl.tensor, VOCABULARY: tl.constexpr, STEP: tl.constexpr
 ) -> None:
     follow()
     row = tl.program_id(0).to(tl.int64)
     logits += row * VOCABULARY
-    draws += row * FIELDS
+    metadata += row * FIELDS
     lanes = tl.arange(0, STEP)
     best, holders = tl.full((STEP,), -float("inf"), tl.float32), tl.full((STEP,), 0, tl.int32)
     for start in range(0, VOCABULARY, STEP):
@@ -68,14 +68,14 @@ def sample_tokens(
         best = tl.where(values > best, values, best)
     top, winner = tl.max(best), _first_best(best, holders)
 
-    temperature = tl.load(draws).to(tl.float32, bitcast=True)
+    temperature = tl.load(metadata).to(tl.float32, bitcast=True)
     if temperature > 0:
-        top_k = tl.load(draws + 1)
-        top_p = tl.load(draws + 2).to(tl.float32, bitcast=True)
-        least = tl.load(draws + 3).to(tl.float32, bitcast=True)  # the lowest weight that may run
-        where = _mix(tl.load(draws + 4).to(tl.uint32, bitcast=True))
-        first_salt = _mix(where ^ tl.load(draws + 5).to(tl.uint32, bitcast=True))
-        second_salt = _mix(where + tl.load(draws + 6).to(tl.uint32, bitcast=True))
+        top_k = tl.load(metadata + 1)
+        top_p = tl.load(metadata + 2).to(tl.float32, bitcast=True)
+        least = tl.load(metadata + 3).to(tl.float32, bitcast=True)  # the lowest weight that may run
+        where = _mix(tl.load(metadata + 4).to(tl.uint32, bitcast=True))
+        first_salt = _mix(where ^ tl.load(metadata + 5).to(tl.uint32, bitcast=True))
+        second_salt = _mix(where + tl.load(metadata + 6).to(tl.uint32, bitcast=True))
         if (top_k > 0) & (top_k < VOCABULARY):
             key, _ = kth_key(logits, VOCABULARY, top_k, STEP)
             least = tl.maximum(least, _weigh(score_of(key), top, temperature))
@@ -102,9 +102,16 @@ def sample_tokens(
     tl.store(out + row, winner)
 
 
-def sample(device: Device, logits: Tensor, draws: Draws) -> Tensor:
+def sample(device: Device, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
     """int32 [rows]. Even logits that are all NaN give a token of the vocabulary."""
-    fields = draws.temperature, draws.top_k, draws.top_p, draws.min_p, draws.positions, draws.keys
+    fields = (
+        metadata.temperature,
+        metadata.top_k,
+        metadata.top_p,
+        metadata.min_p,
+        metadata.positions,
+        metadata.keys,
+    )
     packed = device.upload(np.column_stack([field.view(np.int32) for field in fields]))
     (rows, vocabulary), tile = logits.shape, device.tiles.scan
     tokens = device.empty(rows, dtype=torch.int32)

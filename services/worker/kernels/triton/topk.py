@@ -109,8 +109,8 @@ def _keep(
 
 @helper
 def _write(
-    picks: tl.tensor,
-    picked_scores: tl.tensor,
+    topk_indices: tl.tensor,
+    topk_scores: tl.tensor,
     ranks: tl.tensor,
     kept: tl.tensor,
     places: tl.tensor,
@@ -119,9 +119,9 @@ def _write(
     first: tl.tensor,
 ) -> None:
     names = first + places if labels is None else tl.load(labels + first + places, mask=kept)
-    tl.store(picks + ranks, names, mask=kept)
-    if picked_scores is not None:
-        tl.store(picked_scores + ranks, values, mask=kept)
+    tl.store(topk_indices + ranks, names, mask=kept)
+    if topk_scores is not None:
+        tl.store(topk_scores + ranks, values, mask=kept)
 
 
 @kernel
@@ -129,8 +129,8 @@ def select_best(
     scores: tl.tensor,
     labels: tl.tensor,
     positions: tl.tensor,
-    picks: tl.tensor,
-    picked_scores: tl.tensor,
+    topk_indices: tl.tensor,
+    topk_scores: tl.tensor,
     shortlists: tl.tensor,
     first_row: int,
     stride: int,
@@ -142,7 +142,7 @@ def select_best(
 ) -> None:
     """List the best in their own order; among equals the last wins.
 
-    With `picked_scores`, each part of a row nominates its best. With `labels`, the scores are the nominees'.
+    With `topk_scores`, each part of a row gives its local top-k. With `labels`, the scores are theirs.
     """
     follow()
     row = tl.program_id(0).to(tl.int64)
@@ -150,7 +150,7 @@ def select_best(
     part_length = tl.cdiv(tl.maximum(tl.cdiv(count, parts), LEAST), ALIGN) * ALIGN
     first = tl.program_id(1) * part_length
     scores += row * (stride // ALIGN * ALIGN) + first  # the rounding tells Triton of the alignment
-    if picked_scores is None:
+    if topk_scores is None:
         target = (first_row + row) * TOP_K
     else:
         target = (row * parts + tl.program_id(1)) * TOP_K
@@ -171,7 +171,7 @@ def select_best(
             held_keys = tl.where(lanes < found, tl.maximum(rank_keys(held), 1), 0)
             least, reaching = _bisect(held_keys, found, TOP_K, 0)
             taken, order, _ = _keep(held_keys, lanes < found, least, reaching - TOP_K)
-            _write(picks, picked_scores, target + order, taken, listed, held, labels, first)
+            _write(topk_indices, topk_scores, target + order, taken, listed, held, labels, first)
             return
 
     floor, losers = tl.full((), 0, tl.uint32), tl.full((), 0, tl.int32)
@@ -181,13 +181,13 @@ def select_best(
     for start in range(0, count, STEP):
         values = tl.load(scores + start + lanes, mask=start + lanes < count, other=0.0)
         kept, ranks, marks = _keep(rank_keys(values), start + lanes < count, floor, losers)
-        _write(picks, picked_scores, written + ranks, kept, start + lanes, values, labels, first)
+        _write(topk_indices, topk_scores, written + ranks, kept, start + lanes, values, labels, first)
         marked = tl.sum(marks)
         written += (marked & 0xFFFF) + tl.maximum((marked >> 16) - losers, 0)
         losers = tl.maximum(losers - (marked >> 16), 0)
-    if picked_scores is None:
+    if topk_scores is None:
         for start in range(count, TOP_K, STEP):
-            tl.store(picks + target + start + lanes, -1, mask=start + lanes < TOP_K)
+            tl.store(topk_indices + target + start + lanes, -1, mask=start + lanes < TOP_K)
 
 
 def longest_in_one_round(top_k: int) -> int:
@@ -200,9 +200,11 @@ def count_parts(device: Device, rows: int, longest: int, top_k: int) -> int:
     return parts if parts > 1 and longest > longest_in_one_round(top_k) else 1
 
 
-def top_positions(device: Device, scores: Tensor, positions: Tensor, picks: Tensor, first_row: int) -> None:
-    """Fill `picks` from `first_row` on, given scores [rows, longest] up to each row's own position."""
-    (rows, longest), top_k, tile = scores.shape, picks.shape[1], device.tiles.scan
+def top_positions(
+    device: Device, scores: Tensor, positions: Tensor, topk_indices: Tensor, first_row: int
+) -> None:
+    """Fill `topk_indices` from `first_row` on, given scores [rows, longest] up to each row's own position."""
+    (rows, longest), top_k, tile = scores.shape, topk_indices.shape[1], device.tiles.scan
     parts = count_parts(device, rows, longest, top_k)
     alignment = SCORE_ALIGNMENT if longest % SCORE_ALIGNMENT == top_k % SCORE_ALIGNMENT == 0 else 1
     constants = top_k, LEAST_PART * top_k, tile.columns, alignment
@@ -211,11 +213,21 @@ def top_positions(device: Device, scores: Tensor, positions: Tensor, picks: Tens
         shortlists = device.empty(rows * parts, tile.columns, dtype=torch.int32)
     if parts > 1:
         labels = device.empty(rows, parts * top_k, dtype=torch.int32)
-        nominees = device.empty(rows, parts * top_k, dtype=torch.float32)
-        arrays = scores, None, positions, labels, nominees, shortlists
+        candidates = device.empty(rows, parts * top_k, dtype=torch.float32)
+        arrays = scores, None, positions, labels, candidates, shortlists
         device.launch(select_best, (rows, parts), tile, *arrays, first_row, longest, parts, *constants)
-        scores = nominees
+        scores = candidates
     sizes = first_row, scores.shape[1], parts
     device.launch(
-        select_best, (rows,), tile, scores, labels, positions, picks, None, shortlists, *sizes, *constants
+        select_best,
+        (rows,),
+        tile,
+        scores,
+        labels,
+        positions,
+        topk_indices,
+        None,
+        shortlists,
+        *sizes,
+        *constants,
     )

@@ -22,7 +22,7 @@ from fourstroke.worker.runner.logits_processors.penalties import Penalties, pena
 
 
 @dataclass
-class _Rules:
+class _RequestProcessors:
     end_tokens: Sequence[int] = ()
     owed_tokens: int = 0  # still to be generated before the request may end
     penalties: Penalties | None = None
@@ -30,14 +30,14 @@ class _Rules:
     error: str = ""
 
 
-class LogitRules:
+class LogitsProcessors:
     def __init__(self, checkpoint: Checkpoint, vocab_size: int, device: torch.device) -> None:
         self._checkpoint = checkpoint
         self._vocab_size = vocab_size
         self._device = device
         self._grammars = Grammars(checkpoint, vocab_size)
         self._bits = 1 << torch.arange(8, dtype=torch.uint8, device=device)
-        self._rules: dict[int, _Rules] = {}  # by slot, for requests that have any
+        self._by_slot: dict[int, _RequestProcessors] = {}  # by slot, for requests that have any
 
     def prepare(self, grammar: str) -> None:
         """Compile ahead of `add`, beside running steps. Raises ValueError with a message for the client."""
@@ -48,54 +48,54 @@ class LogitRules:
         self.remove(slot)
         if request.sampling.grammar or request.sampling.min_tokens or Penalties.wanted_by(request):
             try:
-                self._rules[slot] = self._rebuild(request, output)
+                self._by_slot[slot] = self._rebuild(request, output)
             except Exception as error:
-                self._rules[slot] = _Rules(error=_describe(error))
+                self._by_slot[slot] = _RequestProcessors(error=_describe(error))
 
     def remove(self, slot: int) -> None:
-        self._rules.pop(slot, None)
+        self._by_slot.pop(slot, None)
 
     def apply(self, logits: Tensor, slots: Sequence[int]) -> dict[int, str]:
         """Change float32 [len(slots), vocab_size] logits in place. Returns the slots that failed, and why."""
-        rows = {row: rules for row, slot in enumerate(slots) if (rules := self._rules.get(slot))}
-        if sound := {row: rules for row, rules in rows.items() if not rules.error}:
+        rows = {row: processors for row, slot in enumerate(slots) if (processors := self._by_slot.get(slot))}
+        if sound := {row: processors for row, processors in rows.items() if not processors.error}:
             self._apply_penalties(logits, sound)
             self._apply_min_tokens(logits, sound)
             self._apply_grammars(logits, sound)
-        return {slots[row]: rules.error for row, rules in rows.items() if rules.error}
+        return {slots[row]: processors.error for row, processors in rows.items() if processors.error}
 
     def advance(self, slots: Sequence[int], tokens: Sequence[int]) -> dict[int, str]:
         """Take in the token that each slot sampled. Returns the slots that failed, and why."""
         errors = {}
         for slot, token in zip(slots, tokens, strict=True):
-            if (rules := self._rules.get(slot)) is None:
+            if (processors := self._by_slot.get(slot)) is None:
                 continue
-            rules.owed_tokens -= 1
+            processors.owed_tokens -= 1
             try:
-                if rules.penalties:
-                    rules.penalties.advance(token)
-                if rules.matcher:
-                    rules.matcher.advance([token])
+                if processors.penalties:
+                    processors.penalties.advance(token)
+                if processors.matcher:
+                    processors.matcher.advance([token])
             except Exception as error:
-                rules.error = rules.error or _describe(error)
-            if rules.error:
-                errors[slot] = rules.error
+                processors.error = processors.error or _describe(error)
+            if processors.error:
+                errors[slot] = processors.error
         return errors
 
-    def _rebuild(self, request: Request, output: Sequence[int]) -> _Rules:
+    def _rebuild(self, request: Request, output: Sequence[int]) -> _RequestProcessors:
         end_tokens = sorted({token for token in request.end_tokens if token < self._vocab_size})
-        rules = _Rules(end_tokens, request.sampling.min_tokens - len(output))
-        if rules.owed_tokens > 0 and self._covers_all_text(end_tokens):
+        processors = _RequestProcessors(end_tokens, request.sampling.min_tokens - len(output))
+        if processors.owed_tokens > 0 and self._covers_all_text(end_tokens):
             raise ValueError("min_tokens cannot be met, because every token is a stop token.")
         if Penalties.wanted_by(request):
-            rules.penalties = Penalties(request, output)
-            tokens = rules.penalties.tokens
+            processors.penalties = Penalties(request, output)
+            tokens = processors.penalties.tokens
             if len(outside := tokens[(tokens < 0) | (tokens >= self._vocab_size)]):
                 raise ValueError(f"Token {outside[0]} is outside the vocabulary of {self._vocab_size}.")
         if request.sampling.grammar:
-            rules.matcher = self._grammars.start(request, end_tokens)
-            rules.matcher.advance(output)
-        return rules
+            processors.matcher = self._grammars.start(request, end_tokens)
+            processors.matcher.advance(output)
+        return processors
 
     def _covers_all_text(self, tokens: Sequence[int]) -> bool:
         # The first test spares ordinary requests the reading of the tokenizer.
@@ -105,24 +105,24 @@ class LogitRules:
     def _text_tokens(self) -> int:
         return min(self._vocab_size, self._checkpoint.count_text_tokens())
 
-    def _apply_penalties(self, logits: Tensor, rows: dict[int, _Rules]) -> None:
-        if tables := {row: rules.penalties for row, rules in rows.items() if rules.penalties}:
+    def _apply_penalties(self, logits: Tensor, rows: dict[int, _RequestProcessors]) -> None:
+        if tables := {row: processors.penalties for row, processors in rows.items() if processors.penalties}:
             places = self._upload_places({row: table.tokens for row, table in tables.items()})
             terms = self._upload(np.concatenate([table.terms for table in tables.values()]))
             logits.put_(places, penalise(logits.take(places), terms))
 
-    def _apply_min_tokens(self, logits: Tensor, rows: dict[int, _Rules]) -> None:
+    def _apply_min_tokens(self, logits: Tensor, rows: dict[int, _RequestProcessors]) -> None:
         barred = {
-            row: np.array(rules.end_tokens, np.int64)
-            for row, rules in rows.items()
-            if rules.owed_tokens > 0 and not rules.matcher
+            row: np.array(processors.end_tokens, np.int64)
+            for row, processors in rows.items()
+            if processors.owed_tokens > 0 and not processors.matcher
         }
         if barred:
             places = self._upload_places(barred)
             logits.put_(places, logits.new_full(places.shape, -torch.inf))
 
-    def _apply_grammars(self, logits: Tensor, rows: dict[int, _Rules]) -> None:
-        matchers = {row: rules.matcher for row, rules in rows.items() if rules.matcher}
+    def _apply_grammars(self, logits: Tensor, rows: dict[int, _RequestProcessors]) -> None:
+        matchers = {row: processors.matcher for row, processors in rows.items() if processors.matcher}
         if not matchers:
             return
         masks = self._grammars.fill_masks(list(matchers.values()))

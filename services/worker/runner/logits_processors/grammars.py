@@ -17,7 +17,7 @@ from llguidance.numpy import allocate_token_bitmask
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.spellings import read_spellings
 from fourstroke.v1.request_pb2 import Request
-from fourstroke.worker.runner.logits_processors.matcher import Compiled, Mask, Matcher, raise_failure
+from fourstroke.worker.runner.logits_processors.matcher import CompiledGrammar, Mask, Matcher, raise_failure
 
 # Of the grammars that wait for their requests. llguidance allocates up to about 100 MB in a second.
 MOST_PREPARED, MOST_PREPARED_SECONDS = 1024, 2.0
@@ -64,8 +64,10 @@ class Grammars:
         self._tokens = _Tokens(checkpoint, vocab_size)
         self._threads = ThreadPoolExecutor(_MASK_THREADS, "masks")
         self._lock = threading.Lock()
-        self._prepared: list[tuple[str, Compiled]] = []  # oldest first
-        self._latest: dict[tuple[str, str], Compiled] = {}  # for the other prompts and choices of its call
+        self._prepared: list[tuple[str, CompiledGrammar]] = []  # oldest first
+        self._latest: dict[
+            tuple[str, str], CompiledGrammar
+        ] = {}  # for the other prompts and choices of its call
 
     def prepare(self, grammar: str) -> None:
         """For one request to come. Safe on any thread: llguidance works without the GIL, so steps go on."""
@@ -103,19 +105,19 @@ class Grammars:
             helper.result()
         return masks
 
-    def _take_prepared(self, grammar: str) -> Compiled | None:
+    def _take_prepared(self, grammar: str) -> CompiledGrammar | None:
         with self._lock:
             for index, (source, _) in enumerate(self._prepared):
                 if source == grammar:
                     return self._prepared.pop(index)[1]
         return None
 
-    def _compile(self, grammar: str) -> Compiled:
+    def _compile(self, grammar: str) -> CompiledGrammar:
         began = time.thread_time()
         state = self._construct(grammar, looks_ahead=True)
         state.compute_bitmask()  # some limits show only here
         raise_failure(state, "The grammar cannot be used")
-        return Compiled(state, time.thread_time() - began)
+        return CompiledGrammar(state, time.thread_time() - began)
 
     def _construct(self, grammar: str, looks_ahead: bool) -> LLMatcher:
         """Looking ahead runs each large terminal over the vocabulary, which shows one that is too dear."""

@@ -21,7 +21,7 @@ MOST_MASK_SECONDS = 2.0  # llguidance's limits count items, which take longer in
 Mask = NDArray[np.uint8]  # token t is allowed if bit t % 8 of byte t // 8 is set
 
 
-class Compiled(NamedTuple):
+class CompiledGrammar(NamedTuple):
     state: LLMatcher  # before the first token
     seconds: float
 
@@ -29,7 +29,7 @@ class Compiled(NamedTuple):
 class Matcher:
     def __init__(
         self,
-        compiled: Compiled,
+        compiled: CompiledGrammar,
         afresh: Callable[[], LLMatcher],
         end: int,
         end_tokens: Sequence[int],

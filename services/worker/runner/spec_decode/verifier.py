@@ -6,8 +6,8 @@ from torch import Tensor
 
 from fourstroke.v1.worker_pb2 import Batch, BatchResult
 from fourstroke.worker.kernels.interface import A, Span
-from fourstroke.worker.runner.input_batch import Resident
-from fourstroke.worker.runner.model_runner import Hidden, Outcome, Runner
+from fourstroke.worker.runner.input_batch import RequestState
+from fourstroke.worker.runner.model_runner import Hidden, ModelRunner, Outcome
 
 
 class Drafter(Protocol[A]):
@@ -16,9 +16,9 @@ class Drafter(Protocol[A]):
 
 
 class Verifier(Generic[A]):
-    def __init__(self, runner: Runner[A], drafter: Drafter[A], drafts: int, context: int) -> None:
+    def __init__(self, runner: ModelRunner[A], drafter: Drafter[A], drafts: int, context: int) -> None:
         self._runner = runner
-        self._residents = runner.slots.residents
+        self._requests = runner.input_batch.requests
         self._drafter = drafter
         self._most_drafts = drafts
         self._context = context
@@ -29,42 +29,44 @@ class Verifier(Generic[A]):
         counts, drafts = self._lay_out(batch)
         hidden = runner.compute(list(counts), list(counts.values()))
         for slot, guesses in drafts.items():  # their cache entries lie past `computed`, and get overwritten
-            resident = self._residents[slot]
-            del resident.tokens[-len(guesses) :]
-            resident.computed -= len(guesses)
-        if not runner.model.share.is_last:
+            request_state = self._requests[slot]
+            del request_state.tokens[-len(guesses) :]
+            request_state.computed -= len(guesses)
+        if not runner.model.shard.is_last:
             return runner.leave_sampling(hidden)
 
-        runner.update_rules(batch)
+        runner.update_logits_processors(batch)
         result = BatchResult()
         if hidden is not None:
             self._draw_in_rounds(hidden, drafts, result)
             hidden = Hidden(hidden.states, [self._standing(span) for span in hidden.spans])
-        wanted = {
-            slot: min(self._room(self._residents[slot]) - 1, self._most_drafts) for slot in result.slots
-        }
+        wanted = {slot: min(self._room(self._requests[slot]) - 1, self._most_drafts) for slot in result.slots}
         proposals = self._drafter.propose(
             hidden, {slot: count for slot, count in wanted.items() if count > 0}
         )
         for slot in counts:
-            self._residents[slot].drafts = proposals.get(slot, [])
+            self._requests[slot].drafts = proposals.get(slot, [])
         return result
 
-    def _room(self, resident: Resident) -> int:
+    def _room(self, request_state: RequestState) -> int:
         """Tokens that it may still generate."""
-        return min(resident.prompt_length + resident.request.max_tokens, self._context) - len(resident.tokens)
+        return min(request_state.prompt_length + request_state.request.max_tokens, self._context) - len(
+            request_state.tokens
+        )
 
     def _lay_out(self, batch: Batch) -> tuple[dict[int, int], dict[int, list[int]]]:
         """Rows by slot, and the drafts among them, which are appended to the slots' tokens."""
         counts, drafts = {}, {}
         for slot, count in zip(batch.slots, batch.counts, strict=True):
-            resident = self._residents[slot]
-            if len(resident.tokens) - resident.computed > 1 or not resident.request.max_tokens:
+            request_state = self._requests[slot]
+            if len(request_state.tokens) - request_state.computed > 1 or not request_state.request.max_tokens:
                 counts[slot] = count
-            elif self._room(resident) > 0:  # else drafts brought it to its end sooner than was planned for
-                if guesses := resident.drafts[: count - 1]:
+            elif (
+                self._room(request_state) > 0
+            ):  # else drafts brought it to its end sooner than was planned for
+                if guesses := request_state.drafts[: count - 1]:
                     drafts[slot] = guesses
-                    resident.tokens.extend(guesses)
+                    request_state.tokens.extend(guesses)
                 counts[slot] = 1 + len(guesses)
         return counts, drafts
 
@@ -73,7 +75,7 @@ class Verifier(Generic[A]):
         rows: list[int] = []
         next_row: dict[int, int] = {}  # of `logits`, for the slots that are still drawing
         for span in hidden.spans:
-            if self._residents[span.slot].samples:
+            if self._requests[span.slot].samples:
                 next_row[span.slot], end = len(rows), span.first_row + span.rows
                 rows += range(end - 1 - len(drafts.get(span.slot, ())), end)
         outcome = self._runner.score_prompts(hidden)  # the first round collects it
@@ -99,11 +101,13 @@ class Verifier(Generic[A]):
                 return
             counts.accepted_tokens += len(next_row)
             for slot in next_row:
-                self._residents[slot].computed += 1
+                self._requests[slot].computed += 1
 
     def _accepts(self, slot: int, guesses: list[int]) -> bool:
-        resident = self._residents[slot]
-        return guesses[:1] == [resident.tokens[-1]] and guesses[0] not in resident.request.end_tokens
+        request_state = self._requests[slot]
+        return (
+            guesses[:1] == [request_state.tokens[-1]] and guesses[0] not in request_state.request.end_tokens
+        )
 
     def _standing(self, span: Span) -> Span:
-        return span._replace(rows=self._residents[span.slot].computed - span.first_position)
+        return span._replace(rows=self._requests[span.slot].computed - span.first_position)

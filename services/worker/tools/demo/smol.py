@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fourstroke.worker.kernels.reference.basics import rotate, turns_at
+from fourstroke.worker.kernels.reference.basics import cos_sin_at, rotate
 
 LAYERS, HIDDEN, MLP_WIDTH = 30, 576, 1536
 HEADS, GROUPS, HEAD_DIM = 9, 3, 64  # head h reads the keys and values of group h // 3
@@ -36,8 +36,8 @@ def run_layer(layer: Layer, residual: Tensor) -> Tensor:
     queries, keys, values = (
         functional.linear(x, layer[f"self_attn.{part}_proj"]).unflatten(1, (-1, HEAD_DIM)) for part in "qkv"
     )
-    turns = turns_at(torch.arange(len(x)), ROPE_THETA ** (-torch.arange(0, HEAD_DIM, 2) / HEAD_DIM), 1.0)
-    queries, keys = (rotate(heads, turns, interleaved=False) for heads in (queries, keys))
+    cos_sin = cos_sin_at(torch.arange(len(x)), ROPE_THETA ** (-torch.arange(0, HEAD_DIM, 2) / HEAD_DIM), 1.0)
+    queries, keys = (rotate(heads, cos_sin, interleaved=False) for heads in (queries, keys))
     mixed = functional.scaled_dot_product_attention(
         queries.transpose(0, 1), keys.transpose(0, 1), values.transpose(0, 1), is_causal=True, enable_gqa=True
     )

@@ -14,10 +14,10 @@ from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.worker.config.engine import StepLimits, choose_formats, read_model
 from fourstroke.worker.config.families import Family
 from fourstroke.worker.config.memory import wanted_context
-from fourstroke.worker.config.parallel import Layout
+from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.settings import StepSettings
-from fourstroke.worker.device.device import Fence, Work
-from fourstroke.worker.kernels.triton.meta_device import Launch, Recorder
+from fourstroke.worker.device.device import Event, Work
+from fourstroke.worker.kernels.triton.meta_device import Launch, MetaDevice
 from fourstroke.worker.runner.gpu_startup import capture_graphs
 from fourstroke.worker.tools.profile.loopback import lone_rank
 from fourstroke.worker.tools.profile.scenes import Scene, play
@@ -35,7 +35,7 @@ class Counts:
     collectives: int = 0
 
 
-class CountingDevice(Recorder):
+class CountingDevice(MetaDevice):
     """A device that is always behind the host, so that it idles only when the host waits for all its work."""
 
     def __init__(self, family: Family, dtype: torch.dtype) -> None:
@@ -59,8 +59,8 @@ class CountingDevice(Recorder):
     def capture(self, works: Sequence[Work]) -> list[Work]:
         return [partial(self._replay, work) for work in works]
 
-    def fence(self) -> Fence:
-        return _CountingFence(self)
+    def record_event(self) -> Event:
+        return _CountingEvent(self)
 
     def _replay(self, work: Work) -> Tensor:
         self._in_graph = True
@@ -72,7 +72,7 @@ class CountingDevice(Recorder):
         self.count(launch.name)
 
 
-class _CountingFence:
+class _CountingEvent:
     def __init__(self, device: CountingDevice) -> None:
         self._device = device
         self._queued = device.queued
@@ -108,8 +108,8 @@ class StepCounter:
     def __init__(self, checkpoint: Checkpoint, settings: StepSettings, family: Family) -> None:
         architecture, config = read_model(checkpoint, settings)
         self._device = CountingDevice(family, getattr(torch, choose_formats(settings, config).dtype))
-        peers = lone_rank(Layout.of(settings), self._device.count_collective)
-        self._runner = meta_runner(architecture, config, settings, self._device, peers)
+        groups = lone_rank(ParallelConfig.of(settings), self._device.count_collective)
+        self._runner = meta_runner(architecture, config, settings, self._device, groups)
         capture_graphs(self._runner, StepLimits.of(settings, on_gpu=True), wanted_context(config, settings))
 
     def count(self, scene: Scene) -> Counts:

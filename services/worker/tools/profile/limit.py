@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fourstroke.worker.config.formats import Formats
 from fourstroke.worker.config.memory import held_bytes
 from fourstroke.worker.config.model import GroupedConfig
-from fourstroke.worker.config.shard_spec import Share
+from fourstroke.worker.config.shard_spec import ShardSpec
 from fourstroke.worker.config.tensors import Shapes
 from fourstroke.worker.tools.profile.scenes import Scene
 
@@ -16,7 +16,7 @@ class Peaks(NamedTuple):
     operations: float  # per second, in BF16
 
 
-class Work(NamedTuple):
+class Cost(NamedTuple):
     bytes: float = 0
     operations: float = 0  # one in FP8 counts as half, on a card that has FP8
 
@@ -24,49 +24,49 @@ class Work(NamedTuple):
 class StepLimit:
     """Of the main model: drafting is left out."""
 
-    def __init__(self, share: Share, tensors: Shapes, formats: Formats, fp8: bool) -> None:
-        self._share = share
+    def __init__(self, shard: ShardSpec, tensors: Shapes, formats: Formats, fp8: bool) -> None:
+        self._shard = shard
         self._formats = formats
         self._fp8_cost = 0.5 if fp8 else 1.0
-        config = share.config
+        config = shard.config
         unread = (
             f"model.layers.{config.main_layers}.",
             *(() if config.tied_embeddings else ("model.embed",)),
         )
-        weights: dict[str, list[Work]] = {"dense": [], "routed": [], "head": []}
+        weights: dict[str, list[Cost]] = {"dense": [], "routed": [], "head": []}
         for name, shape in tensors.items():
-            if (cut := share.cut(name, shape)) and not name.startswith(unread):
-                values, size = math.prod(map(len, cut)), held_bytes(share, name, shape, formats, on_gpu=True)
+            if (cut := shard.cut(name, shape)) and not name.startswith(unread):
+                values, size = math.prod(map(len, cut)), held_bytes(shard, name, shape, formats, on_gpu=True)
                 kind = "routed" if ".experts." in name else "dense" if ".layers." in name else "head"
-                weights[kind].append(Work(size, 2 * values * (self._fp8_cost if size < 2 * values else 1)))
+                weights[kind].append(Cost(size, 2 * values * (self._fp8_cost if size < 2 * values else 1)))
         self._dense, self._routed, self._head = (_total(works) for works in weights.values())
 
     def seconds(self, scene: Scene, peaks: Peaks) -> float:
         sampled = scene.rows if scene.kind == "decode" else scene.requests
         work = _total(
             [
-                Work(self._dense.bytes, self._dense.operations * scene.rows),
-                Work(self._head.bytes, self._head.operations * sampled),
-                self._experts(scene.rows * self._share.layout.data),
-                *(self._attention(scene, layer) for layer in self._share.main_layers),
+                Cost(self._dense.bytes, self._dense.operations * scene.rows),
+                Cost(self._head.bytes, self._head.operations * sampled),
+                self._experts(scene.rows * self._shard.parallel.data),
+                *(self._attention(scene, layer) for layer in self._shard.main_layers),
             ]
         )
         return max(work.bytes / peaks.bytes, work.operations / peaks.operations)
 
-    def _experts(self, rows: int) -> Work:
-        experts = self._share.config.experts
+    def _experts(self, rows: int) -> Cost:
+        experts = self._shard.config.experts
         chance = experts.chosen / experts.count if experts else 0
-        return Work(self._routed.bytes * (1 - (1 - chance) ** rows), self._routed.operations * chance * rows)
+        return Cost(self._routed.bytes * (1 - (1 - chance) ** rows), self._routed.operations * chance * rows)
 
-    def _attention(self, scene: Scene, layer: int) -> Work:
+    def _attention(self, scene: Scene, layer: int) -> Cost:
         """Every cache entry is read at most once, and each score is made the cheapest way."""
-        config, formats, stripes = self._share.own_config, self._formats, self._share.layout.context
+        config, formats, dcp_size = self._shard.own_config, self._formats, self._shard.parallel.context
         dims, indexer = config.attention, config.indexer
         length, mean = (
-            (scene.history + scene.rows_each) / stripes,
-            (scene.history + scene.rows_each / 2) / stripes,
+            (scene.history + scene.rows_each) / dcp_size,
+            (scene.history + scene.rows_each / 2) / dcp_size,
         )
-        seen = min(mean, indexer.top_k / stripes) if indexer else mean
+        seen = min(mean, indexer.top_k / dcp_size) if indexer else mean
         width = (
             2 * dims.dim
             if isinstance(dims, GroupedConfig)
@@ -74,11 +74,11 @@ class StepLimit:
         )
         read = scene.requests * min(length, scene.rows_each * seen) * formats.attention_bytes(dims)
         operations = 2 * scene.rows * seen * dims.heads * width
-        if indexer and config.owns_indexer[layer] and length * stripes > indexer.top_k:
+        if indexer and config.owns_indexer[layer] and length * dcp_size > indexer.top_k:
             read += scene.requests * length * formats.index_bytes(indexer)
             operations += 2 * scene.rows * mean * indexer.heads * indexer.dim * self._fp8_cost
-        return Work(read, operations)
+        return Cost(read, operations)
 
 
-def _total(works: list[Work]) -> Work:
-    return Work(sum(work.bytes for work in works), sum(work.operations for work in works))
+def _total(works: list[Cost]) -> Cost:
+    return Cost(sum(work.bytes for work in works), sum(work.operations for work in works))

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fourstroke.worker.config.parallel import Layout
-from fourstroke.worker.distributed.parallel_groups import Peers
+from fourstroke.worker.config.parallel import ParallelConfig
+from fourstroke.worker.distributed.parallel_groups import ParallelGroups
 
 
 class Loopback:
@@ -39,7 +39,7 @@ class Loopback:
         return self
 
     def recv(self, tensors: list[Tensor], source: int, tag: int) -> "Loopback":
-        """Gives a random residual stream, and picks of the first positions."""
+        """Gives a random residual stream, and top-k indices of the first positions."""
         self._at_collective()
         for tensor in (tensor for tensor in tensors if not tensor.is_meta):
             if tensor.is_floating_point():
@@ -49,10 +49,10 @@ class Loopback:
         return self
 
 
-def lone_rank(layout: Layout, at_collective: Callable[[], None] = lambda: None) -> Peers:
+def lone_rank(parallel: ParallelConfig, at_collective: Callable[[], None] = lambda: None) -> ParallelGroups:
     """The first rank of the last stage, which also samples and drafts. The host's collectives don't count."""
 
     def connect(members: range, on_gpu: bool) -> Loopback:
         return Loopback(len(members), at_collective if on_gpu else lambda: None)
 
-    return Peers.of(layout, layout.ranks - layout.stage_ranks, connect, on_gpu=True)
+    return ParallelGroups.of(parallel, parallel.ranks - parallel.stage_ranks, connect, on_gpu=True)

@@ -6,9 +6,9 @@ from typing import Any
 
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.worker.config.backend import Workload, choose_backend
-from fourstroke.worker.config.engine import StepLimits, choose_formats, draw_blueprint, read_model
+from fourstroke.worker.config.engine import StepLimits, choose_formats, make_engine_config, read_model
 from fourstroke.worker.config.memory import wanted_context
-from fourstroke.worker.config.parallel import Layout
+from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.probe import Gpu
 from fourstroke.worker.config.settings import WorkerSettings
 from fourstroke.worker.tools.profile.counting import StepCounter
@@ -22,21 +22,21 @@ class Profiler:
     def __init__(self, checkpoint: Checkpoint, settings: WorkerSettings, gpu: Gpu, timed: bool) -> None:
         """If `timed`, `gpu` is this machine's."""
         _, config = read_model(checkpoint, settings)
-        layout, formats = Layout.of(settings), choose_formats(settings, config)
-        layout.check(config)
-        gpu = replace(gpu, visible=layout.ranks)
-        backend = choose_backend("triton", Workload.of(config, formats, layout), gpu).with_pdl(
+        parallel, formats = ParallelConfig.of(settings), choose_formats(settings, config)
+        parallel.check(config)
+        gpu = replace(gpu, visible=parallel.ranks)
+        backend = choose_backend("triton", Workload.of(config, formats, parallel), gpu).with_pdl(
             settings.enable_pdl
         )
         assert backend.family is not None
         context, self.timer = wanted_context(config, settings), None
         if timed:
-            blueprint = draw_blueprint(
+            engine_config = make_engine_config(
                 checkpoint, replace(settings, attention_backend="triton", load_format="dummy"), gpu
             )
-            self.timer = StepTimer(blueprint, settings)
+            self.timer = StepTimer(engine_config, settings)
             self._limit = StepLimit(
-                lone_rank(layout).share(config), blueprint.tensors, formats, backend.family.fp8
+                lone_rank(parallel).shard(config), engine_config.tensors, formats, backend.family.fp8
             )
             context = self.timer.context
         family = replace(backend.family, processors=gpu.processors)

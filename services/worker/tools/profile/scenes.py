@@ -81,9 +81,9 @@ def _arrivals(runner: GpuRunner, scene: Scene) -> Iterator[Arrival]:
     model, generator = runner.model, np.random.default_rng(0)
     length = scene.history + (scene.rows_each if scene.kind == "prefill" else 1)
     room = _room_to_grow(scene.rows_each if scene.kind == "decode" else 1)
-    blocks = min(-(-(length + room) // model.block_tokens), runner.slots.block_tables.shape[1])
+    blocks = min(-(-(length + room) // model.block_tokens), runner.input_batch.block_tables.shape[1])
     # Only this rank's part of the vocabulary has embeddings here.
-    vocabulary = model.share.channels.cut(model.config.vocab_size)
+    vocabulary = model.shard.channels.cut(model.config.vocab_size)
     for slot in range(scene.requests):
         prompt = generator.integers(vocabulary.start, vocabulary.stop, length)
         table = (slot * blocks + np.arange(blocks)) % runner.cache.arrays[0].shape[1]

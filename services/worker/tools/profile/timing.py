@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity
 
-from fourstroke.worker.config.engine import Blueprint
-from fourstroke.worker.config.parallel import Layout
+from fourstroke.worker.config.engine import EngineConfig
+from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.settings import WorkerSettings
 from fourstroke.worker.kernels.interface import Kernels
 from fourstroke.worker.kernels.loading import load_kernels
@@ -22,7 +22,7 @@ from fourstroke.worker.runner.gpu_startup import start_gpu_runner
 from fourstroke.worker.tools.profile.limit import Peaks
 from fourstroke.worker.tools.profile.loopback import lone_rank
 from fourstroke.worker.tools.profile.scenes import MOST_DECODE_STEPS, Scene, play
-from fourstroke.worker.tools.survey import NoRules
+from fourstroke.worker.tools.survey import NoLogitsProcessors
 
 PREFILL_STEPS = 4
 TRACED_STEPS = 2
@@ -35,21 +35,24 @@ class KernelTime(NamedTuple):
 
 
 class StepTimer:
-    def __init__(self, blueprint: Blueprint, settings: WorkerSettings) -> None:
+    def __init__(self, engine_config: EngineConfig, settings: WorkerSettings) -> None:
         self.peaks = measure_peaks()
         torch.cuda.empty_cache()
-        config, peers = blueprint.config, lone_rank(Layout.of(settings))
+        config, groups = engine_config.config, lone_rank(ParallelConfig.of(settings))
         kernels = cast(
-            Kernels[Tensor], load_kernels(blueprint.backend, blueprint.formats, blueprint.step.score_budget)
+            Kernels[Tensor],
+            load_kernels(engine_config.backend, engine_config.formats, engine_config.step.score_budget),
         )
 
         def load_model() -> GlmModel[Tensor]:
-            weights = DummyWeights(peers.share(config), blueprint.tensors, kernels.device)
-            return GlmModel(config, weights, kernels, peers)
+            weights = DummyWeights(groups.shard(config), engine_config.tensors, kernels.device)
+            return GlmModel(config, weights, kernels, groups)
 
-        self._runner, size = start_gpu_runner(blueprint, settings, load_model, NoRules(), config.vocab_size)
+        self._runner, size = start_gpu_runner(
+            engine_config, settings, load_model, NoLogitsProcessors(), config.vocab_size
+        )
         self.context = size.max_model_len
-        self._fill_cache(min(blueprint.step.rows, self.context - 1))
+        self._fill_cache(min(engine_config.step.rows, self.context - 1))
 
     def seconds(self, scene: Scene) -> float:
         """The median. The first step has no overlap before it, and the last none after."""

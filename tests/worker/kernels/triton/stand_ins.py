@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from fourstroke.worker.device.device import Device
-from fourstroke.worker.kernels.triton.meta_device import Recorder
+from fourstroke.worker.kernels.triton.meta_device import MetaDevice
 
 
 class Tape(TorchDispatchMode):
@@ -40,7 +40,7 @@ def _is_view(result, args):
     return storages(result) <= storages(args)
 
 
-class LateFence:
+class LateEvent:
     def __init__(self, device):
         self.device = device
         self.downloads, device.downloads = device.downloads, []
@@ -56,9 +56,9 @@ class LateFence:
 
 
 class LateDevice(Device):
-    """A download holds junk until its fence is awaited, and a captured step is replayed from a tape."""
+    """A download holds junk until its event is awaited, and a captured step is replayed from a tape."""
 
-    polls = 3  # that a fence takes to pass
+    polls = 3  # that an event takes to pass
 
     def __init__(self, family, dtype):
         super().__init__(family, dtype)
@@ -71,8 +71,8 @@ class LateDevice(Device):
         self.downloads.append((host, tensor.clone()))
         return host
 
-    def fence(self):
-        return LateFence(self)
+    def record_event(self):
+        return LateEvent(self)
 
     def upload(self, host):
         assert self._tape is None, "A graph would copy from this host buffer at every replay."
@@ -101,7 +101,7 @@ class LateDevice(Device):
             self._tape.entries.append(lambda: Device._run(self, *launch))
 
 
-class Journal(Recorder):
+class Journal(MetaDevice):
     """Notes the grid and the scalars of every launch."""
 
     def __init__(self, family, dtype):

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from fourstroke.worker.config.formats import Formats
-from fourstroke.worker.config.parallel import Layout
+from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.tensors import glm_tensors
-from fourstroke.worker.distributed.parallel_groups import Peers
+from fourstroke.worker.distributed.parallel_groups import ParallelGroups
 from fourstroke.worker.loader.dummy import DummyWeights
 from fourstroke.worker.model.decoder import GlmModel
-from fourstroke.worker.model.kv_cache import PagedCache
+from fourstroke.worker.model.kv_cache import KVCache
 from tests.support.twins import Pages
 from tests.worker.kernels.triton.glm import GLM
 from tests.worker.kernels.triton.harness import needs_gpu, triton_kernels
@@ -26,14 +26,17 @@ CONFIG = replace(
 )
 
 
-def final_states(pdl, layout, repeats):
+def final_states(pdl, parallel, repeats):
     """Of a prefill, and of decodes that are replayed with other tokens each time."""
-    kernels, peers = triton_kernels(Formats("bfloat16", True, 16, 128), 1 << 28, pdl=pdl), Peers.of(layout, 0)
+    kernels, groups = (
+        triton_kernels(Formats("bfloat16", True, 16, 128), 1 << 28, pdl=pdl),
+        ParallelGroups.of(parallel, 0),
+    )
     model = GlmModel(
-        CONFIG, DummyWeights(peers.share(CONFIG), glm_tensors(CONFIG), kernels.device), kernels, peers
+        CONFIG, DummyWeights(groups.shard(CONFIG), glm_tensors(CONFIG), kernels.device), kernels, groups
     )
     pages, generator = Pages([2500] * 3 + [100] * 30, 16), torch.Generator().manual_seed(0)
-    cache = PagedCache(model.share, pages.blocks, kernels)
+    cache = KVCache(model.shard, pages.blocks, kernels)
 
     def with_new_tokens(rows):
         rows.tokens.copy_(torch.randint(1024, rows.tokens.shape, generator=generator))
@@ -54,8 +57,8 @@ def final_states(pdl, layout, repeats):
 def test_a_rank_of_glm_gives_the_same_bits(expert_parallel):
     if torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("needs compute capability 9.0")
-    layout = Layout(tensor=8, expert_parallel=expert_parallel)
-    plain, chained = (list(final_states(pdl, layout, 200)) for pdl in (False, True))
+    parallel = ParallelConfig(tensor=8, expert_parallel=expert_parallel)
+    plain, chained = (list(final_states(pdl, parallel, 200)) for pdl in (False, True))
     assert all(states.isfinite().all() for states in plain)
     assert not torch.equal(plain[1], plain[3])
     assert all(map(torch.equal, plain, chained))

@@ -11,7 +11,7 @@ from fourstroke.worker.kernels.reference.basics import quantise
 from fourstroke.worker.kernels.triton import numerics
 from fourstroke.worker.kernels.triton.jit import follow, kernel
 from fourstroke.worker.kernels.weights import MlpWeights, Weight
-from tests.support.twins import Pages, as_tensor, noise, poisoned, put, turns_for
+from tests.support.twins import Pages, as_tensor, cos_sin_for, noise, poisoned, put
 from tests.worker.kernels.test_attention import ROUND, assert_picks_the_best, attend
 from tests.worker.kernels.triton.glm import GLM
 from tests.worker.kernels.triton.harness import twins
@@ -105,7 +105,7 @@ def test_a_packed_latent_has_the_references_656_bytes(integer_fp8):
     def store(kernels):
         cache, rows = poisoned(kernels.latent_cache(config, 1, pages.blocks)), pages.rows(kernels, padding=2)
         attention = kernels.attention(config, noise(0, 512) * 4.0 ** (torch.arange(512) // 128), 1e-5, up)
-        attention.store(put(kernels, noise(1, 22, 576)), turns_for(kernels, rows, 64), cache, rows)
+        attention.store(put(kernels, noise(1, 22, 576)), cos_sin_for(kernels, rows, 64), cache, rows)
         return cache
 
     actual, expected = twins("bfloat16", fp8_latents=True, integer_fp8=integer_fp8).both(store)

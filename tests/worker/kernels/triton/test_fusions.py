@@ -10,7 +10,7 @@ from fourstroke.worker.device.device import Device
 from fourstroke.worker.kernels.interface import SeparateCacheWriter
 from fourstroke.worker.kernels.triton.activations import Quantised
 from fourstroke.worker.kernels.triton.linear import prepare
-from tests.support.twins import Pages, as_tensor, matrix, noise, poisoned, put, turns_for
+from tests.support.twins import Pages, as_tensor, cos_sin_for, matrix, noise, poisoned, put
 from tests.worker.kernels.test_attention import AWKWARD, ROUND, attend
 from tests.worker.kernels.triton.harness import needs_gpu, twins
 from tests.worker.kernels.triton.test_fp8 import assert_near, fp8_matrix, plain_linear
@@ -76,7 +76,7 @@ def test_one_pass_writes_what_three_would(config, fp8):
     def write(writer, down, keys):
         latents = poisoned(kernels.latent_cache(config, 1, pages.blocks))
         index_keys = poisoned(kernels.index_cache(INDEXER, 1, pages.blocks))
-        queries = writer(down, keys, turns_for(kernels, rows, 6), latents, index_keys, rows)
+        queries = writer(down, keys, cos_sin_for(kernels, rows, 6), latents, index_keys, rows)
         return queries, latents.view(torch.uint8), index_keys
 
     fused = write(kernels.cache_writer(config, *operators), down, keys)

@@ -13,7 +13,7 @@ from fourstroke.worker.config.families import FAMILIES, KIB
 from fourstroke.worker.config.model import GroupedConfig
 from fourstroke.worker.config.settings import WorkerSettings
 from fourstroke.worker.runner.gpu_startup import capture_graphs
-from fourstroke.worker.runner.profile_run import rehearse
+from fourstroke.worker.runner.profile_run import profile_run
 from fourstroke.worker.tools.survey import shape_only_runner
 from tests.worker.kernels.test_grouped import Requests
 from tests.worker.kernels.triton.harness import twins
@@ -92,13 +92,13 @@ def test_steps_that_share_a_graph_launch_the_same_work_and_never_wait(folder):
     assert splits > 1
 
 
-def test_nothing_compiles_after_the_rehearsal(folder):
+def test_nothing_compiles_after_the_profile_run(folder):
     runner, device, limits = meta_runner(folder, enforce_eager=True)
-    rehearse(runner, limits, CONTEXT)
-    rehearsed, device.seen, generator = device.seen, set(), random.Random(0)
+    profile_run(runner, limits, CONTEXT)
+    profiled, device.seen, generator = device.seen, set(), random.Random(0)
     for _ in range(20):
         step(runner, random_requests(generator, limits.rows, CONTEXT))
-    assert device.seen <= rehearsed
+    assert device.seen <= profiled
     assert {"prepare_heads", "grouped_attention", "merge_attention"} <= {name for name, *_ in device.seen}
 
 

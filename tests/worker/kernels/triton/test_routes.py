@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from fourstroke.worker.config.families import FAMILIES
-from fourstroke.worker.kernels.interface import Rows, Span
+from fourstroke.worker.kernels.interface import ForwardBatch, Span
 from fourstroke.worker.kernels.reference.basics import read_pages, rotate
 from fourstroke.worker.kernels.triton.attention import Router
 from fourstroke.worker.kernels.triton.expanded import Expansion
-from fourstroke.worker.kernels.triton.meta_device import Recorder
-from tests.support.twins import Pages, as_tensor, matrix, noise, poisoned, put, turns_for
+from fourstroke.worker.kernels.triton.meta_device import MetaDevice
+from tests.support.twins import Pages, as_tensor, cos_sin_for, matrix, noise, poisoned, put
 from tests.worker.kernels.test_attention import AWKWARD, ROUND, assert_picks_the_best, attend
 from tests.worker.kernels.triton.glm import GLM
 from tests.worker.kernels.triton.harness import needs_gpu, twins
@@ -48,18 +48,18 @@ def test_the_log_sum_exp_is_that_of_the_scores(processors):
     up = matrix(0, config.heads * 64, config.latent_rank)
     attention = kernels.attention(config, torch.ones(config.latent_rank), 1e-5, up)
     cache, history = poisoned(kernels.latent_cache(config, 1, pages.blocks)), pages.rows(kernels)
-    attention.store(put(kernels, noise(1, 152, 160)), turns_for(kernels, history, 32), cache, history)
+    attention.store(put(kernels, noise(1, 152, 160)), cos_sin_for(kernels, history, 32), cache, history)
     rows, queries = pages.rows(kernels, [1, 1], padding=1), noise(2, 3, config.heads, 64)
-    turns = turns_for(kernels, rows, 32)
+    cos_sin = cos_sin_for(kernels, rows, 32)
     values, log_sums = map(
-        as_tensor, attention.attend_part(put(kernels, queries.flatten(1)), None, turns, cache, rows)
+        as_tensor, attention.attend_part(put(kernels, queries.flatten(1)), None, cos_sin, cache, rows)
     )
 
     key_up, value_up = up.dense().float().view(config.heads, 64, -1).split(32, dim=1)
     wide = torch.cat(
         [
             torch.einsum("rhn,hnl->rhl", queries[..., :32], key_up),
-            rotate(queries[..., 32:], turns.cpu(), True),
+            rotate(queries[..., 32:], cos_sin.cpu(), True),
         ],
         2,
     )
@@ -116,9 +116,11 @@ def test_the_indexer_at_the_size_of_glm():
     ],
 )
 def test_the_cheapest_route_is_taken(heads, first_position, rows, route):
-    device = Recorder(FAMILIES["sm90"], torch.bfloat16)
+    device = MetaDevice(FAMILIES["sm90"], torch.bfloat16)
     column = device.empty(rows, dtype=torch.int32)
-    step = Rows(column, column, column, column, [Span(0, rows, first_position, 0)], first_position + rows)
+    step = ForwardBatch(
+        column, column, column, column, [Span(0, rows, first_position, 0)], first_position + rows
+    )
     [taken] = Router(device, 1 << 40).routes(step, replace(GLM.attention, heads=heads), 2048)
     if isinstance(taken, Expansion):
         masked = taken.marks(device.empty(rows, 2048, dtype=torch.int32), column) is not None

@@ -35,10 +35,10 @@ def assert_selects(shape, lengths, top_k, rounds, lanes=None):
     positions = torch.tensor(lengths, dtype=torch.int32) - 1
     expected = reference.top_positions(scores, positions, top_k)
     scores[torch.arange(max(lengths)) > positions[:, None]] = torch.nan
-    picks = gpu.empty(len(lengths), top_k, dtype=torch.int32).fill_(12345)
+    topk_indices = gpu.empty(len(lengths), top_k, dtype=torch.int32).fill_(12345)
     assert (count_parts(gpu, len(lengths), max(lengths), top_k) > 1) == (rounds == 2)
-    top_positions(gpu, scores.to(gpu.place), positions.to(gpu.place), picks, 0)
-    assert torch.equal(picks.cpu().long(), expected)
+    top_positions(gpu, scores.to(gpu.place), positions.to(gpu.place), topk_indices, 0)
+    assert torch.equal(topk_indices.cpu().long(), expected)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -64,9 +64,11 @@ def test_scores_that_are_not_numbers_still_give_positions():
     gpu.tiles = replace(gpu.tiles, scan=Tile(columns=64))
     scores = torch.randn(3, 240, generator=torch.Generator().manual_seed(0))
     scores[0], scores[1, ::2], scores[2, 5] = torch.nan, -torch.nan, torch.nan
-    picks = gpu.empty(3, 16, dtype=torch.int32).fill_(12345)
-    top_positions(gpu, scores.to(gpu.place), torch.full((3,), 239, dtype=torch.int32).to(gpu.place), picks, 0)
-    for own in picks.tolist():
+    topk_indices = gpu.empty(3, 16, dtype=torch.int32).fill_(12345)
+    top_positions(
+        gpu, scores.to(gpu.place), torch.full((3,), 239, dtype=torch.int32).to(gpu.place), topk_indices, 0
+    )
+    for own in topk_indices.tolist():
         assert own == sorted(set(own) & set(range(240)))
 
 

@@ -26,7 +26,7 @@ FLAGS = {"dtype": "float32", "max_num_seqs": 4, "max_model_len": 64, "max_num_ba
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """The second layer has experts, and borrows the picks of the first."""
+    """The second layer has experts, and borrows the top-k indices of the first."""
     return write_checkpoint(tmp_path_factory.mktemp("model"), num_hidden_layers=2, index_topk=8)
 
 

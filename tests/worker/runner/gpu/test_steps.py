@@ -11,18 +11,18 @@ from fourstroke.common.errors import StartupError
 from fourstroke.v1.request_pb2 import Request, Sampling
 from fourstroke.v1.worker_pb2 import Arrival, Batch
 from fourstroke.worker.config import probe
-from fourstroke.worker.config.engine import StepLimits, draw_blueprint
+from fourstroke.worker.config.engine import StepLimits, make_engine_config
 from fourstroke.worker.config.families import FAMILIES, KIB
 from fourstroke.worker.config.memory import GIB
 from fourstroke.worker.config.settings import WorkerSettings
-from fourstroke.worker.config.shard_spec import Share
+from fourstroke.worker.config.shard_spec import ShardSpec
 from fourstroke.worker.kernels.triton.operators import TritonKernels
 from fourstroke.worker.loader.dummy import DummyWeights
 from fourstroke.worker.model.decoder import GlmModel
 from fourstroke.worker.runner.gpu_startup import capture_graphs, start_gpu_runner
-from fourstroke.worker.runner.logits_processors import LogitRules
-from fourstroke.worker.runner.profile_run import rehearse
-from fourstroke.worker.tools.survey import NoRules, shape_only_runner
+from fourstroke.worker.runner.logits_processors import LogitsProcessors
+from fourstroke.worker.runner.profile_run import profile_run
+from fourstroke.worker.tools.survey import NoLogitsProcessors, shape_only_runner
 from tests.support.chat_files import write_chat_files
 from tests.worker.kernels.triton.glm import FP8, write_config
 from tests.worker.kernels.triton.stand_ins import Journal, MemoryMeter, NoHiddenCopies
@@ -45,7 +45,7 @@ def meta_runner(folder, config=FEW_EXPERTS, **flags):
 
 def step(runner, requests, scored=False, **sampling):
     """Run (history, rows) for each request up to the point where tokens would be awaited."""
-    batch = Batch(vacated_slots=runner.slots.residents)
+    batch = Batch(vacated_slots=runner.input_batch.requests)
     for slot, (history, rows) in enumerate(requests):
         request = Request(prompt=bytes(4 * (history + rows)), max_tokens=1, sampling=Sampling(**sampling))
         if scored:
@@ -76,7 +76,9 @@ def random_requests(generator, most_rows, context):
 def test_a_decode_step_never_waits_for_the_device(tmp_path, flags):
     runner, device, limits = meta_runner(tmp_path, max_num_seqs=4, kv_cache_dtype="fp8", **flags)
     write_chat_files(tmp_path)
-    runner.rules = LogitRules(Checkpoint("glm", tmp_path), runner.model.config.vocab_size, device.place)
+    runner.logits_processors = LogitsProcessors(
+        Checkpoint("glm", tmp_path), runner.model.config.vocab_size, device.place
+    )
     sampling = {"temperature": 1, "top_p": 0.9, "presence_penalty": 1, "grammar": 'start: "yes" | "no"'}
     capture_graphs(runner, limits, CONTEXT)
     device.launches.clear()
@@ -131,17 +133,17 @@ def test_steps_that_share_a_graph_launch_the_same_work(tmp_path):
     ],
     ids=["whole", "eager shard", "dense", "a rank of a mixed layout"],
 )
-def test_nothing_compiles_after_the_rehearsal(tmp_path, config, flags):
+def test_nothing_compiles_after_the_profile_run(tmp_path, config, flags):
     runner, device, limits = meta_runner(tmp_path, config, **flags)
     context, generator = flags.get("max_model_len", CONTEXT), random.Random(0)
-    rehearse(runner, limits, context)
+    profile_run(runner, limits, context)
     capture_graphs(runner, limits, context)
-    rehearsed, device.seen = device.seen, set()
+    profiled, device.seen = device.seen, set()
     for _ in range(40):
         requests = random_requests(generator, limits.rows, context)[: flags.get("max_num_seqs")]
         step(runner, requests, scored=generator.random() < 0.3)
-    assert device.seen <= rehearsed
-    assert len(device.seen) > 0.8 * len(rehearsed)
+    assert device.seen <= profiled
+    assert len(device.seen) > 0.8 * len(profiled)
 
 
 def test_grids_hold_huge_steps(tmp_path):
@@ -174,16 +176,16 @@ class TestCacheSize:
         config = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "max_position_embeddings": 1 << 23}
         checkpoint = Checkpoint("glm", write_config(folder, **FP8, **FEW_EXPERTS, **config))
         settings = WorkerSettings(max_num_seqs=4, block_size=128, **flags)
-        plan = draw_blueprint(checkpoint, settings)
+        plan = make_engine_config(checkpoint, settings)
         kernels = TritonKernels(
             plan.formats, plan.step.score_budget, Journal(plan.backend.family, torch.bfloat16)
         )
 
         def load_model():
-            weights = DummyWeights(Share(plan.config), plan.tensors, kernels.device)
+            weights = DummyWeights(ShardSpec(plan.config), plan.tensors, kernels.device)
             return GlmModel(plan.config, weights, kernels)
 
-        return start_gpu_runner(plan, settings, load_model, NoRules(), plan.config.vocab_size)
+        return start_gpu_runner(plan, settings, load_model, NoLogitsProcessors(), plan.config.vocab_size)
 
     def test_long_prefills_stay_within_the_share(self, tmp_path, meter):
         runner, size = self.start(tmp_path, gpu_memory_utilization=0.75)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fourstroke.worker.runner.logits_processors import LogitRules
+from fourstroke.worker.runner.logits_processors import LogitsProcessors
 from tests.detok import vocabularies
 
 
@@ -17,5 +17,5 @@ def width(tokenizer):
 
 
 @pytest.fixture
-def rules(tokenizer, width, tmp_path):
-    return LogitRules(vocabularies.save(tokenizer, tmp_path), width, torch.device("cpu"))
+def processors(tokenizer, width, tmp_path):
+    return LogitsProcessors(vocabularies.save(tokenizer, tmp_path), width, torch.device("cpu"))

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fourstroke.common.tokens import pack_ids
 from fourstroke.v1.request_pb2 import Request, Sampling
-from fourstroke.worker.runner.logits_processors import LogitRules, grammars, matcher
+from fourstroke.worker.runner.logits_processors import LogitsProcessors, grammars, matcher
 from tests.detok import vocabularies
 
 END, OTHER_END = 0, 1
@@ -34,19 +34,19 @@ def noise(rows, width):
     return torch.randn(rows, width, generator=torch.Generator().manual_seed(0)) * 3
 
 
-def allowed(rules, width, slot=0):
+def allowed(processors, width, slot=0):
     logits = torch.zeros(1, width)
-    assert rules.apply(logits, [slot]) == {}
+    assert processors.apply(logits, [slot]) == {}
     return set(logits[0].isfinite().nonzero().flatten().tolist())
 
 
-def write(rules, tokenizer, text, slot=0):
+def write(processors, tokenizer, text, slot=0):
     for token in tokenizer.encode(text).ids:
-        assert rules.advance([slot], [token]) == {}
+        assert processors.advance([slot], [token]) == {}
 
 
-def test_penalties_follow_vllms_formulas_at_every_step(rules, width):
-    rules.add(3, request(**PENALTIES), [])
+def test_penalties_follow_vllms_formulas_at_every_step(processors, width):
+    processors.add(3, request(**PENALTIES), [])
     output = []
     for token in [12, 7, 9, 7, 7, 300, 2]:
         expected = noise(1, width)[0].tolist()
@@ -57,58 +57,58 @@ def test_penalties_follow_vllms_formulas_at_every_step(rules, width):
         for seen, count in Counter(output).items():
             expected[seen] -= 0.4 * count - 0.7
         logits = noise(1, width)
-        assert rules.apply(logits, [3]) == {}
+        assert processors.apply(logits, [3]) == {}
         torch.testing.assert_close(logits[0], torch.tensor(expected))
-        rules.advance([3], [token])
+        processors.advance([3], [token])
         output.append(token)
 
 
-def test_a_rows_bits_survive_batching_and_resumption(rules, tokenizer, width):
+def test_a_rows_bits_survive_batching_and_resumption(processors, tokenizer, width):
     output = tokenizer.encode("the cat the").ids
     ruled = request(grammar=lark("/[a-z ]+/"), min_tokens=len(output) + 1, **PENALTIES)
-    rules.add(0, ruled, [])
-    write(rules, tokenizer, "the cat the")
+    processors.add(0, ruled, [])
+    write(processors, tokenizer, "the cat the")
     alone = noise(1, width)
-    rules.apply(alone, [0])
+    processors.apply(alone, [0])
 
-    rules.add(1, request(frequency_penalty=2, min_tokens=9), [4, 4])
-    rules.add(2, ruled, output)
-    rules.add(3, request(grammar=lark('"x"')), [])
-    rules.add(4, request(), [])
+    processors.add(1, request(frequency_penalty=2, min_tokens=9), [4, 4])
+    processors.add(2, ruled, output)
+    processors.add(3, request(grammar=lark('"x"')), [])
+    processors.add(4, request(), [])
     batch = noise(1, width + 3).repeat(4, 1)[:, :width]  # not contiguous
     batch[:] = noise(1, width)
-    assert rules.apply(batch, [3, 1, 2, 4]) == {}
+    assert processors.apply(batch, [3, 1, 2, 4]) == {}
     assert torch.equal(batch[2], alone[0])
     assert torch.equal(batch[3], noise(1, width)[0])
 
 
 @pytest.mark.parametrize("penalty", [1e-44, 3e38])
-def test_extreme_penalties_leave_logits_finite_and_masked_ones_masked(rules, width, penalty):
-    rules.add(0, request(repetition_penalty=penalty, logit_bias={6: 100}), [])
+def test_extreme_penalties_leave_logits_finite_and_masked_ones_masked(processors, width, penalty):
+    processors.add(0, request(repetition_penalty=penalty, logit_bias={6: 100}), [])
     logits = torch.zeros(1, width)
     logits[0, [5, 9, 40, 6]] = torch.tensor([20, -20, -torch.inf, -torch.inf])
-    rules.apply(logits, [0])
+    processors.apply(logits, [0])
     assert (~logits[0].isfinite()).nonzero().flatten().tolist() == [6, 40]
 
 
-def test_min_tokens_bars_every_end_token_until_it_is_met(rules, width):
-    rules.add(0, request(end_tokens=[END, 77], min_tokens=3, logit_bias={END: 100}), [8])
+def test_min_tokens_bars_every_end_token_until_it_is_met(processors, width):
+    processors.add(0, request(end_tokens=[END, 77], min_tokens=3, logit_bias={END: 100}), [8])
     for _ in range(2):
-        assert allowed(rules, width) == set(range(width)) - {END, 77}
-        rules.advance([0], [8])
-    assert allowed(rules, width) == set(range(width))
+        assert allowed(processors, width) == set(range(width)) - {END, 77}
+        processors.advance([0], [8])
+    assert allowed(processors, width) == set(range(width))
 
 
-def test_a_slot_forgets_its_last_request(rules, width):
-    for vacate in (lambda: rules.remove(0), lambda: rules.add(0, request(), [])):
-        rules.add(0, request(min_tokens=5), [])
+def test_a_slot_forgets_its_last_request(processors, width):
+    for vacate in (lambda: processors.remove(0), lambda: processors.add(0, request(), [])):
+        processors.add(0, request(min_tokens=5), [])
         vacate()
-        assert allowed(rules, width) == set(range(width))
+        assert allowed(processors, width) == set(range(width))
 
 
-def test_free_text_allows_no_special_or_textless_token_but_the_requests_ends(rules, tokenizer, width):
-    rules.add(0, request(end_tokens=[END], grammar=lark("/(?s:.*)/")), [])
-    tokens = allowed(rules, width)
+def test_free_text_allows_no_special_or_textless_token_but_the_requests_ends(processors, tokenizer, width):
+    processors.add(0, request(end_tokens=[END], grammar=lark("/(?s:.*)/")), [])
+    tokens = allowed(processors, width)
     assert {END, tokenizer.token_to_id("<think>")} <= tokens
     assert OTHER_END not in tokens
     assert max(tokens) < tokenizer.get_vocab_size()
@@ -126,16 +126,16 @@ def test_free_text_allows_no_special_or_textless_token_but_the_requests_ends(rul
     ],
 )
 def test_the_turn_may_end_when_the_text_is_complete(
-    rules, tokenizer, width, end_tokens, min_tokens, text, expected
+    processors, tokenizer, width, end_tokens, min_tokens, text, expected
 ):
-    rules.add(0, request(end_tokens, grammar=lark('"x" "z"?'), min_tokens=min_tokens), [])
-    write(rules, tokenizer, text)
-    assert {tokenizer.id_to_token(token) for token in allowed(rules, width)} == expected
+    processors.add(0, request(end_tokens, grammar=lark('"x" "z"?'), min_tokens=min_tokens), [])
+    write(processors, tokenizer, text)
+    assert {tokenizer.id_to_token(token) for token in allowed(processors, width)} == expected
 
 
-def test_a_grammar_that_forces_text_works_too(rules, tokenizer, width):
-    rules.add(0, request(grammar='start: "<think>"'), [])
-    assert allowed(rules, width) == {tokenizer.token_to_id("<think>")}
+def test_a_grammar_that_forces_text_works_too(processors, tokenizer, width):
+    processors.add(0, request(grammar='start: "<think>"'), [])
+    assert allowed(processors, width) == {tokenizer.token_to_id("<think>")}
 
 
 @pytest.mark.parametrize(
@@ -148,50 +148,50 @@ def test_a_grammar_that_forces_text_works_too(rules, tokenizer, width):
         (request(range(10_000), min_tokens=1), [], "min_tokens"),
     ],
 )
-def test_a_broken_request_is_reported_and_its_neighbour_untouched(rules, width, broken, output, cause):
-    rules.add(0, request(grammar=lark("/[a-z]+/"), **PENALTIES), [])
+def test_a_broken_request_is_reported_and_its_neighbour_untouched(processors, width, broken, output, cause):
+    processors.add(0, request(grammar=lark("/[a-z]+/"), **PENALTIES), [])
     alone = noise(1, width)
-    rules.apply(alone, [0])
-    rules.add(1, broken, output)
+    processors.apply(alone, [0])
+    processors.add(1, broken, output)
     batch = noise(1, width).repeat(2, 1)
-    errors = rules.apply(batch, [1, 0])
+    errors = processors.apply(batch, [1, 0])
     assert list(errors) == [1]
     assert cause in errors[1]
     assert batch[0].isfinite().all()
     assert torch.equal(batch[1], alone[0])
 
 
-def test_a_token_outside_the_grammar_fails_only_its_request(rules, tokenizer):
+def test_a_token_outside_the_grammar_fails_only_its_request(processors, tokenizer):
     for slot in (0, 1):
-        rules.add(slot, request(grammar=lark('"xx"')), [])
-    assert list(rules.advance([0, 1], tokenizer.encode("xy").ids)) == [1]
+        processors.add(slot, request(grammar=lark('"xx"')), [])
+    assert list(processors.advance([0, 1], tokenizer.encode("xy").ids)) == [1]
 
 
 def test_a_dead_end_is_reported_instead_of_masking_everything(tmp_path):
     tokenizer = vocabularies.word_level()
     width = tokenizer.get_vocab_size()
-    rules = LogitRules(vocabularies.save(tokenizer, tmp_path), width, torch.device("cpu"))
-    rules.add(0, request(grammar=lark('" cat" " dog"')), [tokenizer.token_to_id("cat")])
+    processors = LogitsProcessors(vocabularies.save(tokenizer, tmp_path), width, torch.device("cpu"))
+    processors.add(0, request(grammar=lark('" cat" " dog"')), [tokenizer.token_to_id("cat")])
     logits = torch.zeros(1, width)
-    assert "grammar" in rules.apply(logits, [0])[0]
+    assert "grammar" in processors.apply(logits, [0])[0]
     assert logits.isfinite().all()
 
 
-def test_prepare_names_the_mistake_without_dumping_the_grammar(rules):
+def test_prepare_names_the_mistake_without_dumping_the_grammar(processors):
     with pytest.raises(ValueError, match="missing") as caught:
-        rules.prepare("start: missing\n" + "\n" * 5 + 'other: "private"')
+        processors.prepare("start: missing\n" + "\n" * 5 + 'other: "private"')
     assert "private" not in str(caught.value)
 
 
 def test_a_prepared_grammar_is_not_compiled_again_and_a_calls_choices_are_independent(
-    rules, tokenizer, width, monkeypatch
+    processors, tokenizer, width, monkeypatch
 ):
-    rules.prepare(lark('"xz"'))
+    processors.prepare(lark('"xz"'))
     monkeypatch.setattr(grammars, "LLMatcher", None)
     for slot in (0, 1):
-        rules.add(slot, request(name=f"chatcmpl-a-{slot}", grammar=lark('"xz"')), [])
-    write(rules, tokenizer, "x", slot=0)
-    assert [allowed(rules, width, slot) for slot in (0, 1)] == [{tokenizer.token_to_id(c)} for c in "zx"]
+        processors.add(slot, request(name=f"chatcmpl-a-{slot}", grammar=lark('"xz"')), [])
+    write(processors, tokenizer, "x", slot=0)
+    assert [allowed(processors, width, slot) for slot in (0, 1)] == [{tokenizer.token_to_id(c)} for c in "zx"]
 
 
 @pytest.fixture
@@ -207,39 +207,41 @@ def lexers(monkeypatch):
     return made
 
 
-def test_two_calls_never_share_a_lexer(rules, lexers):
+def test_two_calls_never_share_a_lexer(processors, lexers):
     for slot, name in enumerate(["cmpl-a-0", "cmpl-a-1", "cmpl-b-1", "cmpl-c-0"]):
-        rules.add(slot, request(name=name, grammar=lark('"x"')), [])
+        processors.add(slot, request(name=name, grammar=lark('"x"')), [])
     assert len(lexers) == 3
 
 
-def test_a_failure_does_not_reach_the_next_call_with_that_grammar(rules, tokenizer, width, monkeypatch):
+def test_a_failure_does_not_reach_the_next_call_with_that_grammar(processors, tokenizer, width, monkeypatch):
     monkeypatch.setattr(grammars, "_limits", partial(grammars._limits, step_lexer_fuel=2000))
     grammar = lark(r'"ok"? | "!" /(.{1,50} ?){1,100}/')
-    rules.prepare(grammar)
-    rules.add(0, request(name="a-0", grammar=grammar), tokenizer.encode("!" + "a " * 40).ids)
-    assert "lexer error" in rules.apply(torch.zeros(1, width), [0])[0]
+    processors.prepare(grammar)
+    processors.add(0, request(name="a-0", grammar=grammar), tokenizer.encode("!" + "a " * 40).ids)
+    assert "lexer error" in processors.apply(torch.zeros(1, width), [0])[0]
     for name in ("a-1", "b-0"):
-        rules.add(1, request(name=name, grammar=grammar), [])
-        write(rules, tokenizer, "ok", slot=1)
-        assert allowed(rules, width, 1) == {END, OTHER_END}
+        processors.add(1, request(name=name, grammar=grammar), [])
+        write(processors, tokenizer, "ok", slot=1)
+        assert allowed(processors, width, 1) == {END, OTHER_END}
 
 
-def test_grammars_that_no_request_came_for_are_dropped(rules, lexers, monkeypatch):
+def test_grammars_that_no_request_came_for_are_dropped(processors, lexers, monkeypatch):
     monkeypatch.setattr(grammars, "MOST_PREPARED", 2)
     for letter in "abc":
-        rules.prepare(lark(f'"{letter}"'))
+        processors.prepare(lark(f'"{letter}"'))
     for letter in "cba":
-        rules.add(0, request(grammar=lark(f'"{letter}"')), [])
+        processors.add(0, request(grammar=lark(f'"{letter}"')), [])
     assert lexers == [lark(f'"{letter}"') for letter in "abca"]
 
 
-def test_a_lexer_that_has_grown_is_replaced_and_no_mask_changes(rules, tokenizer, width, lexers, monkeypatch):
+def test_a_lexer_that_has_grown_is_replaced_and_no_mask_changes(
+    processors, tokenizer, width, lexers, monkeypatch
+):
     tokens = tokenizer.encode("the cat said " * 20).ids
 
     def masks():
-        rules.add(0, request(grammar=lark('/[a-z ]{30,260}/ "."')), [])
-        return [(allowed(rules, width), rules.advance([0], [token])) for token in tokens]
+        processors.add(0, request(grammar=lark('/[a-z ]{30,260}/ "."')), [])
+        return [(allowed(processors, width), processors.advance([0], [token])) for token in tokens]
 
     monkeypatch.setattr(matcher, "LIFE_SECONDS", math.inf)
     kept = masks()
@@ -250,18 +252,20 @@ def test_a_lexer_that_has_grown_is_replaced_and_no_mask_changes(rules, tokenizer
     assert len(lexers) > 3
 
 
-def test_a_grammar_that_would_hold_up_every_step_fails_alone(rules, width, monkeypatch):
+def test_a_grammar_that_would_hold_up_every_step_fails_alone(processors, width, monkeypatch):
     monkeypatch.setattr(matcher, "MOST_MASK_SECONDS", -1)
-    rules.add(0, request(grammar=lark('"x"')), [])
-    rules.add(1, request(min_tokens=1), [])
-    assert list(errors := rules.apply(torch.zeros(2, width), [0, 1])) == [0]
+    processors.add(0, request(grammar=lark('"x"')), [])
+    processors.add(1, request(min_tokens=1), [])
+    assert list(errors := processors.apply(torch.zeros(2, width), [0, 1])) == [0]
     assert "one token took it more than" in errors[0]
 
 
-def test_the_tokenizer_is_read_at_start_up_and_not_beside_running_steps(rules, tokenizer, width, tmp_path):
+def test_the_tokenizer_is_read_at_start_up_and_not_beside_running_steps(
+    processors, tokenizer, width, tmp_path
+):
     (tmp_path / "tokenizer.json").unlink()
-    rules.add(0, request(grammar=lark('"x"'), min_tokens=1, **PENALTIES), [])
-    assert allowed(rules, width) == {tokenizer.token_to_id("x")}
+    processors.add(0, request(grammar=lark('"x"'), min_tokens=1, **PENALTIES), [])
+    assert allowed(processors, width) == {tokenizer.token_to_id("x")}
 
 
 class Launches(TorchDispatchMode):
@@ -274,17 +278,17 @@ class Launches(TorchDispatchMode):
 
 def test_launches_do_not_grow_with_the_batch_and_never_read_the_device(tokenizer, width, tmp_path):
     # A meta tensor has no values, so any read of one on the host raises.
-    rules = LogitRules(vocabularies.save(tokenizer, tmp_path), width, torch.device("meta"))
+    processors = LogitsProcessors(vocabularies.save(tokenizer, tmp_path), width, torch.device("meta"))
     generator = random.Random(0)
     for slot in range(256):
         grammar = lark("/[a-z]+/") if slot % 2 else ""
         output = [] if grammar else generator.choices(range(width), k=20)
-        rules.add(slot, request(grammar=grammar, min_tokens=99, **PENALTIES), output)
+        processors.add(slot, request(grammar=grammar, min_tokens=99, **PENALTIES), output)
     counts = []
     for slots in ([999], [0, 1], range(256)):
         logits = torch.empty(len(slots), width, device="meta")
         with Launches() as launches:
-            assert rules.apply(logits, slots) == {}
+            assert processors.apply(logits, slots) == {}
         counts.append(launches.count)
     assert counts[0] == 0
     assert counts[1] == counts[2] < 50

@@ -20,16 +20,17 @@ class PlainDraft:
         """After `tokens`, whose last has no final state yet: the state behind each of `drafts`."""
         inputs = self.join(torch.tensor(tokens[1:]), final_states.double())
         last = len(inputs) - 1
-        picks = self.pick(inputs)
-        found = [self.layer(inputs, picks)]
+        topk_indices = self.pick(inputs)
+        found = [self.layer(inputs, topk_indices)]
         for draft in drafts[:-1]:
             inputs = torch.cat([inputs, self.join(torch.tensor([draft]), found[-1][None])])
             found.append(
                 self.layer(
-                    inputs, picks if self.config["index_share_for_mtp_iteration"] else self.pick(inputs)
+                    inputs,
+                    topk_indices if self.config["index_share_for_mtp_iteration"] else self.pick(inputs),
                 )
             )
-        assert picks.max() <= last
+        assert topk_indices.max() <= last
         return torch.stack(found)
 
     def join(self, tokens, states):
@@ -56,18 +57,18 @@ class PlainDraft:
         scores = self.project(h[-1], f"{name}.weights_proj") @ (queries @ keys.T).relu()
         return scores.topk(min(config["index_topk"], len(h))).indices
 
-    def layer(self, inputs, picks):
+    def layer(self, inputs, topk_indices):
         h, config = self.norm(inputs, "input_layernorm"), self.config
         heads, nope, rank = config["num_attention_heads"], config["qk_nope_head_dim"], config["kv_lora_rank"]
         queries = self.project(self.query_latent(h[-1]), "self_attn.q_b_proj").view(heads, -1)
-        latents = self.project(h[picks], "self_attn.kv_a_proj_with_mqa")
+        latents = self.project(h[topk_indices], "self_attn.kv_a_proj_with_mqa")
         expanded = self.project(
             self.norm(latents[:, :rank], "self_attn.kv_a_layernorm"), "self_attn.kv_b_proj"
-        ).view(len(picks), heads, -1)
+        ).view(len(topk_indices), heads, -1)
         scores = torch.einsum("hd,shd->hs", queries[:, :nope], expanded[..., :nope])
         scores += (
             self.rotate(queries[:, nope:], torch.tensor([len(h) - 1]))
-            @ self.rotate(latents[:, rank:], picks).T
+            @ self.rotate(latents[:, rank:], topk_indices).T
         )
         values = torch.einsum(
             "hs,shd->hd", (scores / queries.shape[1] ** 0.5).softmax(dim=1), expanded[..., nope:]

@@ -27,7 +27,7 @@ def main_model(folder, copy):
     return Oracle(copy)
 
 
-@pytest.mark.parametrize("shared", [True, False], ids=["shared picks", "own picks"])
+@pytest.mark.parametrize("shared", [True, False], ids=["shared top-k", "own top-k"])
 @pytest.mark.parametrize("backend", ["reference", "cpu", pytest.param("triton", marks=pytest.mark.slow)])
 def test_the_draft_layer_follows_its_formulas(tmp_path, monkeypatch, backend, shared):
     folder = write_with_draft(tmp_path / "whole", index_share_for_mtp_iteration=shared)
@@ -37,7 +37,7 @@ def test_the_draft_layer_follows_its_formulas(tmp_path, monkeypatch, backend, sh
     def spy(self, states, slots, ahead):
         tokens = draw(self, states, slots, ahead)
         for slot, state, token in zip(slots, torch.as_tensor(states).clone(), tokens.tolist(), strict=True):
-            seen.setdefault(tuple(engine.runner.slots.residents[slot].tokens), []).append((state, token))
+            seen.setdefault(tuple(engine.runner.input_batch.requests[slot].tokens), []).append((state, token))
         return tokens
 
     monkeypatch.setattr(MtpDrafter, "_draw", spy)
@@ -58,7 +58,7 @@ def test_the_draft_layer_follows_its_formulas(tmp_path, monkeypatch, backend, sh
         )
 
 
-@pytest.mark.parametrize("shared", [True, False], ids=["shared picks", "own picks"])
+@pytest.mark.parametrize("shared", [True, False], ids=["shared top-k", "own top-k"])
 def test_right_drafts_are_all_accepted_also_when_sampling(tmp_path, shared):
     folder = write_with_draft(tmp_path, damping=0, index_share_for_mtp_iteration=shared)
     engine = Engine(folder, speculative("mtp", 5), dtype="float32")
@@ -110,7 +110,9 @@ def test_replayed_steps_verify_drafts(tmp_path, method):
     engine = Engine(folder, speculation, attention_backend="triton", dtype="float32")
     expected = Engine(folder, dtype="float32").generate(*requests)
     assert [each.tokens for each in engine.generate(*requests)] == [each.tokens for each in expected]
-    assert engine.counts.draft_tokens and all(feed._graphs for feed in engine.runner.feeds)
+    assert engine.counts.draft_tokens and all(
+        graph_runner._graphs for graph_runner in engine.runner.graph_runners
+    )
 
 
 def test_the_sampled_distribution_is_the_model_s(tmp_path):
