@@ -7,7 +7,7 @@ from fourstroke.common.failures import LOGITS_NOT_FINITE
 from fourstroke.common.tokens import pack_ids
 from fourstroke.v1.request_pb2 import Request
 from fourstroke.v1.worker_pb2 import Arrival, Batch
-from fourstroke.worker.speculation.settings import read_speculative_config
+from fourstroke.worker.config.speculative import read_speculative_config
 from tests.support.checkpoints import read_tensors, write_checkpoint, write_tensors
 from tests.support.metrics import Metrics
 from tests.support.scored import complete
@@ -32,7 +32,7 @@ def folder(tmp_path_factory):
 
 
 def step(runner, *requests, rows=4):
-    batch = Batch(vacated_slots=runner.slots.residents)
+    batch = Batch(vacated_slots=runner.input_batch.requests)
     for slot, request in enumerate(requests):
         batch.arrivals.append(Arrival(slot=slot, request=request, blocks=[slot + 1]))
         batch.slots.append(slot)

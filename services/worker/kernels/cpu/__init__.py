@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fourstroke.worker.config.formats import Formats
+from fourstroke.worker.config.model import AttentionConfig, ExpertsConfig, GroupedConfig, IndexerConfig
 from fourstroke.worker.kernels.cpu import sampling, target
 from fourstroke.worker.kernels.cpu.attention import CpuAttention
 from fourstroke.worker.kernels.cpu.basics import CpuNorm, CpuRotary, CpuVocabulary
@@ -23,18 +25,16 @@ from fourstroke.worker.kernels.cpu.latents import Latent
 from fourstroke.worker.kernels.cpu.machine import Array, Machine, aligned_bytes
 from fourstroke.worker.kernels.cpu.matmul import Matrix
 from fourstroke.worker.kernels.cpu.pool import has_openmp, start_pool
-from fourstroke.worker.kernels.formats import Formats
 from fourstroke.worker.kernels.interface import (
     Attention,
-    Draws,
     GroupedAttention,
     Indexer,
     Kernels,
     Norm,
+    SamplingMetadata,
     Vocabulary,
 )
-from fourstroke.worker.models.config import AttentionConfig, ExpertsConfig, GroupedConfig, IndexerConfig
-from fourstroke.worker.weights import ExpertReader, MlpWeights, Weight
+from fourstroke.worker.kernels.weights import ExpertReader, MlpWeights, Weight
 
 log = logging.getLogger(__name__)
 
@@ -116,12 +116,13 @@ class CpuKernels(Kernels[Array]):
             self.machine, config, gate, bias, experts, self.mlp(shared) if shared else None, held
         )
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
+    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
         threads = min(self.machine.threads, len(logits))
         tokens = np.empty(len(logits), np.int64)
         sampling.sample(
-            logits.numpy(), draws.temperature, draws.top_k, draws.top_p, draws.min_p, draws.keys,
-            draws.positions, self.machine.scratch(2 * logits.shape[1] * threads), tokens, threads,
+            logits.numpy(), metadata.temperature, metadata.top_k, metadata.top_p, metadata.min_p,
+            metadata.keys,
+            metadata.positions, self.machine.scratch(2 * logits.shape[1] * threads), tokens, threads,
         )  # fmt: skip
         return torch.from_numpy(tokens)
 

@@ -5,6 +5,7 @@ A "pair" is a 32-bit word of two BF16 values, the even-numbered one in its low h
 
 import numpy as np
 
+from fourstroke.worker.config.formats import FP8_MAX
 from fourstroke.worker.kernels.cpu import simd
 from fourstroke.worker.kernels.cpu.simd import (
     LANES,
@@ -18,7 +19,6 @@ from fourstroke.worker.kernels.cpu.simd import (
     store,
 )
 from fourstroke.worker.kernels.cpu.target import routine
-from fourstroke.worker.kernels.formats import FP8_MAX
 
 SIGN, HIGH_HALF = 0x80000000, 0xFFFF0000
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
@@ -127,12 +127,12 @@ def fp8_values(codes: Words) -> Floats:
 
 
 @routine
-def rotate(source: Pointer, turns: Pointer, pairs: int, interleaved: bool, target: Pointer) -> None:
-    """`turns` is one row's cosines and then its sines. `target` may be `source`."""
+def rotate(source: Pointer, cos_sin: Pointer, pairs: int, interleaved: bool, target: Pointer) -> None:
+    """`cos_sin` is one row's cosines and then its sines. `target` may be `source`."""
     step, gap = (2, 1) if interleaved else (1, pairs)
     for pair in range(pairs):
         first, second = source[pair * step], source[pair * step + gap]
-        cos, sin = turns[pair], turns[pairs + pair]
+        cos, sin = cos_sin[pair], cos_sin[pairs + pair]
         target[pair * step] = first * cos - second * sin
         target[pair * step + gap] = second * cos + first * sin
 

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fourstroke.worker.config.formats import FP8_GROUP, LATENT_SCALE_FLOOR, Formats, PackedLatent, round_up
+from fourstroke.worker.config.model import AttentionConfig
 from fourstroke.worker.kernels.cpu import arithmetic, integers, simd
 from fourstroke.worker.kernels.cpu.balance import shifts_for
 from fourstroke.worker.kernels.cpu.machine import Array, Machine
@@ -11,8 +13,6 @@ from fourstroke.worker.kernels.cpu.simd import LANES, Pointer, as_floats, as_wor
 from fourstroke.worker.kernels.cpu.target import kernel, routine
 from fourstroke.worker.kernels.cpu.threads import FEW_ROWS, share
 from fourstroke.worker.kernels.cpu.tiles import INTEGER, PAIRED, PANEL, PLAIN
-from fourstroke.worker.kernels.formats import FP8_GROUP, LATENT_SCALE_FLOOR, Formats, PackedLatent, round_up
-from fourstroke.worker.models.config import AttentionConfig
 
 FP8 = -1
 
@@ -63,18 +63,18 @@ def entry_at(cache: Array, block_tables: Array, slot: int, position: int) -> Poi
 
 @kernel
 def store_latents(
-    latents: Array, norm_weight: Array, eps: float, gains: Array, turns: Array, positions: Array,
+    latents: Array, norm_weight: Array, eps: float, gains: Array, cos_sin: Array, positions: Array,
     slots: Array, block_tables: Array, latent: Latent, cache: Array,
 ) -> None:  # fmt: skip
     share(
         _store_row, len(latents), len(latents) >= FEW_ROWS,
-        latents, norm_weight, eps, gains, turns, positions, slots, block_tables, latent, cache,
+        latents, norm_weight, eps, gains, cos_sin, positions, slots, block_tables, latent, cache,
     )  # fmt: skip
 
 
 @routine
 def _store_row(
-    row: int, latents: Array, norm_weight: Array, eps: float, gains: Array, turns: Array, positions: Array,
+    row: int, latents: Array, norm_weight: Array, eps: float, gains: Array, cos_sin: Array, positions: Array,
     slots: Array, block_tables: Array, latent: Latent, cache: Array,
 ) -> None:  # fmt: skip
     if positions[row] < 0:
@@ -84,7 +84,7 @@ def _store_row(
     key = simd.stack(np.float32, latent.width)
     arithmetic.rms_normalise(source, start(norm_weight), rank, eps, key)
     rope = key + latent.padded_rank
-    arithmetic.rotate(source + rank, start(turns[row]), rope_dim // 2, latent.interleaved != 0, rope)
+    arithmetic.rotate(source + rank, start(cos_sin[row]), rope_dim // 2, latent.interleaved != 0, rope)
     arithmetic.multiply(key, start(gains), rank, key)
     arithmetic.multiply(rope, start(gains) + latent.padded_rank, rope_dim, rope)
     if latent.stored_as != FP8:

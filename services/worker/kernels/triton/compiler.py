@@ -9,8 +9,8 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fourstroke.worker.kernels.triton.families import KIB, Family
-from fourstroke.worker.kernels.triton.recorder import Launch
+from fourstroke.worker.config.families import KIB, Family
+from fourstroke.worker.kernels.triton.meta_device import Launch
 
 WARP = 32
 REGISTERS_PER_PROGRAM = 65536
@@ -102,7 +102,7 @@ _OPTIONAL = {
     "write_caches": {"key_cache": "index"},
     "absorbed_attention": {"entries": "sparse"},
     "expanded_attention": {"marks": "masked"},
-    "select_best": {"picked_scores": "first round", "labels": "second round"},
+    "select_best": {"topk_scores": "first round", "labels": "second round"},
     "prepare_rows": {"scales": "to FP8"},
     "combine": {"weights": "experts"},
 }

@@ -10,25 +10,26 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from fourstroke.worker.gpu.probe import Gpu
-from fourstroke.worker.kernels.formats import Formats
+from fourstroke.worker.config.families import Family
+from fourstroke.worker.config.formats import Formats
+from fourstroke.worker.config.model import AttentionConfig, ExpertsConfig, GroupedConfig, IndexerConfig
+from fourstroke.worker.config.probe import Gpu
+from fourstroke.worker.device.device import CudaDevice, Device
 from fourstroke.worker.kernels.interface import (
     Attention,
     CacheWriter,
-    Draws,
     GroupedAttention,
     Indexer,
     Kernels,
     Norm,
+    SamplingMetadata,
     Vocabulary,
 )
-from fourstroke.worker.kernels.reference.basics import turns_at
+from fourstroke.worker.kernels.reference.basics import cos_sin_at
 from fourstroke.worker.kernels.triton import sampling
 from fourstroke.worker.kernels.triton.attention import Router, TritonAttention
 from fourstroke.worker.kernels.triton.cache_writer import TritonCacheWriter
-from fourstroke.worker.kernels.triton.device import CudaDevice, Device
 from fourstroke.worker.kernels.triton.experts import Experts
-from fourstroke.worker.kernels.triton.families import Family
 from fourstroke.worker.kernels.triton.grouped import Tiler, TritonGroupedAttention
 from fourstroke.worker.kernels.triton.index_keys import IndexPage
 from fourstroke.worker.kernels.triton.indexer import TritonIndexer
@@ -38,8 +39,7 @@ from fourstroke.worker.kernels.triton.linear import Linear, Mlp
 from fourstroke.worker.kernels.triton.locating import Locator
 from fourstroke.worker.kernels.triton.matmul import Matrices, fits_a_tile
 from fourstroke.worker.kernels.triton.norm import TritonNorm
-from fourstroke.worker.models.config import AttentionConfig, ExpertsConfig, GroupedConfig, IndexerConfig
-from fourstroke.worker.weights import ExpertReader, MlpWeights, Weight
+from fourstroke.worker.kernels.weights import ExpertReader, MlpWeights, Weight
 
 
 class TritonVocabulary(Vocabulary[Tensor]):
@@ -101,7 +101,7 @@ class TritonKernels(Kernels[Tensor]):
         return TritonNorm(self.gpu, weight, eps, self.group)
 
     def rotary(self, frequencies: Tensor, gain: float) -> Callable[[Tensor], Tensor]:
-        return partial(turns_at, frequencies=frequencies.to(self.device), gain=gain)  # once a step
+        return partial(cos_sin_at, frequencies=frequencies.to(self.device), gain=gain)  # once a step
 
     def indexer(self, config: IndexerConfig, norm_weight: Tensor, norm_bias: Tensor) -> Indexer[Tensor]:
         norm = torch.cat([norm_weight, norm_bias])
@@ -145,8 +145,8 @@ class TritonKernels(Kernels[Tensor]):
     ) -> Callable[[Tensor], Tensor]:
         return Experts(self.gpu, config, gate, bias, routed, shared, held)
 
-    def sample(self, logits: Tensor, draws: Draws) -> Tensor:
-        return sampling.sample(self.gpu, logits, draws)
+    def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
+        return sampling.sample(self.gpu, logits, metadata)
 
 
 def open_kernels(formats: Formats, score_budget: int, family: Family, gpu: Gpu | None) -> TritonKernels:

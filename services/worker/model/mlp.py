@@ -1,0 +1,43 @@
+"""The feed-forward half of a layer: one dense MLP, or routed experts."""
+
+from collections.abc import Callable
+
+import torch
+
+from fourstroke.worker.config.shard_spec import ShardSpec
+from fourstroke.worker.distributed.group_coordinator import GroupCoordinator
+from fourstroke.worker.kernels.interface import A, ForwardBatch, Kernels
+from fourstroke.worker.kernels.weights import MlpWeights, Weights
+from fourstroke.worker.model.moe_dispatch import DispatchCombineExperts
+
+FeedForward = Callable[[A, ForwardBatch[A]], A]
+
+
+def feed_forward(
+    shard: ShardSpec, layer: int, weights: Weights, kernels: Kernels[A], dp_group: GroupCoordinator
+) -> FeedForward[A]:
+    """Its output is this rank's part of a sum over the tensor-parallel ranks."""
+    prefix, config = f"model.layers.{layer}.mlp", shard.own_config.experts
+    if not (config and shard.config.has_experts[layer]):
+        return _by_row(kernels.mlp(_read_mlp(weights, prefix)))
+    bias_name, dispatched = f"{prefix}.gate.e_score_correction_bias", dp_group.world_size > 1
+    shared = _read_mlp(weights, f"{prefix}.shared_experts") if config.shared_width else None
+    experts = kernels.experts(
+        config,
+        gate=weights.matrix(f"{prefix}.gate"),
+        bias=weights.vector(bias_name) if config.has_bias else torch.zeros(config.count),
+        routed=lambda expert: _read_mlp(weights, f"{prefix}.experts.{expert}"),
+        shared=None if dispatched else shared,
+        held=shard.experts if dispatched or len(shard.experts) < config.count else None,
+    )
+    if dispatched:
+        return DispatchCombineExperts(experts, kernels.mlp(shared) if shared else None, dp_group)
+    return _by_row(experts)
+
+
+def _by_row(operator: Callable[[A], A]) -> FeedForward[A]:
+    return lambda x, _: operator(x)
+
+
+def _read_mlp(weights: Weights, prefix: str) -> MlpWeights:
+    return MlpWeights(*(weights.matrix(f"{prefix}.{part}_proj") for part in MlpWeights._fields))

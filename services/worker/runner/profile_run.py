@@ -1,0 +1,91 @@
+"""Made-up steps that launch every variant of every kernel, and that need as much memory as any real step."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fourstroke.v1.request_pb2 import Request, Sampling
+from fourstroke.v1.worker_pb2 import Arrival, Batch
+from fourstroke.worker.config.engine import StepLimits
+from fourstroke.worker.config.model import GroupedConfig
+from fourstroke.worker.kernels.triton.topk import longest_in_one_round
+from fourstroke.worker.runner.gpu_runner import GpuRunner
+
+ALTERNATIVES = 20
+
+
+class DummyBatch(NamedTuple):
+    rows: int
+    length: int  # of the first request's history; the others are as short as they can be
+    decode: bool = False
+    expand: bool = False
+
+
+def profile_run(runner: GpuRunner, limits: StepLimits, context: int) -> None:
+    """Every page is block 0, so a cache of one block will do. Graphs must not have been captured yet."""
+    for array in runner.cache.arrays:
+        array[:, 0].zero_()
+    for dummy in _dummy_batches(runner, limits, context):
+        with runner.kernels.router.overruled(dummy.expand):
+            batch = _batch(dummy, limits, context, runner.model.block_tokens)
+            runner.execute(batch)
+            if dummy.decode and limits.speculation:
+                runner.execute(_with_drafts(runner, limits, context))
+        runner.execute(Batch(vacated_slots=batch.slots))
+
+
+def _with_drafts(runner: GpuRunner, limits: StepLimits, context: int) -> Batch:
+    """The slots' next step, with as many drafts as it can hold: each needs a row of logits."""
+    assert limits.speculation is not None
+    requests = runner.input_batch.requests
+    rows = min(limits.decode_rows // len(requests), 1 + limits.speculation.drafts)
+    for request_state in requests.values():
+        request_state.drafts = [0] * min(rows - 1, context - len(request_state.tokens) - 1)
+    return Batch(slots=requests, counts=[rows] * len(requests))
+
+
+def _dummy_batches(runner: GpuRunner, limits: StepLimits, context: int) -> Iterator[DummyBatch]:
+    config, dcp_size = runner.model.shard.own_config, runner.model.groups.dcp.world_size
+    top_k = config.indexer.top_k if config.indexer else context
+    sparse = top_k + 1 if config.indexer else 1
+    requests = min(limits.requests, limits.rows)
+    long = dcp_size * max(longest_in_one_round(top_k) + 1, limits.score_budget // (4 * limits.rows))
+
+    yield DummyBatch(limits.rows, long if config.indexer else 1)
+    yield from (DummyBatch(rows, sparse) for rows in _halvings(limits.rows))
+    yield from (DummyBatch(rows, sparse, decode=True) for rows in _halvings(requests))
+    yield from (DummyBatch(1, length, decode=True) for length in (1, top_k, long))
+    if isinstance(config.attention, GroupedConfig):
+        return
+    expandable = runner.kernels.router.capacity(config.attention)
+    yield from (DummyBatch(rows, length, expand=True) for rows, length in ((1, 1), (1, sparse)))
+    yield DummyBatch(min(limits.rows, expandable), expandable, expand=True)
+
+
+def _halvings(count: int) -> Iterator[int]:
+    """Each tile serves at least a doubling of the rows, so these meet them all."""
+    while count > 1:
+        yield count
+        count = -(-count // 2)
+    yield 1
+
+
+def _batch(dummy: DummyBatch, limits: StepLimits, context: int, block_size: int) -> Batch:
+    """A prefill scores all its rows; a decode samples and scores the token."""
+    batch, left = Batch(), dummy.rows
+    for slot in range(limits.requests):
+        if (count := min(left, 1 if dummy.decode else context)) == 0:
+            break
+        length = min(max(count, dummy.length if slot == 0 else 0), context)
+        request = Request(max_tokens=context, sampling=Sampling(temperature=1), logprobs=ALTERNATIVES)
+        request.prompt = bytes(4 * (length if dummy.decode else length + 1))
+        if not dummy.decode:
+            request.prompt_logprobs = ALTERNATIVES
+        blocks = [0] * -(-length // block_size)
+        batch.arrivals.append(
+            Arrival(slot=slot, request=request, computed_tokens=length - count, blocks=blocks)
+        )
+        batch.slots.append(slot)
+        batch.counts.append(count)
+        left -= count
+    batch.copy_sources[:] = batch.copy_targets[:] = [0] * len(batch.slots)
+    return batch
