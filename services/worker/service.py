@@ -121,7 +121,7 @@ def run(settings: WorkerSettings) -> None:
 def _open_inbox(
     checkpoint: Checkpoint, description: DescribeResponse, settings: WorkerSettings, hand_out: HandOut
 ) -> Inbox:
-    """Also completes the description."""
+    """Opens the inbox, and completes the description."""
     description.identity.MergeFrom(_identify(checkpoint, settings))
     description.identity.block_size = description.block_size
     inbox = Inbox(description, hand_out)

@@ -88,7 +88,7 @@ def check_plain_layers(fields: Fields, layers: int) -> None:
 
 
 def read_rope(fields: Fields, width: int) -> dict[str, Any]:
-    """In the form of `rope_parameters`, for heads of which `width` values rotate."""
+    """Reads RoPE in the form of `rope_parameters`, for heads of which `width` values rotate."""
     rope = _gather_rope(fields)
     rope.choice("partial_rotary_factor", 1)
     kind = rope.choice("rope_type", *ROPE_TYPES)

@@ -31,7 +31,7 @@ class CacheSize:
 
 
 def cache_bytes_per_token(config: ModelConfig, formats: Formats) -> int:
-    """Of the whole model, each layer's entry counted once."""
+    """A token takes these bytes in the whole model's cache, with each layer's entry counted once."""
     return _entry_bytes(ShardSpec(config), formats)
 
 
@@ -53,7 +53,7 @@ def _entry_bytes(shard: ShardSpec, formats: Formats) -> int:
 def rank_weight_bytes(
     config: ModelConfig, tensors: Shapes, formats: Formats, parallel: ParallelConfig, on_gpu: bool
 ) -> int:
-    """On the fullest rank. Only a GPU keeps FP8."""
+    """The weights take these bytes on the fullest rank. Only a GPU keeps FP8."""
     return max(
         sum(held_bytes(shard, name, shape, formats, on_gpu) for name, shape in tensors.items())
         for shard in stage_shards(config, parallel)
@@ -84,7 +84,7 @@ def available_host_bytes() -> int:
 def host_room_for_cache(
     config: ModelConfig, tensors: Shapes, formats: Formats, parallel: ParallelConfig
 ) -> int:
-    """For each of the ranks that share this machine's memory."""
+    """Each of the ranks that share this machine's memory has these bytes for its cache."""
     ranks = parallel.local_ranks
     needed = ranks * (rank_weight_bytes(config, tensors, formats, parallel, on_gpu=False) + RUNTIME_BYTES)
     available = available_host_bytes()

@@ -46,7 +46,7 @@ class ParallelConfig:
 
     @property
     def local_ranks(self) -> int:
-        """On this machine: all, unless torchrun says otherwise."""
+        """This machine runs all ranks, unless torchrun says otherwise."""
         return min(int(os.environ.get("LOCAL_WORLD_SIZE", self.ranks)), self.ranks)
 
     def place(self, rank: int) -> RankPosition:

@@ -56,7 +56,7 @@ class ShardSpec:
 
     @cached_property
     def channels(self) -> Part:
-        """Of the heads, of a dense MLP and of the vocabulary."""
+        """This rank holds this part of the heads, of a dense MLP and of the vocabulary."""
         return Part(self.parallel.place(self.rank).tp_rank, self.parallel.tensor)
 
     @cached_property
@@ -66,7 +66,7 @@ class ShardSpec:
 
     @cached_property
     def key_heads(self) -> Part:
-        """Of grouped-query attention. If ranks outnumber them, neighbours hold the same one."""
+        """This rank holds this part of the key heads. If ranks outnumber them, neighbours hold the same."""
         assert isinstance(self.config.attention, GroupedConfig)
         parts = min(self.config.attention.kv_heads, self.channels.of)
         return Part(self.channels.number * parts // self.channels.of, parts)
@@ -87,7 +87,7 @@ class ShardSpec:
 
     @cached_property
     def own_config(self) -> ModelConfig:
-        """With the heads and the experts' width that this rank's kernels see."""
+        """This config has the heads and the experts' width that this rank's kernels see."""
         attention, experts = self.config.attention, self.config.experts
         attention = replace(attention, heads=attention.heads // self.attended_heads.of)
         if isinstance(attention, GroupedConfig):

@@ -79,7 +79,7 @@ def _grouped_attention(dims: GroupedConfig, hidden: int) -> Shapes:
 
 
 def _biases(shapes: Shapes, *modules: str) -> Shapes:
-    """For those of `modules` that exist."""
+    """Gives the shapes of the biases, for those of `modules` that exist."""
     return {f"{name}.bias": shapes[f"{name}.weight"][:1] for name in modules if f"{name}.weight" in shapes}
 
 

@@ -10,12 +10,12 @@ A = TypeVar("A")  # the array type of a set of kernels
 
 
 def as_tensor(array: A) -> Tensor:
-    """Any set's array, sharing its memory."""
+    """Views any kernel set's array as a tensor, sharing its memory."""
     return torch.from_numpy(array) if isinstance(array, np.ndarray) else cast(Tensor, array)
 
 
 def like(specimen: A, tensor: Tensor) -> A:
-    """The way back from `as_tensor`."""
+    """Undoes `as_tensor`, giving the kind of array that `specimen` is."""
     return cast(A, tensor.numpy() if isinstance(specimen, np.ndarray) else tensor)
 
 
@@ -27,38 +27,38 @@ class GroupCoordinator:
         self._wire = wire
 
     def all_reduce(self, x: A) -> A:
-        """In place."""
+        """Sums `x` over the ranks, in place."""
         if self._wire is not None:
             self._wire.allreduce([as_tensor(x)]).wait()
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """[world_size, ...]: each rank's `x`."""
+        """Gives every rank's `x`, as [world_size, ...]."""
         every = x.new_empty(self.world_size, *x.shape)
         if self._wire is not None:
             self._wire._allgather_base(every.view(-1), x.contiguous().view(-1)).wait()
         return every
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
-        """For x [world_size, ...], the sum over all ranks of the part that is meant for this one."""
+        """Sums x [world_size, ...] over the ranks, and gives the part that is meant for this one."""
         own = x.new_empty(x.shape[1:])
         if self._wire is not None:
             self._wire._reduce_scatter_base(own.view(-1), x.contiguous().view(-1)).wait()
         return own
 
     def send(self, x: Tensor) -> None:
-        """To the next rank."""
+        """Sends `x` to the next rank."""
         if self._wire is not None:
             self._wire.send([x], self.rank_in_group + 1, 0).wait()
 
     def recv(self, x: Tensor) -> Tensor:
-        """From the previous rank, into `x`."""
+        """Receives from the previous rank, into `x`."""
         if self._wire is not None:
             self._wire.recv([x], self.rank_in_group - 1, 0).wait()
         return x
 
     def compare(self, *numbers: int) -> list[tuple[int, ...]]:
-        """Each rank's numbers, once all have given theirs. For a group on the host."""
+        """Gives each rank's numbers, once all have given theirs. The group must be on the host."""
         if self._wire is None:
             return [numbers]
         return [tuple(row) for row in self.all_gather(torch.from_numpy(np.array(numbers, np.int64))).tolist()]

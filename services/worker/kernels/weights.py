@@ -33,7 +33,7 @@ class Weight:
         return Weight(torch.cat([self.dense(), lower.dense()]))
 
     def _scales_for(self, block_rows: int) -> Tensor:
-        """For blocks with fewer rows, as a neighbour that was cut elsewhere has."""
+        """Gives the scales for blocks with fewer rows, as a neighbour that was cut elsewhere has."""
         assert self.scales is not None
         if block_rows == self.block[0]:
             return self.scales

@@ -19,7 +19,7 @@ DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F
 
 class SafetensorsFile:
     def __init__(self, path: Path, stack: ExitStack) -> None:
-        """It stays open until `stack` closes."""
+        """The file stays open until `stack` closes."""
         self._path = path
         self.places = read_places(path)
         try:

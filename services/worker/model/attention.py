@@ -52,7 +52,7 @@ class AttentionLayer(Generic[A]):
         kernels: Kernels[A],
         dcp: DcpTranslator[A] | None,
     ) -> None:
-        """Its output is this rank's heads' part of a sum."""
+        """The layer's output is this rank's heads' part of a sum."""
         config = shard.own_config
         prefix, dims = f"model.layers.{layer}.self_attn", config.attention
         assert isinstance(dims, AttentionConfig)

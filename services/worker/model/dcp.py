@@ -59,7 +59,7 @@ class DcpIndexer(Generic[A]):
         self._budget = budget
 
     def select(self, queries: A, weights: A, cos_sin: A, cache: A, rows: ForwardBatch[A]) -> A:
-        """This rank's part of each row's top-k indices: places, ascending, then -1."""
+        """Gives this rank's part of each row's top-k indices: places, ascending, then -1."""
         group = self._dcp.group
         candidates, scores = self._own.local_topk(queries, weights, cos_sin, cache, self._dcp.view(rows).seen)
         places = as_tensor(candidates)
@@ -71,7 +71,7 @@ class DcpIndexer(Generic[A]):
 
 
 def keep_winners(places: Tensor, scores: Tensor, group: GroupCoordinator) -> Tensor:
-    """Of this rank's candidates [rows, top_k], those among the best top_k of the whole group."""
+    """Keeps those of this rank's candidates [rows, top_k] that are in the whole group's top-k."""
     bits = (scores + 0.0).view(torch.int32)  # adding zero makes -0 tie with 0
     order = bits ^ ((bits >> 31) & 0x7FFFFFFF)
     # The position is the key's lower half, so keys are distinct and the later of two equal scores wins.

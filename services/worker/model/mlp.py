@@ -16,7 +16,7 @@ FeedForward = Callable[[A, ForwardBatch[A]], A]
 def feed_forward(
     shard: ShardSpec, layer: int, weights: Weights, kernels: Kernels[A], dp_group: GroupCoordinator
 ) -> FeedForward[A]:
-    """Its output is this rank's part of a sum over the tensor-parallel ranks."""
+    """The MLP's output is this rank's part of a sum over the tensor-parallel ranks."""
     prefix, config = f"model.layers.{layer}.mlp", shard.own_config.experts
     if not (config and shard.config.has_experts[layer]):
         return _by_row(kernels.mlp(_read_mlp(weights, prefix)))

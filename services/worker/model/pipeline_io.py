@@ -32,7 +32,7 @@ class PipelineIO(Generic[A]):
         return residual
 
     def _borrowed_topk(self, layer: int, rows: ForwardBatch[A]) -> int:
-        """How many a row brings to the layer after a cut."""
+        """A row brings this many top-k indices to the first layer of a stage."""
         indexer = self._config.indexer
         if indexer is None or self._config.owns_indexer[layer] or rows.longest <= indexer.top_k:
             return 0

@@ -31,7 +31,7 @@ class Fit:
 
 class Planner:
     def __init__(self, checkpoint: Checkpoint, settings: WorkerSettings, card: str | None) -> None:
-        """Without a `card`, for this machine."""
+        """Without a `card`, the plan is for this machine."""
         self.architecture, self.config = read_model(checkpoint, settings)
         self.tensors = self.architecture.tensors(self.config)
         self.formats = choose_formats(settings, self.config)
@@ -45,7 +45,7 @@ class Planner:
 
     @property
     def parameters(self) -> int:
-        """In the checkpoint, whose draft layer is loaded only for speculation."""
+        """Counts the parameters in the checkpoint, whose draft layer is loaded only for speculation."""
         config = self.config
         stored = config.with_draft_layer() if config.draft_layers and not config.drafting else config
         return sum(map(math.prod, self.architecture.tensors(stored).values()))
@@ -88,7 +88,7 @@ class Planner:
         return self._card.gigabytes_per_second * 1e9 / read
 
     def layouts_that_fit(self) -> list[tuple[ParallelConfig, Fit]]:
-        """Those with the fewest GPUs."""
+        """Finds the layouts that fit on the fewest GPUs."""
         if (gpu := self.backend.gpu) is None:
             return []
         fewest = sum(map(math.prod, self.tensors.values())) / memory.gpu_share(self._settings, gpu)

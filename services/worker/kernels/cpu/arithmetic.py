@@ -46,7 +46,7 @@ def exp(x: Floats) -> Floats:
 
 @routine
 def _nearest_bf16(x: Floats) -> Words:
-    """In the high half; ties go to even."""
+    """Rounds to BF16, in the high half of each word; ties go to even."""
     bits = as_words(x)
     return bits + 0x7FFF + (bits >> 16 & 1)
 
@@ -72,7 +72,7 @@ def multiply(source: Pointer, factors: Pointer, count: int, target: Pointer) -> 
 
 @routine
 def load_alternating(source: Pointer, count: int) -> tuple[Floats, Floats]:
-    """Of up to 32 values, the even-numbered ones and the odd-numbered ones."""
+    """Loads up to 32 values, as the even-numbered ones and the odd-numbered ones."""
     halves: tuple[Floats, Floats] = simd.alternate_lanes(
         load(source, count), load(source + LANES, count - LANES)
     )

@@ -49,7 +49,7 @@ class Machine:
         self._arena = self._arena[round_up(4 * words, CACHE_LINE) :]
 
     def scratch(self, words: int) -> Array:
-        """At least this many words, for the length of one kernel call."""
+        """Lends at least this many words, for the length of one kernel call."""
         if words > len(self._scratch):
             self._scratch = aligned_bytes(4 * words).view(np.uint32)
         return self._scratch

@@ -173,7 +173,7 @@ def _fourth(a: Any, b: Any, c: Any) -> Any:
 
 @routine
 def _stray(panel: Pointer, steps: int, number: int) -> tuple[int, int, np.float32]:
-    """Its depth, column and value."""
+    """Gives a stray weight's depth, column and value."""
     listed = lines_from(panel, steps) + 2 * number
     place = int(listed[0])
     return place // (2 * PANEL) * 2 + place % 2, place // 2 % PANEL, as_floats(listed[1])

@@ -65,7 +65,7 @@ class Pool:
 
 @functools.cache
 def start_pool() -> Pool:
-    """Its size follows torch's, and so OMP_NUM_THREADS."""
+    """The pool's size follows torch's, and so OMP_NUM_THREADS."""
     numba.config.THREADING_LAYER_PRIORITY = ["omp", "tbb", "workqueue"]
     size = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
     _set_threads(size)

@@ -169,7 +169,7 @@ def stack(dtype: Any, count: Any) -> Any:
 
 @instruction
 def counters(count: Any) -> Any:
-    """As `stack`, for that many counters at zero."""
+    """Gives room as `stack` does, for that many counters at zero."""
 
     def emit(builder: Builder, size: Value) -> Value:
         room = builder.alloca(I64, size)
@@ -182,7 +182,7 @@ def counters(count: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def table(_context: Any, rows: Any, columns: Any) -> Any:
-    """As `stack`, for an int64 array."""
+    """Gives room as `stack` does, for an int64 array."""
     kind = types.Array(types.int64, 2, "C")
 
     def generate(context: Any, builder: Builder, _signature: Any, shape: Any) -> Value:

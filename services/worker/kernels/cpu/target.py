@@ -42,7 +42,7 @@ def _compile(function: Compiled, **options: Any) -> Compiled:
 
 
 def routine(function: Compiled) -> Compiled:
-    """Called by kernels only."""
+    """Compiles a function that only kernels call."""
     return _compile(function, no_cpython_wrapper=True)
 
 

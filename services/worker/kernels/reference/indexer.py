@@ -71,7 +71,7 @@ class ReferenceIndexer(Indexer[Tensor]):
 
 
 def top_positions(scores: Tensor, positions: Tensor, top_k: int) -> Tensor:
-    """For scores [rows, history]: each row's best positions up to its own, ascending, then -1."""
+    """Takes scores [rows, history], and gives each row's best positions up to its own, ascending, then -1."""
     future = torch.arange(scores.shape[1]) > positions[:, None]
     ranked = scores.masked_fill(future, -torch.inf).argsort(dim=1, stable=True)  # ties go to the later
     best = ranked[:, -top_k:].sort(dim=1).values

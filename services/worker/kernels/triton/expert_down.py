@@ -44,7 +44,7 @@ def project_down(
     S: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """From gate_up [pairs, 2 * width] to out [pairs, slices, hidden]."""
+    """Projects gate_up [pairs, 2 * width] to out [pairs, slices, hidden]."""
     follow()
     LEFT: tl.constexpr = TILE.tokens_left
     RIGHT: tl.constexpr = not TILE.tokens_left

@@ -20,7 +20,7 @@ def load_gains(weight: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr) -> 
 
 @helper
 def normalise(values: tl.tensor, gains: tl.tensor, WIDTH: tl.constexpr, EPS: tl.constexpr) -> tl.tensor:
-    """For float32 [rows, columns], with zeros past WIDTH."""
+    """Normalises float32 [rows, columns], which has zeros past WIDTH."""
     return values * tl.rsqrt(tl.sum(values * values, 1) / WIDTH + EPS)[:, None] * gains
 
 

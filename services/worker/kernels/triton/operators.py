@@ -150,7 +150,7 @@ class TritonKernels(Kernels[Tensor]):
 
 
 def open_kernels(formats: Formats, score_budget: int, family: Family, gpu: Gpu | None) -> TritonKernels:
-    """Without a `gpu`, for the interpreter."""
+    """Opens the kernels on `gpu` or, without one, in the interpreter."""
     dtype = getattr(torch, formats.dtype)
     device = CudaDevice(replace(family, processors=gpu.processors), dtype) if gpu else Device(family, dtype)
     return TritonKernels(formats, score_budget, device)

@@ -70,7 +70,7 @@ class Grammars:
         ] = {}  # for the other prompts and choices of its call
 
     def prepare(self, grammar: str) -> None:
-        """For one request to come. Safe on any thread: llguidance works without the GIL, so steps go on."""
+        """Compiles for one request to come, on any thread: llguidance frees the GIL, so steps go on."""
         compiled = self._compile(grammar)
         with self._lock:
             seconds = sum(each.seconds for _, each in self._prepared)

@@ -22,7 +22,7 @@ class Cost(NamedTuple):
 
 
 class StepLimit:
-    """Of the main model: drafting is left out."""
+    """A step's least time on the hardware counts the main model only: drafting is left out."""
 
     def __init__(self, shard: ShardSpec, tensors: Shapes, formats: Formats, fp8: bool) -> None:
         self._shard = shard

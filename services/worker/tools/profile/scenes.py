@@ -38,7 +38,7 @@ class Scene(NamedTuple):
 
 
 def scenes(limits: StepLimits, context: int) -> list[Scene]:
-    """Each is cut down to what the flags and the context allow."""
+    """Each scene is cut down to what the flags and the context allow."""
     return list(dict.fromkeys(_scenes(limits, context)))
 
 
