@@ -7,6 +7,7 @@ import time
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.identity import identify
 from fourstroke.common.settings import load
+from fourstroke.v1.group_pb2 import Report
 from fourstroke.v1.worker_pb2 import Batch, BatchResult, DescribeResponse
 from fourstroke.worker.config.settings import WorkerSettings
 from fourstroke.worker.inbox import Inbox
@@ -55,7 +56,7 @@ def main() -> None:
         due = time.perf_counter() + step_seconds
         result = execute(step.batch, uncomputed)
         time.sleep(max(due - time.perf_counter(), 0))
-        step.reply(result)
+        step.reply(Report(result=result))
     server.stop(grace=None)
 
 

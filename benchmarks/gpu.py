@@ -33,10 +33,10 @@ TEST_GROUPS = [
         for name in ("attention", "layers")
         for other in (False, True)
     ),
-    *([f"tests/worker/kernels/test_{name}.py", "-k", "triton"] for name in ("sampling", "grouped")),
+    ["tests/worker/kernels/test_sampling.py", "-k", "triton"],
     *(
         [f"tests/worker/kernels/triton/test_{name}.py"]
-        for name in ("fp8", "experts", "fusions", "chained", "limits", "topk")
+        for name in ("fp8", "experts", "fusions", "limits", "topk")
     ),
     ["tests/worker/device/test_device.py"],
     *(
@@ -44,7 +44,13 @@ TEST_GROUPS = [
         for chosen in ("size_of_glm", "not size_of_glm")
     ),
 ]
-RUNNER_TESTS = ["tests/worker/runner/gpu/test_runner.py"]  # these need all that a server does
+# These need all that a server does.
+INSTALLED_GROUPS = [
+    ["tests/worker/kernels/test_grouped.py", "-k", "triton"],
+    ["tests/worker/kernels/triton/test_chained.py"],
+    ["tests/worker/runner/gpu/test_runner.py"],
+    ["tests/worker/runner/spec_decode/test_speculation.py", "-k", "replayed"],
+]
 
 Clock = Callable[[Run], float]
 
@@ -86,7 +92,7 @@ def time_cases(cases: Iterable[Case], backend: Backend, clock: Clock, peaks: Pea
         kernels = load_kernels(backend, case.formats, SCORE_BUDGET)
         with kernels.router.overruled(case.expand):
             run = case.prepare(kernels)
-            own = clock(kernels.gpu.capture([run])[0] if case.capturable else run)
+            own = clock(kernels.gpu.capture([run])[0])
         del run
         reference = clock(case.prepare(ReferenceKernels(case.formats, SCORE_BUDGET)))
         share = (case.bytes / peaks.bytes + case.operations / peaks.operations) / own
@@ -112,7 +118,7 @@ def main() -> int:
         sys.exit(f"No case has {arguments.only!r} in its name.")
     print(f"{backend.gpu.name}, {backend}, torch {torch.__version__}")
     installed = any(metadata.distributions(name="fourstroke"))
-    groups = [*TEST_GROUPS, RUNNER_TESTS] if installed else TEST_GROUPS
+    groups = [*TEST_GROUPS, *INSTALLED_GROUPS] if installed else TEST_GROUPS
     with ThreadPoolExecutor(len(groups)) as pool:
         passed = all(list(pool.map(run_tests, [] if arguments.no_tests else groups)))
 

@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fourstroke.worker.config.formats import Formats
 from fourstroke.worker.config.model import AttentionConfig, ModelConfig
-from fourstroke.worker.kernels.interface import ForwardBatch, Kernels, SamplingMetadata, Span
+from fourstroke.worker.kernels.interface import ForwardBatch, Kernels, SamplingMetadata, Span, pack_sampling
 from fourstroke.worker.kernels.reference.basics import cos_sin_at
 from fourstroke.worker.kernels.weights import MlpWeights, Weight
 
@@ -36,7 +35,6 @@ class Case(NamedTuple):
     operations: float = 0  # if products do
     formats: Formats = PLAIN
     expand: bool = False  # the route of attention
-    capturable: bool = True
 
 
 def all_cases(config: ModelConfig, sizes: Sizes) -> Iterator[Case]:
@@ -45,7 +43,7 @@ def all_cases(config: ModelConfig, sizes: Sizes) -> Iterator[Case]:
     for heads in (config.attention.heads // sizes.ranks, config.attention.heads):
         yield from _attention_cases(config, replace(config.attention, heads=heads), sizes)
     logit_bytes = sizes.batch * config.vocab_size * 4
-    yield Case("sampling, top-p", partial(_sampling, config, sizes.batch), logit_bytes, capturable=False)
+    yield Case("sampling, top-p", partial(_sampling, config, sizes.batch), logit_bytes)
 
 
 def _layer_cases(config: ModelConfig, sizes: Sizes) -> Iterator[Case]:
@@ -201,8 +199,6 @@ def _attention(
 
 
 def _sampling(config: ModelConfig, rows: int, kernels: Kernels[Tensor]) -> Run:
-    ones, positions = np.ones(rows, np.float32), np.arange(rows, dtype=np.int32)
-    metadata = SamplingMetadata(
-        ones, 0 * positions, 0.95 * ones, 0 * ones, np.ones((rows, 2), np.uint32), positions
-    )
+    words = torch.tensor(pack_sampling(1, 0, 0.95, 0, (1, 1)))
+    metadata = SamplingMetadata(words[:, None].repeat(1, rows), torch.arange(rows, dtype=torch.int32))
     return partial(kernels.sample, 3 * torch.randn(rows, config.vocab_size), metadata)

@@ -66,48 +66,51 @@ class Report(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RESULT_FIELD_NUMBER: _builtins.int
-    DRAFTS_FIELD_NUMBER: _builtins.int
+    DRAWN_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def result(self) -> _worker_pb2.BatchResult: ...
     @_builtins.property
-    def drafts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Drafts]:
-        """Only in a pipeline."""
+    def drawn(self) -> _containers.RepeatedCompositeFieldContainer[Global___Drawn]:
+        """Only in a pipeline: one for each slot that sampled, in the batch's order."""
 
     def __init__(
         self,
         *,
         result: _worker_pb2.BatchResult | None = ...,
-        drafts: _abc.Iterable[Global___Drafts] | None = ...,
+        drawn: _abc.Iterable[Global___Drawn] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "result", b"result"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drawn", b"drawn", "result", b"result"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
 
 @_typing.final
-class Drafts(_message.Message):
-    """Guesses at the tokens that follow a slot's last."""
+class Drawn(_message.Message):
+    """What one slot goes on from. Unlike the result, it has the tokens after a failure or an end token too."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    SLOT_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
-    slot: _builtins.int
+    DRAFTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def drafts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Guesses at the tokens that follow."""
+
     def __init__(
         self,
         *,
-        slot: _builtins.int = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
+        drafts: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["slot", b"slot", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Drafts: _TypeAlias = Drafts  # noqa: Y015
+Global___Drawn: _TypeAlias = Drawn  # noqa: Y015

@@ -150,6 +150,9 @@ class Batch(_message.Message):
     COPY_TARGETS_FIELD_NUMBER: _builtins.int
     SLOTS_FIELD_NUMBER: _builtins.int
     COUNTS_FIELD_NUMBER: _builtins.int
+    DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    draft_tokens: _builtins.int
+    """Drafts to propose for the slots that sample, for their next step. If absent, as many as the worker can."""
     @_builtins.property
     def vacated_slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -186,12 +189,15 @@ class Batch(_message.Message):
         copy_targets: _abc.Iterable[_builtins.int] | None = ...,
         slots: _abc.Iterable[_builtins.int] | None = ...,
         counts: _abc.Iterable[_builtins.int] | None = ...,
+        draft_tokens: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_draft_tokens", b"_draft_tokens", "draft_tokens", b"draft_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arrivals", b"arrivals", "copy_sources", b"copy_sources", "copy_targets", b"copy_targets", "counts", b"counts", "growing_slots", b"growing_slots", "new_blocks", b"new_blocks", "slots", b"slots", "vacated_slots", b"vacated_slots"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_draft_tokens", b"_draft_tokens", "arrivals", b"arrivals", "copy_sources", b"copy_sources", "copy_targets", b"copy_targets", "counts", b"counts", "draft_tokens", b"draft_tokens", "growing_slots", b"growing_slots", "new_blocks", b"new_blocks", "slots", b"slots", "vacated_slots", b"vacated_slots"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__draft_tokens: _TypeAlias = _typing.Literal["draft_tokens"]  # noqa: Y015
+    _WhichOneofArgType__draft_tokens: _TypeAlias = _typing.Literal["_draft_tokens", b"_draft_tokens"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__draft_tokens) -> _WhichOneofReturnType__draft_tokens | None: ...
 
 Global___Batch: _TypeAlias = Batch  # noqa: Y015
 

@@ -35,7 +35,7 @@ HandOut = Callable[[Sequence[Batch], Answer], Step]  # gives this rank's part of
 
 def keep_whole(batches: Sequence[Batch], answer: Answer) -> Step:
     [batch] = batches
-    return Step(batch, lambda result: answer([result]))
+    return Step(batch, lambda report: answer([report.result]))
 
 
 class Fenced(Exception):

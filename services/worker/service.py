@@ -113,7 +113,7 @@ def run(settings: WorkerSettings) -> None:
                 checkpoint, description = leader.start()
                 inbox = _open_inbox(checkpoint, description, settings, leader.hand_out)
                 service.ready(description, inbox, leader.prepare)
-                leader.run_steps(inbox.steps)
+                leader.runner.run(inbox.steps)
     finally:
         server.stop(grace=None)
 

@@ -36,7 +36,7 @@ class Model:
 
     def allowed(self):
         logits = torch.zeros(1, self.width)
-        assert self.rules.apply(logits, [0]) == {}
+        assert self.rules.apply(logits, {0: []}).failures == {}
         return logits[0].isfinite()
 
     def may_write(self, grammar, text):
@@ -45,7 +45,7 @@ class Model:
         for token in self.tokenizer.encode(text).ids:
             if not self.allowed()[token]:
                 return False
-            assert self.rules.advance([0], [token]) == {}
+            assert self.rules.advance(0, [token]) == ""
         return bool(self.allowed()[list(self.end_tokens)].all())
 
     def ramble(self, grammar, decoding, seed):
@@ -64,7 +64,7 @@ class Model:
                     options = [[token] for token, is_allowed in enumerate(allowed) if is_allowed]
                 plan = list(generator.choice(options))
             tokens.append(plan.pop(0))
-            assert self.rules.advance([0], tokens[-1:]) == {}
+            assert self.rules.advance(0, tokens[-1:]) == ""
         return gather(
             [Decoder(self.vocabulary, decoding).feed(Progress(tokens=tokens, finish=FINISH_END_TOKEN))]
         )

@@ -81,7 +81,7 @@ def test_a_long_string_goes_on_after_a_resume(glm):
     glm.rules.add(0, request, tokens[:-20])
     for token in [*tokens[-20:], glm.end_tokens[0]]:
         assert glm.allowed()[token]
-        assert glm.rules.advance([0], [token]) == {}
+        assert glm.rules.advance(0, [token]) == ""
 
 
 def test_counted_repeats_that_overlap_are_served(glm):

@@ -71,6 +71,7 @@ class Pages:
 
     lengths: list[int]
     block_size: int
+    spans: bool = True  # a graph's rows have none
 
     def __post_init__(self):
         needed = [-(-length // self.block_size) for length in self.lengths]
@@ -94,7 +95,9 @@ class Pages:
         )
         arrays = map(kernels.array, (np.zeros_like(positions), positions, slots, self.tables))
         return ForwardBatch(
-            *arrays, spans=spans, longest=max(span.first_position + span.rows for span in spans)
+            *arrays,
+            spans=spans if self.spans else (),
+            longest=max(span.first_position + span.rows for span in spans),
         )
 
 

@@ -50,6 +50,8 @@ class Tiles:
     store: Tile = Tile(rows=16, warps=8)  # tokens written to a grouped cache
     scan: Tile = Tile(columns=4096, warps=8)  # scores or logits per step of a selection
     norm_warps: int = 8  # at most
+    least_to_expand: int = 768  # rows of a graph that looks for new prompts to expand
+    least_to_tile: int = 64  # rows of a graph that looks for prefills under grouped-query attention
     most_without_cublas: int = 256  # rows of a dense product
 
 

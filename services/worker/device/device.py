@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,32 +15,17 @@ from torch.nn import functional
 from fourstroke.common.errors import StartupError
 from fourstroke.worker.config.families import Family, Tile
 from fourstroke.worker.device.launcher import Launcher, launch_options
+from fourstroke.worker.device.stream import Event, Stream, T
 
 MOST_PROGRAMS, MOST_ON_SHORT_SIDES = 2**31 - 1, 65535  # of a grid
 
 Work = Callable[[], Tensor]
 
 
-class Event(Protocol):
-    """A point in the device's queue of work."""
+class Device(Stream):
+    """Launches Triton's kernels. It does each thing at once and in order, as the interpreter needs."""
 
-    def query(self) -> bool: ...
-
-    def synchronize(self) -> None: ...
-
-
-class _Passed:
-    def query(self) -> bool:
-        return True
-
-    def synchronize(self) -> None:
-        pass
-
-
-class Device:
-    """Does each thing at once and in order, as the interpreter needs."""
-
-    place = torch.device("cpu")
+    is_host = False
     has_cublas = False
 
     def __init__(self, family: Family, dtype: torch.dtype) -> None:
@@ -59,12 +44,7 @@ class Device:
         return cache.view(self.codes) if cache.dtype == torch.uint8 else cache
 
     def upload(self, host: NDArray[Any]) -> Tensor:
-        """A copy on the device. The caller may change `host` as soon as this returns."""
         return torch.from_numpy(host.copy()).to(self.place)
-
-    def download(self, tensor: Tensor) -> Tensor:
-        """A copy on the host, which may be read once a later event has been passed."""
-        return tensor
 
     def launch(self, kernel: Any, grid: tuple[int, ...], tile: Tile, *args: Any) -> None:
         if grid[0] > MOST_PROGRAMS or max(grid[1:], default=0) > MOST_ON_SHORT_SIDES:
@@ -90,13 +70,6 @@ class Device:
     def beside(self, work: Work) -> Iterator[Tensor]:
         """Run `work` alongside the body. Its result may be read, and its inputs freed, only afterwards."""
         yield work()
-
-    def capture(self, works: Sequence[Work]) -> list[Work]:
-        """Functions that repeat each work on the same buffers. A result lasts until any of them is called."""
-        return list(works)
-
-    def record_event(self) -> Event:
-        return _Passed()
 
 
 class CudaDevice(Device):
@@ -141,10 +114,10 @@ class CudaDevice(Device):
         yield result
         main.wait_stream(self._side)
 
-    def capture(self, works: Sequence[Work]) -> list[Work]:
+    def capture(self, works: Sequence[Callable[[], T]]) -> list[Callable[[], T]]:
         # Graphs never run at the same time, so they can share one pool of memory.
         pool = torch.cuda.graph_pool_handle()
-        replays: list[Work] = []
+        replays: list[Callable[[], T]] = []
         for work in works:
             work()  # nothing may compile or load while the stream is being captured
             graph = torch.cuda.CUDAGraph()
@@ -159,6 +132,6 @@ class CudaDevice(Device):
         return event
 
 
-def _replay(graph: torch.cuda.CUDAGraph, result: Tensor) -> Tensor:
+def _replay(graph: torch.cuda.CUDAGraph, result: T) -> T:
     graph.replay()
     return result

@@ -23,7 +23,6 @@ from fourstroke.worker.config.settings import WorkerSettings
 from fourstroke.worker.distributed.launch import STORE_VARIABLE, Children, Seat
 from fourstroke.worker.distributed.links import Links
 from fourstroke.worker.distributed.network import MEETING_TIME, Network, open_store
-from fourstroke.worker.group.stages import report_on, run_stage
 from fourstroke.worker.inbox import Answer
 from fourstroke.worker.runner.model_runner import ModelRunner
 from fourstroke.worker.runner.startup import start_runner
@@ -44,7 +43,6 @@ class Member:
         self._seat = seat
         self._parallel = seat.parallel
         self._settings = settings
-        self._reports: SimpleQueue[Report] = SimpleQueue()  # of its own DP rank, for a stage before the last
         self._children: Children | None = None
         self._ending = threading.Lock()
 
@@ -62,9 +60,6 @@ class Member:
             log.exception("Rank %d has failed", self._seat.rank)
             self._end(1)
         self._end(0)
-
-    def run_steps(self, steps: SimpleQueue[Step | None]) -> None:
-        run_stage(self.runner, steps, self._reports)
 
     def _start(
         self, store: str | None, others: range, patience: float
@@ -89,10 +84,10 @@ class Member:
         make_engine_config(checkpoint, self._settings)
         return checkpoint
 
-    def _report(self, result: BatchResult) -> None:
+    def _report(self, report: Report) -> None:
         """All TP ranks of a last stage come to the same result, and the first tells it."""
         if self._parallel.place(self._seat.rank).tp_rank == 0:
-            self._tell_leader(RankMessage(report=report_on(self.runner, result)))
+            self._tell_leader(RankMessage(report=report))
 
     def _end(self, status: int, say: Callable[[], None] = lambda: None) -> NoReturn:
         with self._ending:  # never released, so that only the first cause is named
@@ -162,7 +157,7 @@ class Leader(Member):
         if early_stages := range(self._parallel.pipeline - 1):
             self._links.send(self._ranks(dp_rank, early_stages), message)
             if dp_rank == 0:
-                self._reports.put(message.report)
+                self.runner.reports.put(message.report)
         with self._gathering:
             self._results[dp_rank].append(message.report.result)
             if all(self._results):
@@ -191,7 +186,7 @@ class Follower(Member):
         with self.to_the_end():
             # More patient than rank 0, whose pulse stops while it waits for a frozen rank.
             self._start(os.environ.get(STORE_VARIABLE), range(1), 2 * self._settings.hang_timeout)
-            self.run_steps(self._steps)
+            self.runner.run(self._steps)
 
     def _tell_leader(self, message: RankMessage) -> None:
         self._links.send([0], message)
@@ -201,7 +196,7 @@ class Follower(Member):
             case "batch":
                 self._steps.put(Step(message.batch, self._report))
             case "report":
-                self._reports.put(message.report)
+                self.runner.reports.put(message.report)
             case "grammar":  # rank 0 compiles it too, and tells of any error
                 self._compilers.submit(lambda: self.runner.logits_processors.prepare(message.grammar))
 

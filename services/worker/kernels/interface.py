@@ -4,10 +4,11 @@ A set of kernels turns weights into operators. `A` is the set's own array type, 
 passes on and slices by column. Activations are [rows, width], in whatever precision the set likes.
 """
 
+import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from fourstroke.worker.config.formats import Formats
 from fourstroke.worker.config.model import AttentionConfig, ExpertsConfig, GroupedConfig, IndexerConfig
+from fourstroke.worker.device.stream import Stream
 from fourstroke.worker.kernels.weights import ExpertReader, MlpWeights, Weight
 
 
@@ -45,10 +47,10 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class ForwardBatch(Generic[A]):
-    """The token rows of one step. A padding row has position -1 and lies outside every span.
+    """The token rows of one step. A padding row has position -1.
 
-    The Triton set treats spans as advice on how to group the work. A step that is replayed from a graph
-    has none, so that its launches depend only on the number of rows and on `longest`.
+    Spans are only advice on how to group the work, and one of a single row may overstate its position.
+    A graph has none, so that its launches depend only on the number of rows and on `longest`.
     """
 
     tokens: A  # [rows] int32
@@ -59,18 +61,31 @@ class ForwardBatch(Generic[A]):
     longest: int  # no row sees more tokens than this
     widest: int = 0  # the most rows that any DP rank has in this pass, if there are others
     wanted: Sequence[Span] = ()  # if any, only these rows' final states will be read
+    # What kernels work out from the rows, once for all layers.
+    memo: dict[Hashable, Any] = field(default_factory=dict, init=False, compare=False)
 
 
-@dataclass(frozen=True)
-class SamplingMetadata:
-    """How each row of logits is sampled. All are [rows], and zero switches a limit off."""
+SAMPLING_WORDS = 6
 
-    temperature: NDArray[np.float32]
-    top_k: NDArray[np.int32]
-    top_p: NDArray[np.float32]
-    min_p: NDArray[np.float32]
-    keys: NDArray[np.uint32]  # [rows, 2], made from the request's seed and choice
-    positions: NDArray[np.int32]  # of the token being drawn
+
+class SamplingMetadata(NamedTuple):
+    """How each row of logits is sampled. Both are int32, and on the device."""
+
+    settings: Tensor  # [SAMPLING_WORDS, rows], from `pack_sampling`
+    positions: Tensor  # [rows], of the token being drawn
+
+    def on_host(self) -> tuple[NDArray[Any], ...]:
+        """Temperature, top_k, top_p, min_p, keys [rows, 2] and positions."""
+        words = self.settings.numpy()
+        floats, keys = words.view(np.float32), np.ascontiguousarray(words[4:].T).view(np.uint32)
+        return floats[0], words[1], floats[2], floats[3], keys, self.positions.numpy()
+
+
+def pack_sampling(
+    temperature: float, top_k: int, top_p: float, min_p: float, keys: Sequence[int]
+) -> NDArray[np.int32]:
+    """Zero switches a limit off. The two keys are made from the request's seed and choice."""
+    return np.frombuffer(struct.pack("=fiff2I", temperature, top_k, top_p, min_p, *keys), np.int32)
 
 
 class Vocabulary(ABC, Generic[A]):
@@ -193,11 +208,20 @@ class GroupedAttention(ABC, Generic[A]):
 
 
 class Kernels(ABC, Generic[A]):
-    device = torch.device("cpu")
+    stream = Stream()
 
     def __init__(self, formats: Formats, score_budget: int) -> None:
         self.formats = formats
         self.score_budget = score_budget  # bytes of indexer scores held at once
+
+    @property
+    def device(self) -> torch.device:
+        return self.stream.place
+
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.formats.dtype)
+        return dtype
 
     @abstractmethod
     def describe(self) -> str:
@@ -210,9 +234,9 @@ class Kernels(ABC, Generic[A]):
     def give_way(self) -> None:
         """A step has been answered, so the other services are about to need the processor."""
 
-    def download(self, tensor: Tensor) -> Tensor:
-        """A copy on the host. A GPU only starts it: the values are there once its queue has got that far."""
-        return tensor
+    def wrap(self, tensor: Tensor) -> A:
+        """The set's own array, on the same memory."""
+        return cast(A, tensor)
 
     @abstractmethod
     def latent_cache(self, config: AttentionConfig, layers: int, blocks: int) -> A:
@@ -285,4 +309,4 @@ class Kernels(ABC, Generic[A]):
 
     @abstractmethod
     def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
-        """One token per row, as `reference.sampling` defines it."""
+        """One int32 token per row, as `reference.sampling` defines it."""

@@ -15,12 +15,9 @@ from fourstroke.worker.config.probe import Gpu
 from fourstroke.worker.config.settings import WorkerSettings
 from fourstroke.worker.distributed.agreement import smallest_cache
 from fourstroke.worker.model.decoder import GlmModel
-from fourstroke.worker.model.kv_cache import KVCache
-from fourstroke.worker.runner.gpu_runner import GpuRunner
-from fourstroke.worker.runner.input_batch import InputBatch
 from fourstroke.worker.runner.logits_processors import LogitsProcessors
+from fourstroke.worker.runner.model_runner import ModelRunner
 from fourstroke.worker.runner.profile_run import profile_run
-from fourstroke.worker.runner.spec_decode.setup import add_speculation
 
 log = logging.getLogger(__name__)
 
@@ -31,14 +28,14 @@ def start_gpu_runner(
     load_model: Callable[[], GlmModel[Tensor]],
     logits_processors: LogitsProcessors,
     text_tokens: int,
-) -> tuple[GpuRunner, CacheSize]:
+) -> tuple[ModelRunner[Tensor], CacheSize]:
     limits, size, gpu = engine_config.step, engine_config.cache, engine_config.backend.gpu
     try:
         free_at_start = _free_bytes() if gpu else 0
         model = load_model()
         if gpu:  # the interpreter has nothing to compile or to measure
             started = time.monotonic()
-            trial = assemble_runner(
+            trial = ModelRunner(
                 model, CacheSize(1, size.max_model_len), limits, logits_processors, text_tokens
             )
             free = _free_at_peak(trial, limits, size.max_model_len)
@@ -49,8 +46,8 @@ def start_gpu_runner(
             size = smallest_cache(size, model.groups)
             log.info("Compiled the kernels and measured a step in %.1f s", time.monotonic() - started)
         started = time.monotonic()
-        runner = assemble_runner(model, size, limits, logits_processors, text_tokens)
-        if (graphs := capture_graphs(runner, limits, size.max_model_len)) and gpu:
+        runner = ModelRunner(model, size, limits, logits_processors, text_tokens)
+        if (graphs := runner.capture_graphs()) and gpu:
             log.info("Captured %d CUDA graphs in %.1f s", graphs, time.monotonic() - started)
     except torch.OutOfMemoryError:
         raise StartupError(
@@ -60,31 +57,7 @@ def start_gpu_runner(
     return runner, size
 
 
-def assemble_runner(
-    model: GlmModel[Tensor],
-    size: CacheSize,
-    limits: StepLimits,
-    logits_processors: LogitsProcessors,
-    text_tokens: int,
-) -> GpuRunner:
-    input_batch = InputBatch(limits.requests, -(-size.max_model_len // model.block_tokens))
-    cache = KVCache(model.shard, size.blocks, model.kernels)
-    runner = GpuRunner(model, cache, input_batch, logits_processors, text_tokens, limits)
-    add_speculation(runner, limits, size.max_model_len)
-    return runner
-
-
-@torch.inference_mode()
-def capture_graphs(runner: GpuRunner, limits: StepLimits, context: int) -> int:
-    indexer = runner.model.config.indexer
-    return (
-        sum(graph_runner.capture_graphs(indexer, context) for graph_runner in runner.graph_runners)
-        if limits.graphs
-        else 0
-    )
-
-
-def _free_at_peak(trial: GpuRunner, limits: StepLimits, context: int) -> int:
+def _free_at_peak(trial: ModelRunner[Tensor], limits: StepLimits, context: int) -> int:
     """Asks the driver, which also counts compiled kernels, graphs and the allocator's waste."""
     _release_memory()
     before = _free_bytes()
@@ -92,7 +65,7 @@ def _free_at_peak(trial: GpuRunner, limits: StepLimits, context: int) -> int:
     at_peak = _free_bytes()
     _release_memory()
     resting = _free_bytes()
-    capture_graphs(trial, limits, context)
+    trial.capture_graphs()
     graphs = max(resting - _free_bytes(), 0)  # their pool is theirs alone, so it adds to the peak
     log.info("A step needs %.2f GiB, and the graphs %.2f GiB", (before - at_peak) / GIB, graphs / GIB)
     return at_peak - graphs

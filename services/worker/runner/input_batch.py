@@ -2,45 +2,31 @@
 
 import hashlib
 import struct
-from collections.abc import Sequence
+from array import array
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fourstroke.common.tokens import unpack_ids
-from fourstroke.v1.worker_pb2 import Arrival, Batch
-from fourstroke.worker.kernels.interface import ForwardBatch, SamplingMetadata, Span
-
-PENDING = -1  # stands for a token that has been sampled but has not reached the host
-
-
-class RequestState:
-    """A request in a slot."""
-
-    def __init__(self, arrival: Arrival) -> None:
-        self.request = arrival.request
-        self.tokens = unpack_ids(self.request.prompt)
-        self.prompt_length = len(self.tokens)
-        self.tokens += unpack_ids(arrival.output)
-        self.computed = arrival.computed_tokens
-        self.blocks = len(arrival.blocks)
-        self.drafts: list[int] = []  # guesses at the next tokens
-        # The prompt rows whose logits are still to be scored: row p scores token p + 1.
-        scoring = self.request.HasField("prompt_logprobs")
-        self.unscored = range(arrival.scored_tokens, self.prompt_length - 1) if scoring else range(0)
-        sampling = self.request.sampling
-        digest = hashlib.blake2b(struct.pack("<QI", sampling.seed, sampling.choice), digest_size=8).digest()
-        self.keys = struct.unpack("<2I", digest)
-
-    @property
-    def samples(self) -> bool:
-        return self.computed == len(self.tokens) and self.request.max_tokens > 0
+from fourstroke.v1.request_pb2 import Sampling
+from fourstroke.v1.worker_pb2 import Batch
+from fourstroke.worker.config.engine import StepLimits
+from fourstroke.worker.kernels.interface import SAMPLING_WORDS, Span, pack_sampling
+from fourstroke.worker.runner.request_state import RequestState
+from fourstroke.worker.runner.step_plan import Draw, StepPlan
 
 
 class InputBatch:
-    def __init__(self, count: int, max_blocks: int) -> None:
+    def __init__(self, limits: StepLimits, context: int, block_tokens: int, runs_ahead: bool) -> None:
+        """If it `runs_ahead`, a step is planned before the last one's tokens have reached the host."""
         self.requests: dict[int, RequestState] = {}
-        self.block_tables = np.zeros((count, max_blocks), np.int32)
+        self.block_tables = np.zeros((limits.requests, -(-context // block_tokens)), np.int32)
+        self.runs_ahead = runs_ahead
+        self._context = context
+        self._most_drafts = limits.speculation.drafts if limits.speculation else 0
+        self._settings = np.zeros((limits.requests, SAMPLING_WORDS), np.int32)
+        self._limits = np.zeros(limits.requests, np.int32)
+        # Only the device knows how many drafts the last step accepted, and so where a request stands.
+        self.device_counts = runs_ahead and self._most_drafts > 0
 
     def update(self, batch: Batch) -> list[tuple[int, range]]:
         """Returns the entries of `block_tables` that were written: a slot, and columns."""
@@ -48,48 +34,71 @@ class InputBatch:
         for slot in batch.vacated_slots:
             del self.requests[slot]
         for arrival in batch.arrivals:
-            self.requests[arrival.slot] = RequestState(arrival)
+            request = self.requests[arrival.slot] = RequestState(arrival, self._context)
+            self._settings[arrival.slot] = _sampling_words(arrival.request.sampling)
+            self._limits[arrival.slot] = request.limit
             self.block_tables[arrival.slot, : len(arrival.blocks)] = arrival.blocks
             written.append((arrival.slot, range(len(arrival.blocks))))
         for slot, block in zip(batch.growing_slots, batch.new_blocks, strict=True):
-            request_state = self.requests[slot]
-            self.block_tables[slot, request_state.blocks] = block
-            written.append((slot, range(request_state.blocks, request_state.blocks + 1)))
-            request_state.blocks += 1
+            request = self.requests[slot]
+            self.block_tables[slot, request.blocks] = block
+            written.append((slot, range(request.blocks, request.blocks + 1)))
+            request.blocks += 1
         return written
 
-    def advance(self, slots: Sequence[int], counts: Sequence[int]) -> ForwardBatch[NDArray[np.int32]]:
-        """Lay out the next `counts` positions of `slots` as rows, and count them as computed."""
-        spans: list[Span] = []
-        tokens: list[int] = []
-        for slot, count in zip(slots, counts, strict=True):
-            request_state = self.requests[slot]
-            first, request_state.computed = request_state.computed, request_state.computed + count
-            spans.append(Span(len(tokens), count, first, slot))
-            tokens += request_state.tokens[first : request_state.computed]
-        return self.rows(spans, tokens)
+    def plan(self, batch: Batch) -> StepPlan:
+        """Lay out the batch's rows, and count them as computed. All ranks come to the same plan."""
+        wanted = batch.draft_tokens if batch.HasField("draft_tokens") else self._most_drafts
+        plan = StepPlan(drafts=min(wanted, self._most_drafts))
+        for slot, count in zip(batch.slots, batch.counts, strict=True):
+            request = self.requests[slot]
+            sampled_rows = (self._add_decode if request.decoding else self._add_prefill)(plan, slot, count)
+            if sampled_rows:
+                first, end = len(plan.sample_rows), len(plan.tokens)
+                plan.draws.append(Draw(request, slot, first, sampled_rows))
+                plan.sample_rows += range(end - sampled_rows, end)
+                plan.next_tokens.extend(range(-1 - first, -1 - first - sampled_rows, -1))
+                request.decoding, request.proposed = True, plan.drafts
+        return plan
 
-    def rows(self, spans: Sequence[Span], tokens: Sequence[int]) -> ForwardBatch[NDArray[np.int32]]:
-        first_rows, counts, first_positions, slots = np.array(spans, np.int32).T
-        return ForwardBatch(
-            tokens=np.array(tokens, np.int32),
-            positions=np.arange(len(tokens), dtype=np.int32)
-            + np.repeat(first_positions - first_rows, counts),
-            slots=np.repeat(slots, counts),
-            block_tables=self.block_tables,
-            spans=spans,
-            longest=max(span.first_position + span.rows for span in spans),
-        )
+    def pack(self, plan: StepPlan, width: int) -> NDArray[np.int32]:
+        return plan.pack(width, self._settings, self._limits if self.device_counts else None)
 
-    def sampling_metadata(self, slots: Sequence[int], ahead: int = 0) -> SamplingMetadata:
-        """For each slot's next token, or the one `ahead` of it."""
-        requests = [self.requests[slot] for slot in slots]
-        sampling = [request_state.request.sampling for request_state in requests]
-        return SamplingMetadata(
-            temperature=np.array([each.temperature for each in sampling], np.float32),
-            top_k=np.array([min(each.top_k, 2**31 - 1) for each in sampling], np.int32),
-            top_p=np.array([each.top_p for each in sampling], np.float32),
-            min_p=np.array([each.min_p for each in sampling], np.float32),
-            keys=np.array([request_state.keys for request_state in requests], np.uint32),
-            positions=np.array([request_state.computed + ahead for request_state in requests], np.int32),
+    def _add_prefill(self, plan: StepPlan, slot: int, count: int) -> int:
+        """Returns how many of its last rows sample, as `_add_decode` does."""
+        request = self.requests[slot]
+        first = request.computed
+        end = request.computed = min(first + count, len(request.tokens))
+        plan.spans.append(Span(len(plan.tokens), end - first, first, slot))
+        plan.tokens += request.tokens[first:end]
+        plan.next_tokens += request.tokens[first + 1 : end + 1]
+        if end == len(request.tokens) and not request.request.max_tokens:
+            plan.next_tokens.append(0)  # nothing will follow
+        return len(plan.tokens) - len(plan.next_tokens)
+
+    def _add_decode(self, plan: StepPlan, slot: int, count: int) -> int:
+        request, row = self.requests[slot], len(plan.tokens)
+        count = min(count, 1 + (request.proposed if self.runs_ahead else len(request.drafts)))
+        if self.device_counts:  # these positions are only a bound, so each row is a span of its own
+            bound = min(request.computed + count - 1, request.limit)
+            plan.spans += [Span(row + offset, 1, bound, slot) for offset in range(count)]
+        elif (count := min(count, request.limit + 1 - request.computed)) > 0:
+            plan.spans.append(Span(row, count, request.computed, slot))
+        else:  # drafts brought it to its end sooner than the scheduler planned for
+            return 0
+        known = (
+            range(-1, -1 - count, -1)
+            if self.runs_ahead
+            else [request.tokens[-1], *request.drafts[: count - 1]]
         )
+        plan.tokens += array("i", known)
+        request.computed += count
+        return count
+
+
+def _sampling_words(sampling: Sampling) -> NDArray[np.int32]:
+    keys = hashlib.blake2b(struct.pack("<QI", sampling.seed, sampling.choice), digest_size=8).digest()
+    top_k = min(sampling.top_k, 2**31 - 1)
+    return pack_sampling(
+        sampling.temperature, top_k, sampling.top_p, sampling.min_p, struct.unpack("<2I", keys)
+    )

@@ -1,14 +1,21 @@
 """Made-up steps that launch every variant of every kernel, and that need as much memory as any real step."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
 
 from fourstroke.v1.request_pb2 import Request, Sampling
 from fourstroke.v1.worker_pb2 import Arrival, Batch
 from fourstroke.worker.config.engine import StepLimits
 from fourstroke.worker.config.model import GroupedConfig
+from fourstroke.worker.kernels.triton.attention import Router
+from fourstroke.worker.kernels.triton.operators import TritonKernels
 from fourstroke.worker.kernels.triton.topk import longest_in_one_round
-from fourstroke.worker.runner.gpu_runner import GpuRunner
+from fourstroke.worker.runner.graph_runner import PhaseShape
+from fourstroke.worker.runner.model_runner import ModelRunner
+from fourstroke.worker.runner.step_plan import StepPlan
 
 ALTERNATIVES = 20
 
@@ -20,30 +27,33 @@ class DummyBatch(NamedTuple):
     expand: bool = False
 
 
-def profile_run(runner: GpuRunner, limits: StepLimits, context: int) -> None:
+def profile_run(runner: ModelRunner[Tensor], limits: StepLimits, context: int) -> None:
     """Every page is block 0, so a cache of one block will do. Graphs must not have been captured yet."""
     for array in runner.cache.arrays:
         array[:, 0].zero_()
-    for dummy in _dummy_batches(runner, limits, context):
-        with runner.kernels.router.overruled(dummy.expand):
+    router = cast(TritonKernels, runner.kernels).router
+    for dummy in _dummy_batches(runner, router, limits, context):
+        with router.overruled(dummy.expand):
             batch = _batch(dummy, limits, context, runner.model.block_tokens)
             runner.execute(batch)
-            if dummy.decode and limits.speculation:
-                runner.execute(_with_drafts(runner, limits, context))
         runner.execute(Batch(vacated_slots=batch.slots))
+    if runner.model.shard.is_last:
+        _sample_padding(runner, limits)
 
 
-def _with_drafts(runner: GpuRunner, limits: StepLimits, context: int) -> Batch:
-    """The slots' next step, with as many drafts as it can hold: each needs a row of logits."""
-    assert limits.speculation is not None
-    requests = runner.input_batch.requests
-    rows = min(limits.decode_rows // len(requests), 1 + limits.speculation.drafts)
-    for request_state in requests.values():
-        request_state.drafts = [0] * min(rows - 1, context - len(request_state.tokens) - 1)
-    return Batch(slots=requests, counts=[rows] * len(requests))
+@torch.inference_mode()
+def _sample_padding(runner: ModelRunner[Tensor], limits: StepLimits) -> None:
+    """With drafts, a step has more rows of logits than requests."""
+    on_device = runner.on_device
+    on_device.upload(StepPlan(), limits.rows)
+    for samples in _halvings(limits.decode_rows):
+        on_device.compute_logits(PhaseShape(samples))
+        on_device.sample(PhaseShape(samples))
 
 
-def _dummy_batches(runner: GpuRunner, limits: StepLimits, context: int) -> Iterator[DummyBatch]:
+def _dummy_batches(
+    runner: ModelRunner[Tensor], router: Router, limits: StepLimits, context: int
+) -> Iterator[DummyBatch]:
     config, dcp_size = runner.model.shard.own_config, runner.model.groups.dcp.world_size
     top_k = config.indexer.top_k if config.indexer else context
     sparse = top_k + 1 if config.indexer else 1
@@ -56,7 +66,7 @@ def _dummy_batches(runner: GpuRunner, limits: StepLimits, context: int) -> Itera
     yield from (DummyBatch(1, length, decode=True) for length in (1, top_k, long))
     if isinstance(config.attention, GroupedConfig):
         return
-    expandable = runner.kernels.router.capacity(config.attention)
+    expandable = router.capacity(config.attention)
     yield from (DummyBatch(rows, length, expand=True) for rows, length in ((1, 1), (1, sparse)))
     yield DummyBatch(min(limits.rows, expandable), expandable, expand=True)
 

@@ -19,11 +19,8 @@ from fourstroke.worker.kernels.loading import load_kernels
 from fourstroke.worker.loader.checkpoint_weights import open_weights
 from fourstroke.worker.loader.dummy import DummyWeights
 from fourstroke.worker.model.decoder import GlmModel
-from fourstroke.worker.model.kv_cache import KVCache
-from fourstroke.worker.runner.input_batch import InputBatch
 from fourstroke.worker.runner.logits_processors import LogitsProcessors
 from fourstroke.worker.runner.model_runner import ModelRunner
-from fourstroke.worker.runner.spec_decode.setup import add_speculation, describe_speculation
 
 log = logging.getLogger(__name__)
 
@@ -68,12 +65,7 @@ def start_runner(
 
         runner, size = start_gpu_runner(engine_config, settings, load_model, logits_processors, text_tokens)
     else:
-        input_batch = InputBatch(settings.max_num_seqs, -(-size.max_model_len // block_tokens))
-        model = load_model()
-        runner = ModelRunner(
-            model, KVCache(model.shard, size.blocks, kernels), input_batch, logits_processors, text_tokens
-        )
-        add_speculation(runner, engine_config.step, size.max_model_len)
+        runner = ModelRunner(load_model(), size, engine_config.step, logits_processors, text_tokens)
         started = time.monotonic()
         _warm_up(runner, size.max_model_len)
         log.info("Warmed up in %.1f s", time.monotonic() - started)
@@ -82,6 +74,7 @@ def start_runner(
     log.info("The cache holds %d blocks of %d tokens", size.blocks, block_tokens)
     if groups.rank == 0 and not settings.max_model_len and size.max_model_len < config.max_positions:
         log.warning("The context is %d tokens, all that the cache holds", size.max_model_len)
+    drafts = engine_config.step.speculation.drafts if engine_config.step.speculation else 0
     description = DescribeResponse(
         pools=parallel.data,
         pipeline_stages=parallel.pipeline,
@@ -91,8 +84,11 @@ def start_runner(
         max_num_batched_tokens=engine_config.step.rows,
         max_model_len=size.max_model_len,
         vocab_size=config.vocab_size,
+        draft_tokens=drafts,
+        # Later drafts write to the cache unless they reuse the first one's top-k indices.
+        lookahead=drafts - 1 if config.drafting and not config.drafts_share_topk else 0,
     )
-    description.MergeFrom(describe_speculation(config, engine_config.step))
+    description.identity.block_overlap = int(config.drafting)
     return runner, description
 
 

@@ -20,29 +20,19 @@ from fourstroke.worker.kernels.triton.meta_device import Launch, MetaDevice
 from fourstroke.worker.kernels.triton.operators import TritonKernels
 from fourstroke.worker.loader.dummy import DummyWeights
 from fourstroke.worker.model.decoder import GlmModel
-from fourstroke.worker.runner.gpu_runner import GpuRunner
-from fourstroke.worker.runner.gpu_startup import assemble_runner, capture_graphs
 from fourstroke.worker.runner.logits_processors import LogitsProcessors
+from fourstroke.worker.runner.model_runner import ModelRunner
 from fourstroke.worker.runner.profile_run import profile_run
 
 
 class NoLogitsProcessors(LogitsProcessors):
-    """Real rules need the tokenizer, and launch none of Triton's kernels."""
+    """Real ones need the tokenizer, and launch none of Triton's kernels."""
 
     def __init__(self) -> None:
-        pass
+        self._by_slot = {}
 
     def add(self, slot: int, request: Request, output: Sequence[int]) -> None:
         pass
-
-    def remove(self, slot: int) -> None:
-        pass
-
-    def apply(self, logits: Tensor, slots: Sequence[int]) -> dict[int, str]:
-        return {}
-
-    def advance(self, slots: Sequence[int], tokens: Sequence[int]) -> dict[int, str]:
-        return {}
 
 
 def survey(checkpoint: Checkpoint, settings: StepSettings, family: Family) -> list[Launch]:
@@ -54,11 +44,13 @@ def survey(checkpoint: Checkpoint, settings: StepSettings, family: Family) -> li
     )
     context = wanted_context(config, settings)
     profile_run(runner, limits, context)
-    capture_graphs(runner, limits, context)
+    runner.capture_graphs()
     return list(meta_device.variants.values())
 
 
-def shape_only_runner(checkpoint: Checkpoint, settings: StepSettings, meta_device: MetaDevice) -> GpuRunner:
+def shape_only_runner(
+    checkpoint: Checkpoint, settings: StepSettings, meta_device: MetaDevice
+) -> ModelRunner[Tensor]:
     """The first rank of a model that is cut down to one layer of each kind."""
     architecture, config = read_model(checkpoint, settings)
     parallel = ParallelConfig.of(settings)
@@ -73,13 +65,13 @@ def meta_runner(
     settings: StepSettings,
     meta_device: MetaDevice,
     groups: ParallelGroups,
-) -> GpuRunner:
+) -> ModelRunner[Tensor]:
     limits = StepLimits.of(settings, on_gpu=True)
     kernels = TritonKernels(choose_formats(settings, config), limits.score_budget, meta_device)
     weights = DummyWeights(groups.shard(config), architecture.tensors(config), meta_device.place)
     model = GlmModel(config, weights, kernels, groups)
     size = CacheSize(1, wanted_context(config, settings))
-    return assemble_runner(model, size, limits, NoLogitsProcessors(), config.vocab_size)
+    return ModelRunner(model, size, limits, NoLogitsProcessors(), config.vocab_size)
 
 
 def _one_layer_of_each_kind(config: ModelConfig) -> ModelConfig:

@@ -2,14 +2,15 @@
 
 import sys
 import threading
+from collections import defaultdict, deque
 from queue import SimpleQueue
+from types import SimpleNamespace
 
 import torch
 
 from fourstroke.v1.worker_pb2 import Batch, BatchResult
 from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.distributed.network import Network
-from fourstroke.worker.group.stages import report_on, run_stage
 from fourstroke.worker.runner.startup import start_runner
 from fourstroke.worker.runner.step import Step
 
@@ -40,14 +41,14 @@ class Ranks:
     """Slot s runs on DP rank s % pools, so requests must share no blocks."""
 
     def __init__(self):
-        self.runners, self._steps, self._reports, self._threads = {}, [], [], []
+        self.runners, self._steps, self._threads = {}, [], []
         self._heard = SimpleQueue()
+        self._early = defaultdict(deque)  # what ranks have reported, of steps that are still to be heard
 
     def start(self, checkpoint, settings):
         self.parallel, store = ParallelConfig.of(settings), torch.distributed.HashStore()
         for rank in range(self.parallel.ranks):
             self._steps.append(SimpleQueue())
-            self._reports.append(SimpleQueue())
             arguments = rank, store, checkpoint, settings
             self._threads.append(threading.Thread(target=self._live, args=arguments, daemon=True))
             self._threads[-1].start()
@@ -60,22 +61,37 @@ class Ranks:
         self.send(batch)
         return self.report(self.hear_step())
 
+    def overlapped(self, queued):
+        """As a worker that is sent each of the `queued` batches before it has answered the one before."""
+        sent = deque()
+
+        def execute(batch):
+            sent.extend(self.send(each) for each in [batch, *queued][len(sent) :])
+            sent.popleft()
+            return self.report(self.hear_step())
+
+        return SimpleNamespace(execute=execute)
+
     def send(self, batch):
         for rank, steps in enumerate(self._steps):
             own = _part(batch, self.parallel.place(rank).dp_rank, self.parallel.data)
-            steps.put(Step(own, lambda result, rank=rank: self._reply(rank, result)))
+            steps.put(Step(own, lambda report, rank=rank: self._reply(rank, report)))
 
     def hear_step(self):
         """What the last stage reports, by DP rank."""
         reports = {}
-        for dp_rank, report in (self._hear() for _ in range(self.parallel.stage_ranks)):
+        while sum(map(bool, self._early.values())) < self.parallel.stage_ranks:
+            rank, report = self._hear()
+            self._early[rank].append(report)
+        for rank, own in self._early.items():
+            dp_rank, report = self.parallel.place(rank).dp_rank, own.popleft()
             assert reports.setdefault(dp_rank, report) == report, "the TP ranks have drawn differently"
         return reports
 
     def report(self, reports):
         """Passes them on to the earlier stages."""
-        for rank, queue in enumerate(self._reports):
-            queue.put(reports[self.parallel.place(rank).dp_rank])
+        for rank, runner in self.runners.items():
+            runner.reports.put(reports[self.parallel.place(rank).dp_rank])
         result = BatchResult()
         for report in reports.values():
             accepted = result.speculation.accepted_tokens + report.result.speculation.accepted_tokens
@@ -93,12 +109,12 @@ class Ranks:
         try:
             self.runners[rank], description = start_runner(checkpoint, settings, Network(store, rank, True))
             self._heard.put(description)
-            run_stage(self.runners[rank], self._steps[rank], self._reports[rank])
+            self.runners[rank].run(self._steps[rank])
         except Exception as error:
             self._heard.put(error)
 
-    def _reply(self, rank, result):
-        self._heard.put((self.parallel.place(rank).dp_rank, report_on(self.runners[rank], result)))
+    def _reply(self, rank, report):
+        self._heard.put((rank, report))
 
     def _hear(self):
         if isinstance(heard := self._heard.get(), Exception):

@@ -20,6 +20,7 @@ from fourstroke.worker.config.speculative import SpeculativeConfig
 from fourstroke.worker.config.tensors import glm_tensors
 from fourstroke.worker.distributed.parallel_groups import ParallelGroups
 from fourstroke.worker.loader.checkpoint_weights import SCALE_SUFFIX, verify
+from fourstroke.worker.runner.model_runner import ModelRunner
 from tests.worker.kernels.triton.glm import FP8, STATED
 
 DRAFTING = {"num_nextn_predict_layers": 1, "index_share_for_mtp_iteration": True}
@@ -89,7 +90,6 @@ def test_a_rank_builds_and_decodes(tensors, name, rank):
     from fourstroke.worker.kernels.triton.operators import TritonKernels
     from fourstroke.worker.loader.dummy import DummyWeights
     from fourstroke.worker.model.decoder import GlmModel
-    from fourstroke.worker.runner.gpu_startup import assemble_runner
     from fourstroke.worker.tools.survey import NoLogitsProcessors
     from tests.worker.kernels.triton.stand_ins import Journal, NoHiddenCopies
 
@@ -110,7 +110,7 @@ def test_a_rank_builds_and_decodes(tensors, name, rank):
     assert read == {name for name in held if ".experts." not in name or first in name}
 
     limits = StepLimits(8192, 4, 1 << 29, graphs=False, speculation=SpeculativeConfig("mtp", 2))
-    runner = assemble_runner(model, CacheSize(128, 8192), limits, NoLogitsProcessors(), GLM.vocab_size)
+    runner = ModelRunner(model, CacheSize(128, 8192), limits, NoLogitsProcessors(), GLM.vocab_size)
     request = Request(prompt=bytes(4 * 5000), max_tokens=10)
     arrivals = [
         Arrival(slot=slot, request=request, computed_tokens=4999, blocks=range(80)) for slot in range(4)

@@ -12,6 +12,7 @@ from tests.support.checkpoints import (
     random_tokens,
     write_checkpoint,
 )
+from tests.support.late import run_late
 from tests.support.relatives import write_relative
 from tests.worker.distributed.checkpoints import AWKWARD, quantise
 from tests.worker.distributed.ranks import settings_of
@@ -142,6 +143,37 @@ def test_speculation(tmp_path, ranks, method, layout, shared_topk):
         each.tokens for each in one.generate(*requests)
     ]
     assert group.counts.accepted_tokens == one.counts.accepted_tokens > 0
+
+
+@pytest.mark.parametrize(
+    ("method", "layout", "shared_topk"),
+    [
+        ("mtp", "tp2 dcp2 dp2 ep", True),
+        ("mtp", "dp2", False),
+        ("mtp", "tp2 pp2", True),
+        (None, "tp2 dp2", True),
+    ],
+)
+def test_ranks_run_ahead_of_their_devices_in_padded_steps(
+    tmp_path, monkeypatch, ranks, method, layout, shared_topk
+):
+    """Some ranks hear from their device at once and others never, yet all must plan alike."""
+    folder = write_with_draft(tmp_path, damping=0.1, index_share_for_mtp_iteration=shared_topk)
+    requests = [(prompt, 8 + 12 * number, {}) for number, prompt in enumerate(PROMPTS)]
+    flags = {
+        "attention_backend": "reference",
+        "dtype": "float32",
+        "max_num_batched_tokens": 16,
+        "max_model_len": 256,
+    }
+    expected = Engine(folder, **flags).generate(*requests)
+    run_late(monkeypatch)
+    group = Engine(folder, method and speculative(method, 3), ranks.start, **flags, **settings_of(layout))
+    for rank, runner in ranks.runners.items():
+        runner.kernels.stream.polls = rank % 2 * 100
+    group.workers[group.lane] = ranks.overlapped(group.queues[group.lane])
+    assert [each.tokens for each in group.generate(*requests)] == [each.tokens for each in expected]
+    assert bool(group.counts.accepted_tokens) == bool(method)
 
 
 @pytest.mark.parametrize(("layout", "backend"), [("tp4 dcp2", "reference"), ("tp2 pp2 ep", "cpu")])

@@ -1,8 +1,7 @@
-import numpy as np
 import pytest
 import torch
 
-from fourstroke.worker.kernels.interface import SamplingMetadata
+from fourstroke.worker.kernels.interface import SamplingMetadata, pack_sampling
 from fourstroke.worker.kernels.reference.sampling import sample
 from tests.support.twins import noise
 
@@ -18,14 +17,8 @@ LIMITS = {
 
 
 def metadata(rows, temperature=1.0, top_k=0, top_p=0.0, min_p=0.0):
-    return SamplingMetadata(
-        temperature=np.full(rows, temperature, np.float32),
-        top_k=np.full(rows, top_k, np.int32),
-        top_p=np.full(rows, top_p, np.float32),
-        min_p=np.full(rows, min_p, np.float32),
-        keys=np.tile(np.array([0xDEADBEEF, 0xF00DF00D], np.uint32), (rows, 1)),
-        positions=np.arange(rows, dtype=np.int32),
-    )
+    words = torch.from_numpy(pack_sampling(temperature, top_k, top_p, min_p, (0xDEADBEEF, 0xF00DF00D)).copy())
+    return SamplingMetadata(words[:, None].repeat(1, rows), torch.arange(rows, dtype=torch.int32))
 
 
 @pytest.mark.parametrize("dtype", ["float32"])
@@ -35,7 +28,10 @@ def test_draws_the_reference_tokens(make_twins, limits):
     logits[:, 990:] = -torch.inf
     limited = metadata(len(logits), **LIMITS[limits])
     actual, expected = make_twins().both(
-        lambda kernels: kernels.sample(logits.to(kernels.device, copy=True), limited)
+        lambda kernels: kernels.sample(
+            logits.to(kernels.device, copy=True),
+            SamplingMetadata(*(each.to(kernels.device) for each in limited)),
+        )
     )
     assert actual.tolist() == expected.tolist()
 

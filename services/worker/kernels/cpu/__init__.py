@@ -60,6 +60,13 @@ class CpuKernels(Kernels[Array]):
     def array(self, host: Array) -> Array:
         return host.astype(np.float32) if host.dtype.kind == "f" else host
 
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        return torch.float32
+
+    def wrap(self, tensor: Tensor) -> Array:
+        return tensor.numpy()
+
     def latent_cache(self, config: AttentionConfig, layers: int, blocks: int) -> Array:
         latent = Latent.of(config, self.formats, self.machine)
         return _cache(layers, blocks, self.formats.block_size, latent.entry_bytes)
@@ -118,12 +125,8 @@ class CpuKernels(Kernels[Array]):
 
     def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
         threads = min(self.machine.threads, len(logits))
-        tokens = np.empty(len(logits), np.int64)
-        sampling.sample(
-            logits.numpy(), metadata.temperature, metadata.top_k, metadata.top_p, metadata.min_p,
-            metadata.keys,
-            metadata.positions, self.machine.scratch(2 * logits.shape[1] * threads), tokens, threads,
-        )  # fmt: skip
+        tokens, scratch = np.empty(len(logits), np.int32), self.machine.scratch(2 * logits.shape[1] * threads)
+        sampling.sample(logits.numpy(), *metadata.on_host(), scratch, tokens, threads)
         return torch.from_numpy(tokens)
 
 

@@ -51,7 +51,7 @@ class ReferenceAttention(Attention[Tensor]):
         wide = torch.cat([absorbed.float(), basics.rotate(rope, cos_sin, config.interleaved)], dim=2)
 
         mixed, log_sums = torch.zeros_like(absorbed), torch.full(absorbed.shape[:2], -torch.inf)
-        for span in rows.spans:
+        for span in basics.runs(rows):
             history = torch.arange(span.first_position + span.rows)
             seen = len(history) if topk_indices is None else topk_indices.shape[1]
             row_bytes = 4 * seen * (3 * config.heads + (0 if topk_indices is None else 2 * wide.shape[2]))

@@ -1,6 +1,7 @@
 """Embeddings, norms, rotation, FP8 rounding and paging."""
 
 from collections.abc import Iterator
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -73,6 +74,17 @@ def write_pages(cache: Tensor, entries: Tensor, rows: ForwardBatch[Tensor]) -> N
 def read_pages(cache: Tensor, block_table: Tensor, positions: Tensor) -> Tensor:
     block_size = cache.shape[1]
     return cache[block_table[positions // block_size], positions % block_size]
+
+
+def runs(rows: ForwardBatch[Tensor]) -> Iterator[Span]:
+    """Neighbouring rows of one request, as a span that ends where the furthest of them stands."""
+    first_row = 0
+    pairs = zip(rows.slots.tolist(), rows.positions.tolist(), strict=True)
+    for (slot, real), members in groupby(pairs, lambda pair: (pair[0], pair[1] >= 0)):
+        positions = [position for _, position in members]
+        if real:
+            yield Span(first_row, len(positions), max(positions) + 1 - len(positions), slot)
+        first_row += len(positions)
 
 
 def chunks(span: Span, bytes_per_row: int, budget: int) -> Iterator[slice]:

@@ -27,7 +27,7 @@ class ReferenceGroupedAttention(GroupedAttention[Tensor]):
 
         queries = queries.unflatten(1, (config.kv_heads, config.group)) * config.dim**-0.5
         mixed = torch.zeros_like(queries)
-        for span in rows.spans:
+        for span in basics.runs(rows):
             history = torch.arange(span.first_position + span.rows)
             keys, values = basics.read_pages(cache, rows.block_tables[span.slot], history).float().unbind(1)
             for chunk in basics.chunks(span, 12 * config.heads * len(history), self.budget):

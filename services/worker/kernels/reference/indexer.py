@@ -48,7 +48,7 @@ class ReferenceIndexer(Indexer[Tensor]):
 
         topk_indices = torch.full((len(queries), config.top_k), -1, dtype=torch.int32)
         topk_scores = torch.zeros(topk_indices.shape)
-        for span in rows.spans:
+        for span in basics.runs(rows):
             history = torch.arange(span.first_position + span.rows)
             keys = self._decode(basics.read_pages(cache, rows.block_tables[span.slot], history))
             for chunk in basics.chunks(span, 4 * (config.heads + 4) * len(history), self.budget):

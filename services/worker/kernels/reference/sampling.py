@@ -15,16 +15,13 @@ BELOW_ONE = 1 - 2**-24
 
 
 def sample(logits: Tensor, metadata: SamplingMetadata) -> Tensor:
-    tokens = logits.argmax(dim=1)
-    for row in metadata.temperature.nonzero()[0].tolist():
-        weights = ((logits[row] - logits[row].max()) / float(metadata.temperature[row])).exp()
-        weights = truncate(
-            weights, float(metadata.min_p[row]), int(metadata.top_k[row]), float(metadata.top_p[row])
-        )
-        first_key, second_key = metadata.keys[row].tolist()
-        tokens[row] = (
-            weights / waits(first_key, second_key, int(metadata.positions[row]), len(weights))
-        ).argmax()
+    temperature, top_k, top_p, min_p, keys, positions = metadata.on_host()
+    tokens = logits.argmax(dim=1).int()
+    for row in temperature.nonzero()[0].tolist():
+        weights = ((logits[row] - logits[row].max()) / float(temperature[row])).exp()
+        weights = truncate(weights, float(min_p[row]), int(top_k[row]), float(top_p[row]))
+        first_key, second_key = keys[row].tolist()
+        tokens[row] = (weights / waits(first_key, second_key, int(positions[row]), len(weights))).argmax()
     return tokens
 
 

@@ -63,7 +63,9 @@ class Router:
         return self.budget // (values * self.device.dtype.itemsize)
 
     def _plan(self, rows: ForwardBatch[Tensor], config: AttentionConfig, top_k: int | None) -> list[Route]:
-        capacity = self.capacity(config)
+        capacity, count = self.capacity(config), len(rows.positions)
+        if not rows.spans and self.device.tiles.least_to_expand <= count <= capacity:
+            return [range(count), Expansion.of_new_prompts(self.device, rows, top_k)]
         groups: list[list[Span]] = []
         room = end = 0
         for span in rows.spans:
@@ -78,7 +80,7 @@ class Router:
         routes: list[Route] = []
         done = 0
         for spans in groups:
-            expansion = Expansion(self.device, spans)
+            expansion = Expansion.of(self.device, spans)
             routes += [range(done, expansion.rows.start), expansion]
             done = expansion.rows.stop
         return [route for route in (*routes, range(done, len(rows.positions))) if route]
@@ -152,11 +154,12 @@ class TritonAttention(Attention[Tensor]):
             rows, self.config, None if topk_indices is None else topk_indices.shape[1]
         )
         out, cache = self._room_for(queries, routes), self.device.as_codes(cache)
+        rest = routes[-1].rest if isinstance(routes[-1], Expansion) else None
         for route in routes:
             if isinstance(route, Expansion):
                 self.expanded(queries, topk_indices, cos_sin, cache, rows, route, out.values)
             else:
-                self._absorb(queries, topk_indices, cos_sin, cache, rows, route, out)
+                self._absorb(queries, topk_indices, cos_sin, cache, rest or rows, route, out)
         all_quantised = len(routes) == 1 or out.codes is None
         return out.values if all_quantised else out.values.detach()
 

@@ -23,6 +23,7 @@ from fourstroke.worker.kernels.triton.numerics import (
     product,
     store_rows,
 )
+from fourstroke.worker.kernels.triton.row_groups import whole_tiles
 
 WORD_BITS = 64
 GATHER_TILE = Tile(rows=8)
@@ -79,6 +80,8 @@ def expanded_attention(
     DTYPE: tl.constexpr = queries.dtype.element_ty
     tiles += 4 * tl.program_id(0)
     count, first_position, first_line = tl.load(tiles + 1), tl.load(tiles + 2), tl.load(tiles + 3)
+    if count == 0:
+        return
     head = tl.program_id(1)
     lanes = tl.arange(0, TILE.rows)
     real = lanes < count
@@ -123,27 +126,45 @@ def expanded_attention(
     store_rows(out + (rows * C.heads + head) * C.value_dim, real, mixed * (1.0 / mass)[:, None], C.value_dim)
 
 
+@dataclass
 class Expansion:
-    """Neighbouring spans whose histories are expanded together, one after another. All layers share it."""
+    """Histories that are expanded together, one after another, and the rows that read them."""
 
-    def __init__(self, device: Device, spans: Sequence[Span]) -> None:
-        self.device = device
-        self.rows = range(spans[0].first_row, spans[-1].first_row + spans[-1].rows)
-        lengths = [span.first_position + span.rows for span in spans]
-        self.longest = max(lengths)
-        self.positions = device.upload(
-            np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
-        )
-        self.slots = device.upload(np.repeat(np.array([span.slot for span in spans], np.int32), lengths))
-        step = device.tiles.expanded.rows
+    device: Device
+    rows: range
+    longest: int
+    positions: Tensor  # of each line of history
+    slots: Tensor
+    tiles: Tensor  # [tiles, 4] int32: a first row, a count, its position, and the line of position 0
+    rest: ForwardBatch[Tensor] | None = None  # if the tiles leave out some of `rows`
+    _marked: tuple[Tensor, Tensor] | None = None
+
+    @classmethod
+    def of(cls, device: Device, spans: Sequence[Span]) -> "Expansion":
+        """For neighbouring spans."""
+        lengths, step = [span.first_position + span.rows for span in spans], device.tiles.expanded.rows
         tiles = [
             (span.first_row + row, min(span.rows - row, step), span.first_position + row, first_line)
             for span, first_line in zip(spans, np.cumsum([0, *lengths]), strict=False)
             for row in range(0, span.rows, step)
         ]
-        # The longest go first, so that the short ones fill the gaps at the end.
-        self.tiles = device.upload(np.array(sorted(tiles, key=lambda tile: -tile[2]), np.int32))
-        self._marked: tuple[Tensor, Tensor] | None = None
+        return cls(
+            device,
+            range(spans[0].first_row, spans[-1].first_row + spans[-1].rows),
+            max(lengths),
+            device.upload(np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])),
+            device.upload(np.repeat(np.array([span.slot for span in spans], np.int32), lengths)),
+            # The longest go first, so that the short ones fill the gaps at the end.
+            device.upload(np.array(sorted(tiles, key=lambda tile: -tile[2]), np.int32)),
+        )
+
+    @classmethod
+    def of_new_prompts(cls, device: Device, rows: ForwardBatch[Tensor], top_k: int | None) -> "Expansion":
+        """Without spans: for the requests whose whole history is among the step's own rows."""
+        count = len(rows.positions)
+        longest = min(count, top_k or count)
+        tiles, rest = whole_tiles(rows, device.tiles.expanded.rows, fresh_within=longest)
+        return cls(device, range(count), longest, rows.positions, rows.slots, tiles, rest)
 
     def marks(self, topk_indices: Tensor | None, positions: Tensor) -> Tensor | None:
         """[rows, words] int64 with a bit for each picked position; None if every position is picked."""

@@ -31,6 +31,7 @@ from fourstroke.worker.kernels.triton.numerics import (
     rotate,
     store_rows,
 )
+from fourstroke.worker.kernels.triton.row_groups import whole_tiles
 
 KEY_TILE_BYTES = 16 * KIB  # with its values and a second stage, this fits the smallest shared memory
 PROGRAMS_PER_PROCESSOR = 2
@@ -131,7 +132,9 @@ def grouped_attention(
     if tiles is None:
         row, count = first_row + tl.program_id(0), 1
     else:
-        row, count = tl.load(tiles + 2 * tl.program_id(0)), tl.load(tiles + 2 * tl.program_id(0) + 1)
+        row, count = tl.load(tiles + 4 * tl.program_id(0)), tl.load(tiles + 4 * tl.program_id(0) + 1)
+        if count == 0:
+            return
     lanes, kv_head = tl.arange(0, TILE.rows), tl.program_id(1) // PROGRAMS
     members = tl.program_id(1) % PROGRAMS * MEMBERS + lanes % MEMBERS
     real = (lanes // MEMBERS < count) & (members < H.group)
@@ -174,7 +177,9 @@ class Run(NamedTuple):
     """Consecutive rows that one launch takes."""
 
     rows: range
-    tiles: Tensor | None  # [tiles, 2]: a first row and a count. None: each row on its own
+    tiles: Tensor | None  # [tiles, 4]: a first row, a count, and two unread. None: each row on its own
+    batch: ForwardBatch[Tensor]
+    splits: bool = True  # merging would overwrite the rows between its tiles
 
 
 class Tiler:
@@ -192,23 +197,31 @@ class Tiler:
         return self._runs
 
     def _plan(self, rows: ForwardBatch[Tensor], tile_rows: int) -> Iterator[Run]:
-        tiles: list[tuple[int, int]] = []
+        count = len(rows.positions)
+        if not rows.spans and count >= max(self.device.tiles.least_to_tile, tile_rows):
+            whole = whole_tiles(rows, tile_rows)
+            yield from (
+                Run(range(count), None, whole.rest),
+                Run(range(count), whole.tiles, rows, splits=False),
+            )
+            return
+        tiles: list[tuple[int, ...]] = []
         first = end = 0
         for span in rows.spans:
             if span.rows == 1:
                 continue
             if span.first_row != end:
-                yield from self._tiled(range(first, end), tiles)
-                yield Run(range(end, span.first_row), None)
+                yield from self._tiled(range(first, end), tiles, rows)
+                yield Run(range(end, span.first_row), None, rows)
                 first, tiles = span.first_row, []
             end = span.first_row + span.rows
-            tiles += [(row, min(tile_rows, end - row)) for row in range(span.first_row, end, tile_rows)]
-        yield from self._tiled(range(first, end), tiles)
-        yield Run(range(end, len(rows.positions)), None)
+            tiles += [(row, min(tile_rows, end - row), 0, 0) for row in range(span.first_row, end, tile_rows)]
+        yield from self._tiled(range(first, end), tiles, rows)
+        yield Run(range(end, count), None, rows)
 
-    def _tiled(self, rows: range, tiles: list[tuple[int, int]]) -> Iterator[Run]:
+    def _tiled(self, run: range, tiles: list[tuple[int, ...]], rows: ForwardBatch[Tensor]) -> Iterator[Run]:
         if tiles:  # the last have the most to do, so they start first
-            yield Run(rows, self.device.upload(np.array(tiles[::-1], np.int32)))
+            yield Run(run, self.device.upload(np.array(tiles[::-1], np.int32)), rows)
 
 
 def _choose_tile(heads: _HeadSizes, dtype: torch.dtype) -> Tile:
@@ -238,19 +251,19 @@ class TritonGroupedAttention(GroupedAttention[Tensor]):
             projected.stride(0), heads, cache.shape[3], tile,
         )  # fmt: skip
         for run in self.tiler.runs(rows, max(self.prefill_tile.rows // heads.group, 1)):
-            self._attend(queries, cache, rows, run, out)
+            self._attend(queries, cache, run, out)
         return out
 
-    def _attend(
-        self, queries: Tensor, cache: Tensor, rows: ForwardBatch[Tensor], run: Run, out: Tensor
-    ) -> None:
-        device, heads, first_row = self.device, self.heads, run.rows.start
+    def _attend(self, queries: Tensor, cache: Tensor, run: Run, out: Tensor) -> None:
+        device, heads, first_row, rows = self.device, self.heads, run.rows.start, run.batch
         tile, count = self.decode_tile, len(run.rows)
         if run.tiles is not None:
             tile, count = self.prefill_tile, len(run.tiles)
         head_programs = heads.kv_heads * ceil_div(heads.group, tile.rows)
         wanted = PROGRAMS_PER_PROCESSOR * device.family.processors // (count * head_programs)
-        splits = max(min(wanted, ceil_div(rows.longest, tile.columns), MOST_PARTS.value), 1)
+        splits = (
+            max(min(wanted, ceil_div(rows.longest, tile.columns), MOST_PARTS.value), 1) if run.splits else 1
+        )
         lines = len(run.rows) * splits * heads.heads if splits > 1 else 1
         parts = device.empty(lines, heads.dim, dtype=torch.float32), device.empty(lines, dtype=torch.float32)
         device.launch(

@@ -13,7 +13,7 @@ from fourstroke.worker.config.families import Tile
 from fourstroke.worker.config.formats import Formats, round_up
 from fourstroke.worker.config.model import IndexerConfig
 from fourstroke.worker.device.device import Device
-from fourstroke.worker.kernels.interface import ForwardBatch, Indexer
+from fourstroke.worker.kernels.interface import ForwardBatch, Indexer, Span
 from fourstroke.worker.kernels.triton.activations import Parts, load_sums
 from fourstroke.worker.kernels.triton.cache_writer import TritonCacheWriter
 from fourstroke.worker.kernels.triton.index_keys import (
@@ -34,9 +34,11 @@ from fourstroke.worker.kernels.triton.numerics import (
     store_rows,
     widen,
 )
+from fourstroke.worker.kernels.triton.row_groups import lone_and_grouped
 from fourstroke.worker.kernels.triton.topk import SCORE_ALIGNMENT, top_positions
 
 QUERY_TILE = Tile(warps=8)
+LEAST_GROUPED_ROWS = 8  # fewer do not repay a second launch
 
 
 @kernel
@@ -133,15 +135,17 @@ class Chunk(NamedTuple):
 
     rows: range
     longest: int
-    prefill: bool
+    prefill: bool | None  # None: only the device knows, so both tiles are launched
 
 
 def cut_chunks(rows: ForwardBatch[Tensor], budget: int) -> Iterator[Chunk]:
     """Cover all rows with chunks whose scores fit the budget. Padding goes with the rows before it."""
-    groups = [(prefill, list(spans)) for prefill, spans in groupby(rows.spans, lambda span: span.rows > 1)]
+    groups: list[tuple[bool | None, list[Span]]] = [
+        (prefill, list(spans)) for prefill, spans in groupby(rows.spans, lambda span: span.rows > 1)
+    ]
     ends = [*(spans[0].first_row for _, spans in groups[1:]), len(rows.positions)]
-    first = 0
-    for (prefill, spans), end in zip(groups or [(False, [])], ends, strict=True):
+    first, unknown = 0, None if len(rows.positions) >= LEAST_GROUPED_ROWS else False
+    for (prefill, spans), end in zip(groups or [(unknown, [])], ends, strict=True):
         longest = max((span.first_position + span.rows for span in spans), default=rows.longest)
         longest = round_up(longest, SCORE_ALIGNMENT)
         step = max(budget // (4 * longest), 1)
@@ -213,14 +217,20 @@ class TritonIndexer(Indexer[Tensor]):
     ) -> Tensor:
         """[rows, longest]. A row is left unwritten if its history is within `config.top_k`."""
         device, count = self.device, len(chunk.rows)
-        tile = device.tiles.prefill_scores if chunk.prefill else device.tiles.decode_scores
-        together = max(tile.columns // self.page.padded_heads, 1)
-        programs = ceil_div(tile.waves * device.family.processors, ceil_div(count, together))
-        parts = min(programs, ceil_div(chunk.longest, max(tile.span, tile.rows)))
         scores = device.empty(count, chunk.longest, dtype=torch.float32)
-        arrays = queries, weights, self.device.as_codes(cache), scores, *paging(rows)
-        constants = together, config, self.page, tile
-        device.launch(
-            score_history, (count, parts), tile, *arrays, chunk.rows.start, chunk.longest, *constants
+        tiles = device.tiles.decode_scores, device.tiles.prefill_scores
+        launches = (
+            zip(tiles, lone_and_grouped(rows), strict=True)
+            if chunk.prefill is None
+            else [(tiles[chunk.prefill], rows)]
         )
+        for tile, own in launches:
+            together = max(tile.columns // self.page.padded_heads, 1)
+            programs = ceil_div(tile.waves * device.family.processors, ceil_div(count, together))
+            parts = min(programs, ceil_div(chunk.longest, max(tile.span, tile.rows)))
+            device.launch(
+                score_history, (count, parts), tile,
+                queries, weights, device.as_codes(cache), scores, *paging(own),
+                chunk.rows.start, chunk.longest, together, config, self.page, tile,
+            )  # fmt: skip
         return scores

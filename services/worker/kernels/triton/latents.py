@@ -227,12 +227,13 @@ def gather_latents(
     lines = tl.program_id(0) * TILE.rows + tl.arange(0, TILE.rows)
     real = lines < count
     tables += tl.load(slots + lines, mask=real, other=0).to(tl.int64) * table_width
-    history = tl.load(positions + lines, mask=real, other=0)
-    entries = locate_entries(tables, history, real, E)
+    history = tl.load(positions + lines, mask=real, other=-1)
+    cached = history >= 0  # padding gives zeros
+    entries = locate_entries(tables, history, cached, E)
     out += lines.to(tl.int64) * (C.latent_rank + C.rope_dim)
-    values, scales = load_groups(cache, entries, real, C, E)
+    values, scales = load_groups(cache, entries, cached, C, E)
     values = unpack(values, scales, tl.float32, E)
     for group in tl.static_range(GROUPS):
         store_rows(out + group * E.group, real, values[group], C.latent_rank - group * E.group)
-    keys = load_rope_keys(cache, entries, real, out.dtype.element_ty, C, E)
+    keys = load_rope_keys(cache, entries, cached, out.dtype.element_ty, C, E)
     store_rows(out + C.latent_rank, real, keys, C.rope_dim)

@@ -1,6 +1,6 @@
 """A device that runs nothing and notes each launch. Its tensors have shapes and no data."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fourstroke.worker.config.families import Family, Tile
-from fourstroke.worker.device.device import Device, Work
+from fourstroke.worker.device.device import Device
 from fourstroke.worker.device.launcher import Options, launch_options
+from fourstroke.worker.device.stream import T
 from fourstroke.worker.kernels.triton.jit import varying_parameters
 
 
@@ -55,7 +56,7 @@ class MetaDevice(Device):
     def download(self, tensor: Tensor) -> Tensor:
         return torch.zeros(tensor.shape, dtype=tensor.dtype)
 
-    def capture(self, works: Sequence[Work]) -> list[Work]:
+    def capture(self, works: Sequence[Callable[[], T]]) -> list[Callable[[], T]]:
         for work in works:
             work()
         return list(works)

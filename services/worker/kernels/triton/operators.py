@@ -57,8 +57,7 @@ class TritonVocabulary(Vocabulary[Tensor]):
 class TritonKernels(Kernels[Tensor]):
     def __init__(self, formats: Formats, score_budget: int, gpu: Device) -> None:
         super().__init__(formats, score_budget)
-        self.gpu = gpu
-        self.device = gpu.place
+        self.stream = self.gpu = gpu
         self.router = Router(gpu, score_budget)
         self.locator = Locator(gpu, formats.block_size)
         self.tiler = Tiler(gpu)
@@ -68,9 +67,6 @@ class TritonKernels(Kernels[Tensor]):
     def describe(self) -> str:
         where = "the interpreter" if INTERPRETED else f"the {torch.cuda.get_device_name()}"
         return f"Triton kernels in {self.formats.dtype} with {self.gpu.family.name} tiles, on {where}"
-
-    def download(self, tensor: Tensor) -> Tensor:
-        return self.gpu.download(tensor)
 
     def array(self, host: NDArray[Any]) -> Tensor:
         tensor = self.gpu.upload(host)

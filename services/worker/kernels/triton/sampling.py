@@ -4,7 +4,6 @@ Whoever wins a draw also wins among any subset that holds it. So top-p needs no 
 the nucleus is barred with all that are no likelier, and the draw is made again.
 """
 
-import numpy as np
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -18,7 +17,6 @@ from fourstroke.worker.kernels.triton.topk import kth_key
 
 MIX_FIRST, MIX_SECOND = tl.constexpr(sampling.MIX_FIRST), tl.constexpr(sampling.MIX_SECOND)
 BELOW_ONE = tl.constexpr(sampling.BELOW_ONE)
-FIELDS = tl.constexpr(7)  # 32-bit words for each row, in the order in which `sample` packs them
 
 
 @helper
@@ -54,12 +52,18 @@ def _first_best(best: tl.tensor, holders: tl.tensor) -> tl.tensor:
 
 @kernel
 def sample_tokens(
-    logits: tl.tensor, metadata: tl.tensor, out: tl.tensor, VOCABULARY: tl.constexpr, STEP: tl.constexpr
+    logits: tl.tensor,
+    settings: tl.tensor,
+    positions: tl.tensor,
+    out: tl.tensor,
+    stride: int,
+    VOCABULARY: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:
     follow()
     row = tl.program_id(0).to(tl.int64)
     logits += row * VOCABULARY
-    metadata += row * FIELDS
+    settings += row
     lanes = tl.arange(0, STEP)
     best, holders = tl.full((STEP,), -float("inf"), tl.float32), tl.full((STEP,), 0, tl.int32)
     for start in range(0, VOCABULARY, STEP):
@@ -68,14 +72,14 @@ def sample_tokens(
         best = tl.where(values > best, values, best)
     top, winner = tl.max(best), _first_best(best, holders)
 
-    temperature = tl.load(metadata).to(tl.float32, bitcast=True)
+    temperature = tl.load(settings).to(tl.float32, bitcast=True)
     if temperature > 0:
-        top_k = tl.load(metadata + 1)
-        top_p = tl.load(metadata + 2).to(tl.float32, bitcast=True)
-        least = tl.load(metadata + 3).to(tl.float32, bitcast=True)  # the lowest weight that may run
-        where = _mix(tl.load(metadata + 4).to(tl.uint32, bitcast=True))
-        first_salt = _mix(where ^ tl.load(metadata + 5).to(tl.uint32, bitcast=True))
-        second_salt = _mix(where + tl.load(metadata + 6).to(tl.uint32, bitcast=True))
+        top_k = tl.load(settings + stride)
+        top_p = tl.load(settings + 2 * stride).to(tl.float32, bitcast=True)
+        least = tl.load(settings + 3 * stride).to(tl.float32, bitcast=True)  # the lowest weight that may run
+        where = _mix(tl.load(positions + row).to(tl.uint32, bitcast=True))
+        first_salt = _mix(where ^ tl.load(settings + 4 * stride).to(tl.uint32, bitcast=True))
+        second_salt = _mix(where + tl.load(settings + 5 * stride).to(tl.uint32, bitcast=True))
         if (top_k > 0) & (top_k < VOCABULARY):
             key, _ = kth_key(logits, VOCABULARY, top_k, STEP)
             least = tl.maximum(least, _weigh(score_of(key), top, temperature))
@@ -104,16 +108,9 @@ def sample_tokens(
 
 def sample(device: Device, logits: Tensor, metadata: SamplingMetadata) -> Tensor:
     """int32 [rows]. Even logits that are all NaN give a token of the vocabulary."""
-    fields = (
-        metadata.temperature,
-        metadata.top_k,
-        metadata.top_p,
-        metadata.min_p,
-        metadata.positions,
-        metadata.keys,
-    )
-    packed = device.upload(np.column_stack([field.view(np.int32) for field in fields]))
     (rows, vocabulary), tile = logits.shape, device.tiles.scan
-    tokens = device.empty(rows, dtype=torch.int32)
-    device.launch(sample_tokens, (rows,), tile, logits.contiguous(), packed, tokens, vocabulary, tile.columns)
+    tokens, stride = device.empty(rows, dtype=torch.int32), metadata.settings.stride(0)
+    device.launch(
+        sample_tokens, (rows,), tile, logits.contiguous(), *metadata, tokens, stride, vocabulary, tile.columns
+    )
     return tokens

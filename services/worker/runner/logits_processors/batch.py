@@ -4,10 +4,11 @@ All state is on the host and is a function of the token log. Each kind of rule c
 number of elementwise launches, so nothing waits for the device and no row depends on another.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,9 +16,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fourstroke.common.checkpoint import Checkpoint
+from fourstroke.common.tokens import unpack_ids
 from fourstroke.v1.request_pb2 import Request
+from fourstroke.v1.worker_pb2 import Batch
 from fourstroke.worker.runner.logits_processors.grammars import Grammars
-from fourstroke.worker.runner.logits_processors.matcher import Matcher
+from fourstroke.worker.runner.logits_processors.matcher import Mask, Matcher
 from fourstroke.worker.runner.logits_processors.penalties import Penalties, penalise
 
 
@@ -28,6 +31,34 @@ class _RequestProcessors:
     penalties: Penalties | None = None
     matcher: Matcher | None = None
     error: str = ""
+
+    def goes_on_after(self, token: int) -> bool:
+        return token not in self.end_tokens
+
+
+@dataclass
+class _Rows:
+    """One request's rows of logits."""
+
+    slot: int
+    processors: _RequestProcessors
+    first: int
+    offered: int  # drafts
+    drafts: list[int]  # those that the processors can see past
+
+    def fill(self, masks: Mask) -> None:
+        processors = self.processors
+        assert processors.matcher is not None
+        try:
+            del self.drafts[processors.matcher.fill(masks, self.drafts, processors.owed_tokens) :]
+        except Exception as error:
+            processors.error = _describe(error)
+            masks.fill(0xFF)  # the rows are still sampled, and their tokens dropped
+
+
+class Applied(NamedTuple):
+    failures: dict[int, str]  # by slot
+    refused: list[int]  # rows that were left as they are, so that the drafts in them must not stand
 
 
 class LogitsProcessors:
@@ -55,32 +86,46 @@ class LogitsProcessors:
     def remove(self, slot: int) -> None:
         self._by_slot.pop(slot, None)
 
-    def apply(self, logits: Tensor, slots: Sequence[int]) -> dict[int, str]:
-        """Change float32 [len(slots), vocab_size] logits in place. Returns the slots that failed, and why."""
-        rows = {row: processors for row, slot in enumerate(slots) if (processors := self._by_slot.get(slot))}
-        if sound := {row: processors for row, processors in rows.items() if not processors.error}:
+    def update(self, batch: Batch) -> None:
+        for slot in batch.vacated_slots:
+            self.remove(slot)
+        for arrival in batch.arrivals:
+            self.add(arrival.slot, arrival.request, unpack_ids(arrival.output))
+
+    def apply(self, logits: Tensor, drafts: Mapping[int, Sequence[int]]) -> Applied:
+        """Change float32 logits in place. Each slot has a row, and one for what would follow each draft."""
+        if not self._by_slot:
+            return Applied({}, [])
+        runs, row = [], 0
+        for slot, own in drafts.items():
+            if processors := self._by_slot.get(slot):
+                runs.append(
+                    _Rows(slot, processors, row, len(own), list(takewhile(processors.goes_on_after, own)))
+                )
+            row += 1 + len(own)
+        if sound := [run for run in runs if not run.processors.error]:
             self._apply_penalties(logits, sound)
             self._apply_min_tokens(logits, sound)
             self._apply_grammars(logits, sound)
-        return {slots[row]: processors.error for row, processors in rows.items() if processors.error}
+        return Applied(
+            {run.slot: run.processors.error for run in runs if run.processors.error},
+            [run.first + 1 + len(run.drafts) for run in runs if len(run.drafts) < run.offered],
+        )
 
-    def advance(self, slots: Sequence[int], tokens: Sequence[int]) -> dict[int, str]:
-        """Take in the token that each slot sampled. Returns the slots that failed, and why."""
-        errors = {}
-        for slot, token in zip(slots, tokens, strict=True):
-            if (processors := self._by_slot.get(slot)) is None:
-                continue
-            processors.owed_tokens -= 1
-            try:
+    def advance(self, slot: int, tokens: Sequence[int]) -> str:
+        """Take in the tokens that stand. Returns why the request has failed, if it has."""
+        if (processors := self._by_slot.get(slot)) is None:
+            return ""
+        processors.owed_tokens -= len(tokens)
+        try:
+            for token in tokens:
                 if processors.penalties:
                     processors.penalties.advance(token)
                 if processors.matcher:
                     processors.matcher.advance([token])
-            except Exception as error:
-                processors.error = processors.error or _describe(error)
-            if processors.error:
-                errors[slot] = processors.error
-        return errors
+        except Exception as error:
+            processors.error = processors.error or _describe(error)
+        return processors.error
 
     def _rebuild(self, request: Request, output: Sequence[int]) -> _RequestProcessors:
         end_tokens = sorted({token for token in request.end_tokens if token < self._vocab_size})
@@ -89,7 +134,7 @@ class LogitsProcessors:
             raise ValueError("min_tokens cannot be met, because every token is a stop token.")
         if Penalties.wanted_by(request):
             processors.penalties = Penalties(request, output)
-            tokens = processors.penalties.tokens
+            tokens = processors.penalties.table.tokens
             if len(outside := tokens[(tokens < 0) | (tokens >= self._vocab_size)]):
                 raise ValueError(f"Token {outside[0]} is outside the vocabulary of {self._vocab_size}.")
         if request.sampling.grammar:
@@ -105,35 +150,36 @@ class LogitsProcessors:
     def _text_tokens(self) -> int:
         return min(self._vocab_size, self._checkpoint.count_text_tokens())
 
-    def _apply_penalties(self, logits: Tensor, rows: dict[int, _RequestProcessors]) -> None:
-        if tables := {row: processors.penalties for row, processors in rows.items() if processors.penalties}:
+    def _apply_penalties(self, logits: Tensor, runs: list[_Rows]) -> None:
+        tables = {
+            row: table
+            for run in runs
+            if run.processors.penalties
+            for row, table in enumerate(run.processors.penalties.tables(run.drafts), run.first)
+        }
+        if tables:
             places = self._upload_places({row: table.tokens for row, table in tables.items()})
             terms = self._upload(np.concatenate([table.terms for table in tables.values()]))
             logits.put_(places, penalise(logits.take(places), terms))
 
-    def _apply_min_tokens(self, logits: Tensor, rows: dict[int, _RequestProcessors]) -> None:
+    def _apply_min_tokens(self, logits: Tensor, runs: list[_Rows]) -> None:
         barred = {
-            row: np.array(processors.end_tokens, np.int64)
-            for row, processors in rows.items()
-            if processors.owed_tokens > 0 and not processors.matcher
+            run.first + ahead: np.array(run.processors.end_tokens, np.int64)
+            for run in runs
+            if not run.processors.matcher
+            for ahead in range(min(run.processors.owed_tokens, 1 + len(run.drafts)))
         }
         if barred:
             places = self._upload_places(barred)
             logits.put_(places, logits.new_full(places.shape, -torch.inf))
 
-    def _apply_grammars(self, logits: Tensor, rows: dict[int, _RequestProcessors]) -> None:
-        matchers = {row: processors.matcher for row, processors in rows.items() if processors.matcher}
-        if not matchers:
+    def _apply_grammars(self, logits: Tensor, runs: list[_Rows]) -> None:
+        if not (runs := [run for run in runs if run.processors.matcher]):
             return
-        masks = self._grammars.fill_masks(list(matchers.values()))
-        for mask, (row, matcher) in zip(masks, matchers.items(), strict=True):
-            try:
-                matcher.settle(mask, may_end=rows[row].owed_tokens <= 0)
-            except Exception as error:
-                rows[row].error = _describe(error)
-                mask.fill(0xFF)  # the row is still sampled, and its token dropped
+        rows = [run.first + ahead for run in runs for ahead in range(1 + len(run.drafts))]
+        masks = self._grammars.fill_masks([(1 + len(run.drafts), run.fill) for run in runs])
         barred = ((self._upload(masks).unsqueeze(-1) & self._bits) == 0).flatten(1)[:, : self._vocab_size]
-        index = self._upload(np.array(list(matchers), np.int64))
+        index = self._upload(np.array(rows, np.int64))
         logits.index_copy_(0, index, logits.index_select(0, index).masked_fill_(barred, -torch.inf))
 
     def _upload_places(self, tokens_by_row: dict[int, NDArray[np.int64]]) -> Tensor:

@@ -6,9 +6,10 @@ Copies of an LLMatcher share one lexer, with all that it has built and any error
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -90,16 +91,17 @@ class Grammars:
         fillers = self._tokens.special_token_ids[:-1]
         return Matcher(self._latest[call], afresh, self._vocab_size, end_tokens, fillers)
 
-    def fill_masks(self, matchers: Sequence[Matcher]) -> Mask:
-        """One row for each matcher, to be completed by its `settle`."""
-        masks = allocate_token_bitmask(len(matchers), self._vocab_size + 1).view(np.uint8)
-        rows = iter(list(zip(matchers, masks, strict=True)))
+    def fill_masks(self, jobs: Sequence[tuple[int, Callable[[Mask], None]]]) -> Mask:
+        """Each job is a number of rows, and what fills them. Rows allow everything until then."""
+        counts = [count for count, _ in jobs]
+        masks = allocate_token_bitmask(sum(counts), self._vocab_size + 1).view(np.uint8)
+        waiting = iter(list(zip(jobs, accumulate(counts), strict=True)))
 
         def take_rows() -> None:
-            for matcher, mask in rows:
-                matcher.fill(mask)
+            for (count, fill), end in waiting:
+                fill(masks[end - count : end])
 
-        helpers = [self._threads.submit(take_rows) for _ in range(min(len(matchers), _MASK_THREADS) - 1)]
+        helpers = [self._threads.submit(take_rows) for _ in range(min(len(jobs), _MASK_THREADS) - 1)]
         take_rows()
         for helper in helpers:
             helper.result()

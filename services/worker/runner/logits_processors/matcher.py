@@ -13,6 +13,8 @@ import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
+from fourstroke.worker.config.speculative import MOST_DRAFTS
+
 # A matcher is replaced after this much processor time, plus a multiple of what it cost to make.
 LIFE_SECONDS, LIFE_PER_COST = 0.1, 4
 CATCH_UP_SECONDS = 0.002  # of a step, or as long as its mask took
@@ -44,6 +46,7 @@ class Matcher:
         self._seconds_left = LIFE_SECONDS + LIFE_PER_COST * compiled.seconds
         self._successor: _Successor | None = None
         self._too_slow = False
+        self._rolls_back = True
 
     def advance(self, tokens: Sequence[int]) -> None:
         # What follows a complete text is an end token or a filler, and no part of the grammar.
@@ -57,14 +60,38 @@ class Matcher:
             raise ValueError(f"The grammar does not allow token {tokens[count]}.")
         self._taken += tokens[:count]
 
-    def fill(self, mask: Mask) -> None:
-        """Safe beside other matchers' calls. A failure is reported by `settle`."""
+    def fill(self, masks: Mask, drafts: Sequence[int], owed_tokens: int) -> int:
+        """Fill the next token's mask, and one for after each draft. Returns how many drafts got theirs.
+
+        Safe beside other matchers' calls. Trouble after a draft is left for the step in which it stands.
+        """
+        self._fill_next(masks[0])
+        self._settle(masks[0], may_end=owed_tokens <= 0)
+        taken = masked = 0
+        for draft in drafts if self._rolls_back else ():
+            if not masks[taken][draft // 8] >> draft % 8 & 1 or not self._state.try_consume_tokens([draft]):
+                break
+            taken += 1
+            try:
+                self._note_cost(_fill(self._state, masks[taken]))
+                self._settle(masks[taken], may_end=owed_tokens <= taken)
+            except ValueError:
+                masks[taken].fill(0xFF)
+                break
+            masked = taken
+        if self._state.is_error():
+            self._renew()
+        elif taken and not self._state.rollback(taken):  # as with a lexeme that has a `stop`
+            self._rolls_back = False
+            self._renew()
+        return masked
+
+    def _fill_next(self, mask: Mask) -> None:
         seconds = _fill(self._state, mask)
         if "lexer error" in self._state.get_error():
             self._renew()
             seconds = _fill(self._state, mask)
-        self._too_slow = seconds > MOST_MASK_SECONDS
-        self._seconds_left -= seconds
+        self._note_cost(seconds)
         if self._seconds_left <= 0 and not self._state.is_stopped():
             self._successor = successor = self._successor or _Successor(self._afresh)
             if successor.catches_up(self._taken, max(seconds, CATCH_UP_SECONDS)):
@@ -72,7 +99,11 @@ class Matcher:
                 self._state, self._successor = successor.state, None
                 self._seconds_left = LIFE_SECONDS + LIFE_PER_COST * cost
 
-    def settle(self, mask: Mask, may_end: bool) -> None:
+    def _note_cost(self, seconds: float) -> None:
+        self._too_slow = seconds > MOST_MASK_SECONDS
+        self._seconds_left -= seconds
+
+    def _settle(self, mask: Mask, may_end: bool) -> None:
         """Put the request's end tokens in the place of llguidance's."""
         raise_failure(self._state, "The grammar failed")
         if self._too_slow:
@@ -109,8 +140,9 @@ class _Successor:
 
     def catches_up(self, tokens: list[int], seconds: float) -> bool:
         began, spent = time.thread_time(), 0.0
-        while self._read < len(tokens) and spent < seconds:
-            some = tokens[self._read : self._read + 4]  # more than a step adds
+        least = self._read + MOST_DRAFTS + 2  # more than a step adds
+        while self._read < len(tokens) and (spent < seconds or self._read < least):
+            some = tokens[self._read : self._read + 4]
             self.state.consume_tokens(some)
             self._read, spent = self._read + len(some), time.thread_time() - began
         self.seconds += spent

@@ -2,10 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fourstroke.v1.request_pb2 import Request
@@ -13,6 +15,11 @@ from fourstroke.v1.request_pb2 import Request
 _BIAS, _REPETITION, _SHIFT = range(3)
 _NEUTRAL = np.array([0, 1, 0], np.float32)
 _LARGEST_LOGIT = 1e30  # so that no penalty, however extreme, makes a logit infinite
+
+
+class PenaltyTable(NamedTuple):
+    tokens: NDArray[np.int64]  # sorted
+    terms: NDArray[np.float32]  # [tokens, 3]
 
 
 class Penalties:
@@ -27,12 +34,12 @@ class Penalties:
         self._counts = Counter(output if self._penalised else ())
         # The repetition penalty counts the prompt too; the other two count only the output.
         prompt = np.unique(np.frombuffer(request.prompt if self._repetition != 1 else b"", "<i4"))
-        self.tokens = np.union1d(prompt, np.array([*bias, *self._counts], np.int64))  # sorted
-        self.terms = np.tile(_NEUTRAL, (len(self.tokens), 1))  # [tokens, 3] float32
-        self.terms[self.tokens.searchsorted(list(bias)), _BIAS] = list(bias.values())
-        self.terms[self.tokens.searchsorted(prompt), _REPETITION] = self._repetition
-        for token in self._counts:
-            self._penalise(token)
+        tokens = np.union1d(prompt, np.array([*bias, *self._counts], np.int64))
+        self.table = PenaltyTable(tokens, terms := np.tile(_NEUTRAL, (len(tokens), 1)))
+        terms[tokens.searchsorted(list(bias)), _BIAS] = list(bias.values())
+        terms[tokens.searchsorted(prompt), _REPETITION] = self._repetition
+        for token, count in self._counts.items():
+            self._penalise(self.table, token, count)
 
     @staticmethod
     def wanted_by(request: Request) -> bool:
@@ -44,15 +51,27 @@ class Penalties:
     def advance(self, token: int) -> None:
         if self._penalised:
             self._counts[token] += 1
-            self._penalise(token)
+            self.table = self._penalise(self.table, token, self._counts[token])
 
-    def _penalise(self, token: int) -> None:
-        place = self.tokens.searchsorted(token)
-        if place == len(self.tokens) or self.tokens[place] != token:
-            self.tokens = np.insert(self.tokens, place, token)
-            self.terms = np.insert(self.terms, place, _NEUTRAL, axis=0)
-        self.terms[place, _REPETITION] = self._repetition
-        self.terms[place, _SHIFT] = self._frequency * self._counts[token] + self._presence
+    def tables(self, drafts: Sequence[int]) -> Iterator[PenaltyTable]:
+        """The table for the next token, and then as it would be after each draft."""
+        yield (table := self.table)
+        for number, draft in enumerate(drafts, 1):
+            if self._penalised:
+                count = self._counts[draft] + drafts[:number].count(draft)
+                table = self._penalise(PenaltyTable(table.tokens, table.terms.copy()), draft, count)
+            yield table
+
+    def _penalise(self, table: PenaltyTable, token: int, count: int) -> PenaltyTable:
+        """Changes `table` itself if it has the token."""
+        place = table.tokens.searchsorted(token)
+        if place == len(table.tokens) or table.tokens[place] != token:
+            table = PenaltyTable(
+                np.insert(table.tokens, place, token), np.insert(table.terms, place, _NEUTRAL, axis=0)
+            )
+        table.terms[place, _REPETITION] = self._repetition
+        table.terms[place, _SHIFT] = self._frequency * count + self._presence
+        return table
 
 
 def penalise(logits: Tensor, terms: Tensor) -> Tensor:

@@ -1,109 +1,99 @@
 """Drafts with the checkpoint's draft layer, drawing with the noise that the model will use."""
 
-from dataclasses import replace
 from typing import Generic
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
-from fourstroke.worker.kernels.interface import A, ForwardBatch, Span
+from fourstroke.worker.config.engine import StepLimits
+from fourstroke.worker.distributed.group_coordinator import as_tensor
+from fourstroke.worker.kernels.interface import A
 from fourstroke.worker.model.draft import Reuse
-from fourstroke.worker.runner.model_runner import Hidden, ModelRunner
+from fourstroke.worker.runner.device_step import DeviceStep
+from fourstroke.worker.runner.graph_runner import GraphRunner, PhaseShape
+from fourstroke.worker.runner.step_plan import (
+    NEXT_TOKEN,
+    POSITION,
+    REQUEST_FIRST,
+    REQUEST_LIMIT,
+    REQUEST_SLOT,
+    SETTINGS,
+)
 
 
 class MtpDrafter(Generic[A]):
-    """Inputs beyond the rows' positions stand in fixed buffers, so that a GPU can replay each pass."""
+    """Its phases are the same for every draft, so a step may propose any number."""
 
-    def __init__(self, runner: ModelRunner[A], most_rows: int, decode_rows: int) -> None:
-        config, array = runner.model.config, runner.kernels.array
-        requests = min(len(runner.input_batch.block_tables), most_rows)
-        self._runner = runner
-        self._top_k = config.indexer.top_k if config.indexer and config.drafts_share_topk else 0
-        self._tokens = array(np.zeros(most_rows, np.int32))
-        self._states = array(np.zeros((most_rows, config.hidden_size), np.float32))
-        self._writing_pass = runner.make_pass(self._write, decode_rows)
-        if self._top_k:
-            self._all_topk_indices = array(np.zeros((most_rows, self._top_k), np.int32))
-            self._topk_indices = array(np.zeros((requests, self._top_k), np.int32))
-            self._positions = array(np.zeros(requests, np.int32))
-            self._reusing_pass = runner.make_pass(self._reuse, requests)
+    def __init__(self, step: DeviceStep[A], limits: StepLimits, graphs: GraphRunner, context: int) -> None:
+        config, requests = step.model.config, min(limits.requests, limits.rows)
+        self._step = step
+        self._context = context
+        self._most_requests = requests
+        self._shared_top_k = config.indexer.top_k if config.indexer and config.drafts_share_topk else 0
+        # For each request: its latest draft's state and token, and what its last row saw and where.
+        self.states = graphs.carried(requests, config.hidden_size, dtype=step.kernels.activation_dtype)
+        self.tokens = graphs.carried(requests)
+        self._topk_indices = graphs.carried(requests, self._shared_top_k)
+        self._positions = graphs.carried(requests)
+        self._slots = graphs.carried(requests)
+        self._drafted = torch.zeros(
+            1, dtype=torch.int32, device=step.stream.place
+        )  # before the one being drawn
+        self.first_pass = graphs.phase(self._first_pass, limits.rows, attends=True)
+        self.later_pass = graphs.phase(self._later_pass, requests, attends=True)
+        self.draw = graphs.phase(self._draw, requests)
 
-    def propose(self, hidden: Hidden[A] | None, wanted: dict[int, int]) -> dict[int, list[int]]:
-        if hidden is None or (first := self._first_pass(hidden)) is None or not wanted:
-            return {}
-        (states, rows), indices = first, self._runner.indices
-        slots = sorted(wanted, key=wanted.__getitem__, reverse=True)  # so that each pass takes a prefix
-        spans = {span.slot: span for span in rows.spans}
-        last_rows = indices([spans[slot].first_row + spans[slot].rows - 1 for slot in slots])
-        states = states[last_rows]
-        if self._top_k:
-            self._topk_indices[: len(slots)] = self._all_topk_indices[last_rows]
+    def propose(self, shape: PhaseShape, requests: PhaseShape, drafts: int) -> None:
+        """Leaves `drafts` tokens after each sampling request's last, in the step's `slot_tokens`."""
+        self.first_pass(shape)
+        longest = shape.longest if self._shared_top_k else min(shape.longest + drafts, self._context)
+        for number in range(drafts):
+            if number:  # other data-parallel ranks' rows visit this one's experts, even if it has none
+                self.later_pass(PhaseShape(max(requests.rows, 1), longest, requests.widest))
+            if requests.rows:
+                self.draw(PhaseShape(requests.rows))
 
-        drawn = [self._draw(states[: len(slots)], slots, ahead=1)]
-        for ahead in range(1, wanted[slots[0]]):
-            going_on = [slot for slot in slots if wanted[slot] > ahead]
-            count = len(going_on)
-            self._tokens[:count], self._states[:count] = drawn[-1][:count], states[:count]
-            states = self._later_pass(going_on, ahead, rows.longest)
-            drawn.append(self._draw(states[:count], going_on, ahead + 1))
-        columns = self._runner.fetch(drawn)
-        return {slot: [column[row] for column in columns[: wanted[slot]]] for row, slot in enumerate(slots)}
+    def _first_pass(self, shape: PhaseShape) -> None:
+        """Fills the draft layer's cache. Entries of rejected rows lie past the request's end."""
+        step, wrap = self._step, self._step.kernels.wrap
+        positions, slots, following = step.inputs[POSITION : NEXT_TOKEN + 1, : shape.rows]
+        drawn = step.sampled.value.index_select(0, (-1 - following).clamp_(min=0))
+        rows = step.forward_batch(torch.where(following < 0, drawn, following), positions, slots, shape)
+        states, topk_indices = step.model.forward_draft(
+            rows, wrap(step.hidden.value[: shape.rows]), step.cache
+        )
 
-    def _first_pass(self, hidden: Hidden[A]) -> tuple[A, ForwardBatch[NDArray[np.int32]]] | None:
-        """Fills the draft layer's cache for every row whose next token is known."""
-        spans: list[Span] = []
-        sources: list[int] = []
-        tokens: list[int] = []
-        for span in hidden.spans:
-            following = self._runner.input_batch.requests[span.slot].tokens[
-                span.first_position + 1 : span.first_position + span.rows + 1
-            ]
-            if following:
-                spans.append(span._replace(first_row=len(tokens), rows=len(following)))
-                sources += range(span.first_row, span.first_row + len(following))
-                tokens += following
-        if not spans:
-            return None
-        rows = self._runner.input_batch.rows(spans, tokens)
-        self._tokens[: len(tokens)] = self._runner.kernels.array(rows.tokens)
-        self._states[: len(tokens)] = hidden.states[self._runner.indices(sources)]
-        return self._writing_pass(rows), rows
+        # Past the requests that sampled, the rows are left from an earlier step.
+        last = step.last_rows.value[: min(shape.rows, self._most_requests)].clamp(max=shape.rows - 1)
+        self.states.put(as_tensor(states).index_select(0, last))
+        self._positions.put(positions.index_select(0, last))
+        self._slots.put(slots.index_select(0, last))
+        if self._shared_top_k and topk_indices is not None:
+            self._topk_indices.put(as_tensor(topk_indices).index_select(0, last))
+        self._drafted.zero_()
 
-    def _later_pass(self, slots: list[int], ahead: int, first_longest: int) -> A:
-        last = np.array([self._runner.input_batch.requests[slot].computed - 1 for slot in slots], np.int32)
-        places = last if self._top_k else last + ahead
-        spans = [
-            Span(row, 1, place, slot)
-            for row, (slot, place) in enumerate(zip(slots, places.tolist(), strict=True))
-        ]
-        rows = self._runner.input_batch.rows(spans, [0] * len(slots))
-        if not self._top_k:
-            return self._writing_pass(rows)
-        self._positions[: len(slots)] = self._runner.kernels.array(last + ahead)
-        return self._reusing_pass(
-            replace(rows, longest=first_longest)
-        )  # which says whether there are top-k indices
+    def _later_pass(self, shape: PhaseShape) -> None:
+        step, wrap, count = self._step, self._step.kernels.wrap, shape.rows
+        last = self._positions.value[:count]
+        own = last + self._drafted.add_(1)
+        idle = (last < 0) | (own > step.inputs[REQUEST_LIMIT, :count])
+        reuse = None
+        if self._shared_top_k:
+            sparse = shape.longest > self._shared_top_k
+            reuse = Reuse(wrap(self._topk_indices.value[:count]) if sparse else None, wrap(own))
+        positions = (last if reuse else own).masked_fill(idle, -1)
+        rows = step.forward_batch(self.tokens.value[:count], positions, self._slots.value[:count], shape)
+        states, _ = step.model.forward_draft(rows, wrap(self.states.value[:count]), step.cache, reuse)
+        self.states.put(as_tensor(states))
 
-    def _draw(self, states: A, slots: list[int], ahead: int) -> Tensor:
+    def _draw(self, shape: PhaseShape) -> None:
         """Penalties and grammars are left out: a draft that breaks them is merely rejected."""
-        logits = self._runner.model.head.logits(states)
-        logits[:, self._runner.text_tokens :].fill_(-torch.inf)
-        return self._runner.kernels.sample(logits, self._runner.input_batch.sampling_metadata(slots, ahead))
-
-    def _write(self, rows: ForwardBatch[A]) -> A:
-        states, topk_indices = self._forward(rows, None)
-        if self._top_k and topk_indices is not None:
-            self._all_topk_indices[: len(topk_indices)] = topk_indices
-        return states
-
-    def _reuse(self, rows: ForwardBatch[A]) -> A:
-        count = len(rows.positions)
-        topk_indices = self._topk_indices[:count] if rows.longest > self._top_k else None
-        return self._forward(rows, Reuse(topk_indices, self._positions[:count]))[0]
-
-    def _forward(self, rows: ForwardBatch[A], reuse: Reuse[A] | None) -> tuple[A, A | None]:
-        count = len(rows.positions)
-        rows = replace(rows, tokens=self._tokens[:count])
-        return self._runner.model.forward_draft(rows, self._states[:count], self._runner.cache, reuse)
+        step, count = self._step, shape.rows
+        logits = step.model.head.logits(step.kernels.wrap(self.states.value[:count]))
+        settings = step.inputs[SETTINGS].index_select(1, step.inputs[REQUEST_FIRST, :count])
+        tokens = step.draw(logits, settings, self._positions.value[:count] + (self._drafted + 2))
+        self.tokens.put(tokens)
+        width = step.slot_tokens.shape[1]
+        column = (self._drafted + 1).clamp_(max=width - 1)  # capturing runs the phases in any order
+        step.slot_tokens.view(-1).index_copy_(
+            0, (step.inputs[REQUEST_SLOT, :count] * width + column).long(), tokens
+        )

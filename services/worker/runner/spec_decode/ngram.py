@@ -2,25 +2,10 @@
 
 from array import array
 from itertools import cycle, islice
-from typing import Generic
 
 import numpy as np
 
 from fourstroke.worker.config.speculative import SpeculativeConfig
-from fourstroke.worker.kernels.interface import A
-from fourstroke.worker.runner.input_batch import InputBatch
-from fourstroke.worker.runner.model_runner import Hidden
-
-
-class NgramDrafter(Generic[A]):
-    def __init__(self, input_batch: InputBatch, config: SpeculativeConfig) -> None:
-        self._requests = input_batch.requests
-        self._config = config
-
-    def propose(self, hidden: Hidden[A] | None, wanted: dict[int, int]) -> dict[int, list[int]]:
-        return {
-            slot: look_up(self._requests[slot].tokens, most, self._config) for slot, most in wanted.items()
-        }
 
 
 def look_up(log: "array[int]", most: int, config: SpeculativeConfig) -> list[int]:

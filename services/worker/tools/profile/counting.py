@@ -11,14 +11,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fourstroke.common.checkpoint import Checkpoint
-from fourstroke.worker.config.engine import StepLimits, choose_formats, read_model
+from fourstroke.worker.config.engine import choose_formats, read_model
 from fourstroke.worker.config.families import Family
-from fourstroke.worker.config.memory import wanted_context
 from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.settings import StepSettings
-from fourstroke.worker.device.device import Event, Work
+from fourstroke.worker.device.stream import Event, T
 from fourstroke.worker.kernels.triton.meta_device import Launch, MetaDevice
-from fourstroke.worker.runner.gpu_startup import capture_graphs
 from fourstroke.worker.tools.profile.loopback import lone_rank
 from fourstroke.worker.tools.profile.scenes import Scene, play
 from fourstroke.worker.tools.survey import meta_runner
@@ -56,13 +54,13 @@ class CountingDevice(MetaDevice):
         self.count("cuBLAS")
         return super().mm(left, right, dtype)
 
-    def capture(self, works: Sequence[Work]) -> list[Work]:
+    def capture(self, works: Sequence[Callable[[], T]]) -> list[Callable[[], T]]:
         return [partial(self._replay, work) for work in works]
 
     def record_event(self) -> Event:
         return _CountingEvent(self)
 
-    def _replay(self, work: Work) -> Tensor:
+    def _replay(self, work: Callable[[], T]) -> T:
         self._in_graph = True
         result = work()
         self._in_graph = False
@@ -110,7 +108,7 @@ class StepCounter:
         self._device = CountingDevice(family, getattr(torch, choose_formats(settings, config).dtype))
         groups = lone_rank(ParallelConfig.of(settings), self._device.count_collective)
         self._runner = meta_runner(architecture, config, settings, self._device, groups)
-        capture_graphs(self._runner, StepLimits.of(settings, on_gpu=True), wanted_context(config, settings))
+        self._runner.capture_graphs()
 
     def count(self, scene: Scene) -> Counts:
         periods: list[Counts] = []

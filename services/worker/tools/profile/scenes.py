@@ -5,12 +5,13 @@ from queue import SimpleQueue
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from fourstroke.common.tokens import pack_ids
 from fourstroke.v1.request_pb2 import Request
 from fourstroke.v1.worker_pb2 import Arrival, Batch
 from fourstroke.worker.config.engine import StepLimits
-from fourstroke.worker.runner.gpu_runner import GpuRunner
+from fourstroke.worker.runner.model_runner import ModelRunner
 from fourstroke.worker.runner.step import Step
 
 K = 1024
@@ -56,7 +57,7 @@ def _room_to_grow(rows_each: int) -> int:
     return (MOST_DECODE_STEPS + 2) * rows_each
 
 
-def play(runner: GpuRunner, scene: Scene, steps: int, at_reply: Callable[[], None]) -> None:
+def play(runner: ModelRunner[Tensor], scene: Scene, steps: int, at_reply: Callable[[], None]) -> None:
     """Queue the scene's step several times, and run them as a worker does.
 
     From one reply to the next is one step's cost, with all that overlaps it. A decode's first step is not
@@ -76,7 +77,7 @@ def play(runner: GpuRunner, scene: Scene, steps: int, at_reply: Callable[[], Non
     runner.execute(Batch(vacated_slots=slots))
 
 
-def _arrivals(runner: GpuRunner, scene: Scene) -> Iterator[Arrival]:
+def _arrivals(runner: ModelRunner[Tensor], scene: Scene) -> Iterator[Arrival]:
     """Requests have blocks of their own until the cache runs out, and then share them."""
     model, generator = runner.model, np.random.default_rng(0)
     length = scene.history + (scene.rows_each if scene.kind == "prefill" else 1)

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from fourstroke.worker.device.device import Device
 from fourstroke.worker.kernels.triton.meta_device import MetaDevice
+from tests.support.late import LateStream
 
 
 class Tape(TorchDispatchMode):
@@ -40,39 +41,22 @@ def _is_view(result, args):
     return storages(result) <= storages(args)
 
 
-class LateEvent:
-    def __init__(self, device):
-        self.device = device
-        self.downloads, device.downloads = device.downloads, []
-        self.polls_left = device.polls
-
-    def query(self):
-        self.polls_left -= 1
-        return self.polls_left < 0
-
-    def synchronize(self):
-        for host, values in self.downloads:
-            host.copy_(values)
-
-
-class LateDevice(Device):
-    """A download holds junk until its event is awaited, and a captured step is replayed from a tape."""
-
-    polls = 3  # that an event takes to pass
+class LateDevice(LateStream, Device):
+    """A captured phase is replayed from a tape."""
 
     def __init__(self, family, dtype):
-        super().__init__(family, dtype)
-        self.downloads = []
+        Device.__init__(self, family, dtype)
+        LateStream.__init__(self)
         self.replays = 0
         self._tape = None
 
-    def download(self, tensor):
-        host = torch.full_like(tensor, 12345)
-        self.downloads.append((host, tensor.clone()))
-        return host
-
-    def record_event(self):
-        return LateEvent(self)
+    def empty(self, *shape, dtype=None):
+        """Kernels do not run while they are being taped, but torch's operations do, on their results."""
+        empty = super().empty(*shape, dtype=dtype)
+        if self._tape is not None:
+            with _disable_current_modes():
+                empty.view(torch.uint8).zero_()
+        return empty
 
     def upload(self, host):
         assert self._tape is None, "A graph would copy from this host buffer at every replay."

@@ -12,7 +12,6 @@ from fourstroke.worker.config.engine import StepLimits
 from fourstroke.worker.config.families import FAMILIES, KIB
 from fourstroke.worker.config.model import GroupedConfig
 from fourstroke.worker.config.settings import WorkerSettings
-from fourstroke.worker.runner.gpu_startup import capture_graphs
 from fourstroke.worker.runner.profile_run import profile_run
 from fourstroke.worker.tools.survey import shape_only_runner
 from tests.worker.kernels.test_grouped import Requests
@@ -48,19 +47,21 @@ def meta_runner(folder, **flags):
     return runner, device, StepLimits.of(settings, on_gpu=True)
 
 
-def test_a_step_without_spans_gives_the_same_values():
+@pytest.mark.parametrize(("counts", "tiles"), [([2, 1], 0), ([5, 68], 1)], ids=["by row", "in tiles"])
+def test_a_step_without_spans_gives_the_same_values(counts, tiles):
     """As in a graph, which also reckons with a longer history than any row has."""
     pair = twins("float32")
 
     def run(kernels):
-        requests = Requests(kernels, SMALL, [70, 2])
-        requests.step([68, 1])
+        requests = Requests(kernels, SMALL, [70, 70])
+        requests.step([70 - count for count in counts])
         if kernels is pair.tested:
             attend = requests.attention
             requests.attention = lambda *given: attend(*given[:-1], replace(given[-1], spans=(), longest=999))
-        return requests.step([2, 1], padding=1)
+        return requests.step(counts, padding=1)
 
     pair.assert_agree(run)
+    assert sum(int(run.tiles[:, 1].count_nonzero()) for run in pair.tested.tiler._runs[1:]) == tiles
 
 
 def test_pages_past_two_to_the_31():
@@ -77,17 +78,17 @@ def test_pages_past_two_to_the_31():
 
 
 def test_steps_that_share_a_graph_launch_the_same_work_and_never_wait(folder):
-    runner, device, limits = meta_runner(folder, max_num_seqs=8)
-    capture_graphs(runner, limits, CONTEXT)
+    runner, device, _ = meta_runner(folder, max_num_seqs=8)
+    runner.capture_graphs()
 
     def model_launches(requests):
         device.launches.clear()
         with NoHiddenCopies():
             step(runner, requests)
-        return device.launches[:-2]  # the head and the sampler run outside the graph
+        return list(device.launches)
 
     decodes = model_launches([(30_000, 1)] * 5)
-    assert decodes == model_launches([(9, 1), (29_000, 1), (0, 6)])
+    assert decodes == model_launches([(9, 1), (29_000, 1), (0, 4), (7, 1), (0, 1)])
     [(_, _, splits)] = [grid for name, grid, _ in decodes if name == "grouped_attention"]
     assert splits > 1
 

@@ -5,12 +5,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fourstroke.worker.config.families import FAMILIES
+from fourstroke.worker.config.families import FAMILIES, Tile
+from fourstroke.worker.config.model import IndexerConfig
 from fourstroke.worker.kernels.interface import ForwardBatch, Span
 from fourstroke.worker.kernels.reference.basics import read_pages, rotate
 from fourstroke.worker.kernels.triton.attention import Router
 from fourstroke.worker.kernels.triton.expanded import Expansion
 from fourstroke.worker.kernels.triton.meta_device import MetaDevice
+from fourstroke.worker.kernels.triton.row_groups import lone_and_grouped
 from tests.support.twins import Pages, as_tensor, cos_sin_for, matrix, noise, poisoned, put
 from tests.worker.kernels.test_attention import AWKWARD, ROUND, assert_picks_the_best, attend
 from tests.worker.kernels.triton.glm import GLM
@@ -78,6 +80,31 @@ def test_a_split_decode_at_the_width_of_glm(fp8):
     config, pages = replace(GLM.attention, heads=8), Pages([200], 64)
     pair = twins("bfloat16", fp8_latents=fp8, block_size=64)
     pair.assert_agree(lambda kernels: attend(kernels, config, pages, [1], 1, top_k=130))
+
+
+@pytest.mark.parametrize("top_k", [None, 40])
+def test_a_graph_expands_the_new_prompts_that_it_finds(top_k):
+    """A decode, a prompt with history, two new prompts of which one passes top_k, and padding."""
+    config, pages, last = replace(ROUND, heads=2), Pages([9, 60, 55, 36], 16), [1, 37, 55, 36]
+    pair = twins("float32")
+    pair.tested.gpu.tiles = replace(pair.tested.gpu.tiles, least_to_expand=64, expanded=Tile(16, 16))
+    pages.spans = False
+    pair.assert_agree(lambda kernels: attend(kernels, config, pages, last, 15, top_k))
+    _, expansion = pair.tested.router.routes(pages.rows(pair.tested, last, 15), config, top_k)
+    used = [[112, 16, 19, 93], [96, 16, 3, 93], [64, 16, 26, 38], [48, 16, 10, 38]]
+    assert [tile for tile in expansion.tiles.tolist() if tile[1]] == [
+        tile for tile in used if not top_k or tile[2] + 16 <= top_k
+    ]
+
+
+def test_a_graph_scores_lone_rows_and_runs_with_their_own_tiles():
+    config = IndexerConfig(heads=32, dim=32, rope_dim=16, top_k=8, interleaved=True)
+    pages, pair = Pages([30, 31, 50, 20], 16), twins("bfloat16")
+    pages.spans = False
+    assert_picks_the_best(pair, config, pages, [1, 1, 11, 2], 1)
+    lone, grouped = lone_and_grouped(pages.rows(pair.tested, [1, 1, 11, 2], 1))
+    assert lone.positions.tolist() == [29, 30, *[-1] * 14]
+    assert grouped.positions.tolist() == [-1, -1, *range(39, 50), 18, 19, -1]
 
 
 def test_float16():

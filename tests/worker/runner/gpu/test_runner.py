@@ -76,7 +76,7 @@ def story():
 def run_queued(runner, batches):
     steps, results = SimpleQueue(), []
     for batch in batches:
-        steps.put(Step(batch, results.append))
+        steps.put(Step(batch, lambda report: results.append(report.result)))
     steps.put(None)
     runner.run(steps)
     return results
@@ -96,7 +96,7 @@ def test_overlapped_and_replayed_steps_give_the_reference_results(folder, runner
             assert (one.rank, one.top_tokens) == (other.rank, other.top_tokens)
             assert one.logprob == pytest.approx(other.logprob, abs=1e-4)
     if INTERPRETED:
-        assert runner.kernels.gpu.replays == 5
+        assert runner.kernels.gpu.replays == 6 + 2 * 5  # six steps run the model, and five sample
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="a GPU may finish a step before the next is launched")
@@ -107,7 +107,7 @@ def test_a_step_is_launched_before_the_last_one_is_answered(runner, monkeypatch)
         steps.put(Step(batch, lambda _: launched.append(runner.kernels.gpu.replays)))
     steps.put(None)
     runner.run(steps)
-    assert launched == [2, 2]
+    assert launched == [3 + 1, 3 + 3]  # of three phases, the next step's model runs meanwhile
 
 
 def test_a_reply_does_not_wait_for_another_step(runner):
@@ -116,7 +116,7 @@ def test_a_reply_does_not_wait_for_another_step(runner):
     thread.start()
     try:
         steps.put(Step(Batch(arrivals=[arrival(0, 1, 1)], slots=[0], counts=[1]), replies.put))
-        assert replies.get(timeout=120).slots == [0]
+        assert replies.get(timeout=120).result.slots == [0]
     finally:
         steps.put(None)
         thread.join()

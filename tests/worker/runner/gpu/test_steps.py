@@ -16,12 +16,16 @@ from fourstroke.worker.config.families import FAMILIES, KIB
 from fourstroke.worker.config.memory import GIB
 from fourstroke.worker.config.settings import WorkerSettings
 from fourstroke.worker.config.shard_spec import ShardSpec
+from fourstroke.worker.config.speculative import SpeculativeConfig
 from fourstroke.worker.kernels.triton.operators import TritonKernels
 from fourstroke.worker.loader.dummy import DummyWeights
 from fourstroke.worker.model.decoder import GlmModel
-from fourstroke.worker.runner.gpu_startup import capture_graphs, start_gpu_runner
+from fourstroke.worker.runner.gpu_startup import start_gpu_runner
 from fourstroke.worker.runner.logits_processors import LogitsProcessors
+from fourstroke.worker.runner.logits_processors.matcher import Matcher
 from fourstroke.worker.runner.profile_run import profile_run
+from fourstroke.worker.runner.step import Step
+from fourstroke.worker.tools.profile.counting import CountingDevice
 from fourstroke.worker.tools.survey import NoLogitsProcessors, shape_only_runner
 from tests.support.chat_files import write_chat_files
 from tests.worker.kernels.triton.glm import FP8, write_config
@@ -44,7 +48,7 @@ def meta_runner(folder, config=FEW_EXPERTS, **flags):
 
 
 def step(runner, requests, scored=False, **sampling):
-    """Run (history, rows) for each request up to the point where tokens would be awaited."""
+    """Run (history, rows) for each request. A meta tensor cannot be read, so only its download can."""
     batch = Batch(vacated_slots=runner.input_batch.requests)
     for slot, (history, rows) in enumerate(requests):
         request = Request(prompt=bytes(4 * (history + rows)), max_tokens=1, sampling=Sampling(**sampling))
@@ -53,8 +57,7 @@ def step(runner, requests, scored=False, **sampling):
         batch.arrivals.append(Arrival(slot=slot, request=request, computed_tokens=history, blocks=[0]))
         batch.slots.append(slot)
         batch.counts.append(rows)
-    with torch.inference_mode():
-        assert not runner.sample(batch, runner.forward(batch)).failures
+    assert len(runner.execute(batch).slots) == len(requests)
 
 
 def random_requests(generator, most_rows, context):
@@ -74,19 +77,54 @@ def random_requests(generator, most_rows, context):
     "flags", [{}, {"enforce_eager": True}, MIXED_LAYOUT], ids=["graphs", "eager", "mixed"]
 )
 def test_a_decode_step_never_waits_for_the_device(tmp_path, flags):
-    runner, device, limits = meta_runner(tmp_path, max_num_seqs=4, kv_cache_dtype="fp8", **flags)
+    runner, device, _ = meta_runner(tmp_path, max_num_seqs=4, kv_cache_dtype="fp8", **flags)
     write_chat_files(tmp_path)
     runner.logits_processors = LogitsProcessors(
         Checkpoint("glm", tmp_path), runner.model.config.vocab_size, device.place
     )
-    sampling = {"temperature": 1, "top_p": 0.9, "presence_penalty": 1, "grammar": 'start: "yes" | "no"'}
-    capture_graphs(runner, limits, CONTEXT)
+    sampling = {"temperature": 1, "top_p": 0.9, "presence_penalty": 1, "grammar": "start: /(?s:.)+/"}
+    runner.capture_graphs()
     device.launches.clear()
     with NoHiddenCopies():
         step(runner, [(100_000, 1), (5, 1), (3000, 1)], scored=True, **sampling)
     assert {"select_best", "absorbed_attention", "route", "sample_tokens"} <= {
         name for name, *_ in device.launches
     }
+
+
+def test_masks_and_scores_are_made_while_the_model_runs(tmp_path, monkeypatch):
+    """With drafts, a grammar and penalties, and beside prompts that are being scored."""
+    settings = WorkerSettings(max_num_seqs=4, speculative_config=SpeculativeConfig("mtp", 3))
+    config = FEW_EXPERTS | {"num_nextn_predict_layers": 1}
+    checkpoint = Checkpoint("glm", write_config(tmp_path, **FP8, **config))
+    device = CountingDevice(FAMILIES["sm90"], torch.bfloat16)
+    runner = shape_only_runner(checkpoint, settings, device)
+    write_chat_files(tmp_path)
+    runner.logits_processors = LogitsProcessors(checkpoint, runner.model.config.vocab_size, device.place)
+    runner.capture_graphs()
+    fill, models_at_fill = Matcher.fill, []
+
+    def noted_fill(matcher, masks, *rest):
+        models_at_fill.append((len(masks), device.counts.kernels["route"]))
+        return fill(matcher, masks, *rest)
+
+    monkeypatch.setattr(Matcher, "fill", noted_fill)
+    sampling = Sampling(grammar="start: /(?s:.)+/", presence_penalty=1)
+    guided = Request(prompt=bytes(4), max_tokens=99, sampling=sampling, logprobs=2)
+    scored = Arrival(slot=1, request=Request(prompt=bytes(4000), prompt_logprobs=2), blocks=[0])
+    batches = [
+        Batch(arrivals=[Arrival(request=guided, blocks=[0])], slots=[0], counts=[1]),
+        Batch(arrivals=[scored], slots=[0, 1], counts=[4, 500]),
+        Batch(slots=[0, 1], counts=[4, 500]),
+    ]
+    reports = []
+    with torch.inference_mode(), NoHiddenCopies():
+        for batch in batches:
+            runner.step(Step(batch, reports.append))
+    # A step routes once in the model, and once for each of three drafts.
+    assert models_at_fill == [(1, 1), (4, 4 + 1), (4, 8 + 1)]
+    assert [len(scores.prompt) for scores in reports[1].result.scores] == [500, 0]
+    assert device.counts.host_waits == 0
 
 
 @pytest.mark.parametrize(
@@ -111,15 +149,15 @@ def test_a_wait_would_be_noticed(tmp_path, fault):
 
 
 def test_steps_that_share_a_graph_launch_the_same_work(tmp_path):
-    runner, device, limits = meta_runner(tmp_path, max_num_seqs=8)
-    capture_graphs(runner, limits, CONTEXT)
+    runner, device, _ = meta_runner(tmp_path, max_num_seqs=8)
+    runner.capture_graphs()
 
     def model_launches(requests):
         device.launches.clear()
         step(runner, requests)
-        return device.launches[:-2]  # the head and the sampler run outside the graph
+        return list(device.launches)
 
-    assert model_launches([(3000, 1)] * 5) == model_launches([(9, 1), (30_000, 1), (0, 6)])
+    assert model_launches([(3000, 1)] * 5) == model_launches([(9, 1), (30_000, 1), (0, 4), (7, 1), (0, 1)])
     assert model_launches([(3000, 1)] * 5) != model_launches([(2000, 1)] * 5)
 
 
@@ -137,7 +175,7 @@ def test_nothing_compiles_after_the_profile_run(tmp_path, config, flags):
     runner, device, limits = meta_runner(tmp_path, config, **flags)
     context, generator = flags.get("max_model_len", CONTEXT), random.Random(0)
     profile_run(runner, limits, context)
-    capture_graphs(runner, limits, context)
+    runner.capture_graphs()
     profiled, device.seen = device.seen, set()
     for _ in range(40):
         requests = random_requests(generator, limits.rows, context)[: flags.get("max_num_seqs")]
@@ -151,7 +189,7 @@ def test_grids_hold_huge_steps(tmp_path):
     runner, device, _ = meta_runner(
         tmp_path, max_num_batched_tokens=100_000, enforce_eager=True, max_num_seqs=2
     )
-    step(runner, [(CONTEXT - 1, 1), (0, 70_000)])
+    step(runner, [(CONTEXT - 2, 1), (0, 70_000)])
     assert max(grid[0] for _, grid, _ in device.launches) > 70_000
 
 

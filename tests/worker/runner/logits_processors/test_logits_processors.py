@@ -34,15 +34,20 @@ def noise(rows, width):
     return torch.randn(rows, width, generator=torch.Generator().manual_seed(0)) * 3
 
 
+def apply(processors, logits, slots):
+    """With no drafts. Returns the failures."""
+    return processors.apply(logits, dict.fromkeys(slots, ())).failures
+
+
 def allowed(processors, width, slot=0):
     logits = torch.zeros(1, width)
-    assert processors.apply(logits, [slot]) == {}
+    assert apply(processors, logits, [slot]) == {}
     return set(logits[0].isfinite().nonzero().flatten().tolist())
 
 
 def write(processors, tokenizer, text, slot=0):
     for token in tokenizer.encode(text).ids:
-        assert processors.advance([slot], [token]) == {}
+        assert processors.advance(slot, [token]) == ""
 
 
 def test_penalties_follow_vllms_formulas_at_every_step(processors, width):
@@ -57,9 +62,9 @@ def test_penalties_follow_vllms_formulas_at_every_step(processors, width):
         for seen, count in Counter(output).items():
             expected[seen] -= 0.4 * count - 0.7
         logits = noise(1, width)
-        assert processors.apply(logits, [3]) == {}
+        assert apply(processors, logits, [3]) == {}
         torch.testing.assert_close(logits[0], torch.tensor(expected))
-        processors.advance([3], [token])
+        processors.advance(3, [token])
         output.append(token)
 
 
@@ -69,7 +74,7 @@ def test_a_rows_bits_survive_batching_and_resumption(processors, tokenizer, widt
     processors.add(0, ruled, [])
     write(processors, tokenizer, "the cat the")
     alone = noise(1, width)
-    processors.apply(alone, [0])
+    apply(processors, alone, [0])
 
     processors.add(1, request(frequency_penalty=2, min_tokens=9), [4, 4])
     processors.add(2, ruled, output)
@@ -77,7 +82,7 @@ def test_a_rows_bits_survive_batching_and_resumption(processors, tokenizer, widt
     processors.add(4, request(), [])
     batch = noise(1, width + 3).repeat(4, 1)[:, :width]  # not contiguous
     batch[:] = noise(1, width)
-    assert processors.apply(batch, [3, 1, 2, 4]) == {}
+    assert apply(processors, batch, [3, 1, 2, 4]) == {}
     assert torch.equal(batch[2], alone[0])
     assert torch.equal(batch[3], noise(1, width)[0])
 
@@ -87,7 +92,7 @@ def test_extreme_penalties_leave_logits_finite_and_masked_ones_masked(processors
     processors.add(0, request(repetition_penalty=penalty, logit_bias={6: 100}), [])
     logits = torch.zeros(1, width)
     logits[0, [5, 9, 40, 6]] = torch.tensor([20, -20, -torch.inf, -torch.inf])
-    processors.apply(logits, [0])
+    apply(processors, logits, [0])
     assert (~logits[0].isfinite()).nonzero().flatten().tolist() == [6, 40]
 
 
@@ -95,7 +100,7 @@ def test_min_tokens_bars_every_end_token_until_it_is_met(processors, width):
     processors.add(0, request(end_tokens=[END, 77], min_tokens=3, logit_bias={END: 100}), [8])
     for _ in range(2):
         assert allowed(processors, width) == set(range(width)) - {END, 77}
-        processors.advance([0], [8])
+        processors.advance(0, [8])
     assert allowed(processors, width) == set(range(width))
 
 
@@ -151,10 +156,10 @@ def test_a_grammar_that_forces_text_works_too(processors, tokenizer, width):
 def test_a_broken_request_is_reported_and_its_neighbour_untouched(processors, width, broken, output, cause):
     processors.add(0, request(grammar=lark("/[a-z]+/"), **PENALTIES), [])
     alone = noise(1, width)
-    processors.apply(alone, [0])
+    apply(processors, alone, [0])
     processors.add(1, broken, output)
     batch = noise(1, width).repeat(2, 1)
-    errors = processors.apply(batch, [1, 0])
+    errors = apply(processors, batch, [1, 0])
     assert list(errors) == [1]
     assert cause in errors[1]
     assert batch[0].isfinite().all()
@@ -164,7 +169,8 @@ def test_a_broken_request_is_reported_and_its_neighbour_untouched(processors, wi
 def test_a_token_outside_the_grammar_fails_only_its_request(processors, tokenizer):
     for slot in (0, 1):
         processors.add(slot, request(grammar=lark('"xx"')), [])
-    assert list(processors.advance([0, 1], tokenizer.encode("xy").ids)) == [1]
+    errors = [processors.advance(slot, [token]) for slot, token in enumerate(tokenizer.encode("xy").ids)]
+    assert list(map(bool, errors)) == [False, True]
 
 
 def test_a_dead_end_is_reported_instead_of_masking_everything(tmp_path):
@@ -173,7 +179,7 @@ def test_a_dead_end_is_reported_instead_of_masking_everything(tmp_path):
     processors = LogitsProcessors(vocabularies.save(tokenizer, tmp_path), width, torch.device("cpu"))
     processors.add(0, request(grammar=lark('" cat" " dog"')), [tokenizer.token_to_id("cat")])
     logits = torch.zeros(1, width)
-    assert "grammar" in processors.apply(logits, [0])[0]
+    assert "grammar" in apply(processors, logits, [0])[0]
     assert logits.isfinite().all()
 
 
@@ -218,7 +224,7 @@ def test_a_failure_does_not_reach_the_next_call_with_that_grammar(processors, to
     grammar = lark(r'"ok"? | "!" /(.{1,50} ?){1,100}/')
     processors.prepare(grammar)
     processors.add(0, request(name="a-0", grammar=grammar), tokenizer.encode("!" + "a " * 40).ids)
-    assert "lexer error" in processors.apply(torch.zeros(1, width), [0])[0]
+    assert "lexer error" in apply(processors, torch.zeros(1, width), [0])[0]
     for name in ("a-1", "b-0"):
         processors.add(1, request(name=name, grammar=grammar), [])
         write(processors, tokenizer, "ok", slot=1)
@@ -241,7 +247,7 @@ def test_a_lexer_that_has_grown_is_replaced_and_no_mask_changes(
 
     def masks():
         processors.add(0, request(grammar=lark('/[a-z ]{30,260}/ "."')), [])
-        return [(allowed(processors, width), processors.advance([0], [token])) for token in tokens]
+        return [(allowed(processors, width), processors.advance(0, [token])) for token in tokens]
 
     monkeypatch.setattr(matcher, "LIFE_SECONDS", math.inf)
     kept = masks()
@@ -256,7 +262,7 @@ def test_a_grammar_that_would_hold_up_every_step_fails_alone(processors, width, 
     monkeypatch.setattr(matcher, "MOST_MASK_SECONDS", -1)
     processors.add(0, request(grammar=lark('"x"')), [])
     processors.add(1, request(min_tokens=1), [])
-    assert list(errors := processors.apply(torch.zeros(2, width), [0, 1])) == [0]
+    assert list(errors := apply(processors, torch.zeros(2, width), [0, 1])) == [0]
     assert "one token took it more than" in errors[0]
 
 
@@ -288,7 +294,39 @@ def test_launches_do_not_grow_with_the_batch_and_never_read_the_device(tokenizer
     for slots in ([999], [0, 1], range(256)):
         logits = torch.empty(len(slots), width, device="meta")
         with Launches() as launches:
-            assert processors.apply(logits, slots) == {}
+            assert apply(processors, logits, slots) == {}
         counts.append(launches.count)
     assert counts[0] == 0
     assert counts[1] == counts[2] < 50
+
+
+@pytest.mark.parametrize(
+    ("sampling", "text", "seen_past"),
+    [
+        (PENALTIES | {"min_tokens": 3}, "abab", 4),
+        ({"grammar": lark("/[a-c]{2,9}/"), "min_tokens": 3}, "abca", 4),
+        ({"grammar": lark("/[a-c]{2,9}/")} | PENALTIES, "abxa", 2),
+        ({"grammar": lark('"ab"')}, "abab", 2),
+        ({"grammar": lark('text "!"\ntext[stop="."]: /[a-c]*/')}, "abca", 4),
+    ],
+    ids=["penalties", "grammar", "a barred draft", "past the end", "no rolling back"],
+)
+def test_the_row_after_a_draft_is_as_if_the_draft_stood(
+    processors, tokenizer, width, sampling, text, seen_past
+):
+    drafts = [tokenizer.token_to_id(letter) for letter in text]
+    for slot in (0, 1):
+        processors.add(slot, request(**sampling), [])
+    together = noise(1 + len(drafts), width)
+    assert processors.apply(together, {0: drafts}) == ({}, [seen_past + 1] if seen_past < len(drafts) else [])
+    for place in range(1 + seen_past):
+        for slot in (0, 1):  # looking ahead has left no trace in the first
+            alone = noise(1 + len(drafts), width)[place : place + 1]
+            assert apply(processors, alone, [slot]) == {}
+            assert torch.equal(alone[0], together[place])
+            assert processors.advance(slot, drafts[place:seen_past][:1]) == ""
+
+
+def test_no_draft_stands_after_an_end_token(processors, width):
+    processors.add(0, request(**PENALTIES), [])
+    assert processors.apply(noise(5, width), {7: [], 0: [9, END, 9]}).refused == [3]

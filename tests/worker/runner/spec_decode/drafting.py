@@ -2,6 +2,7 @@
 
 import json
 from collections import deque
+from types import SimpleNamespace
 
 import torch
 
@@ -11,6 +12,7 @@ from fourstroke.worker.config.settings import WorkerSettings
 from fourstroke.worker.config.speculative import read_speculative_config
 from fourstroke.worker.config.tensors import glm_tensors
 from fourstroke.worker.runner.startup import start_runner
+from fourstroke.worker.runner.step import Step
 from tests.scheduler.paper import Rig
 from tests.support.checkpoints import _random_tensor, read_tensors, write_checkpoint, write_tensors
 
@@ -57,6 +59,22 @@ class Engine(Rig):
         super().__init__(description, workers=0)
         self.lane = self.core.add_lane("real/0", description, 0, [])
         self.workers[self.lane], self.queues[self.lane] = self.runner, deque()
+
+    def overlapped(self):
+        """Like a worker, launch each step that has been sent before the one before it is answered."""
+        launched, results = deque(), deque()
+
+        @torch.inference_mode()
+        def execute(batch):
+            for each in [batch, *self.queues[self.lane]][len(launched) :]:
+                launched.append(self.runner.step(Step(each, lambda report: results.append(report.result))))
+            if not results:
+                self.runner._retire(keeping=0)
+            launched.popleft()
+            return results.popleft()
+
+        self.workers[self.lane] = SimpleNamespace(execute=execute)
+        return self
 
     def generate(self, *requests):
         """Each request is the arguments of `submit` after the name."""

@@ -1,5 +1,6 @@
 """E12: drafts follow their formulas, are accepted when right, and never change the output."""
 
+import random
 from array import array
 
 import pytest
@@ -8,10 +9,11 @@ import torch
 from fourstroke.common.errors import StartupError
 from fourstroke.v1.request_pb2 import FINISH_END_TOKEN, Sampling
 from fourstroke.worker.config.speculative import SpeculativeConfig, read_speculative_config
-from fourstroke.worker.runner.spec_decode.mtp import MtpDrafter
 from fourstroke.worker.runner.spec_decode.ngram import look_up
+from fourstroke.worker.runner.step_plan import REQUEST_SLOT
 from tests.scheduler.paper import output_of
 from tests.support.checkpoints import random_tokens, read_tensors, write_checkpoint, write_tensors
+from tests.support.late import run_late
 from tests.support.oracle import Oracle
 from tests.worker.runner.spec_decode.drafting import DRAFT, Engine, speculative, write_with_draft
 from tests.worker.runner.spec_decode.formulas import PlainDraft
@@ -32,15 +34,29 @@ def main_model(folder, copy):
 def test_the_draft_layer_follows_its_formulas(tmp_path, monkeypatch, backend, shared):
     folder = write_with_draft(tmp_path / "whole", index_share_for_mtp_iteration=shared)
     engine = Engine(folder, speculative("mtp", 3), attention_backend=backend, dtype="float32")
-    seen, draw = {}, MtpDrafter._draw
+    drafter, drawn, seen = engine.runner.drafter, [], {}
+    draw, execute = drafter.draw, engine.runner.execute
 
-    def spy(self, states, slots, ahead):
-        tokens = draw(self, states, slots, ahead)
-        for slot, state, token in zip(slots, torch.as_tensor(states).clone(), tokens.tolist(), strict=True):
-            seen.setdefault(tuple(engine.runner.input_batch.requests[slot].tokens), []).append((state, token))
-        return tokens
+    def spy(shape):
+        draw(shape)
+        slots = engine.runner.on_device.inputs[REQUEST_SLOT, : shape.rows].tolist()
+        states, tokens = drafter.states.value.clone(), drafter.tokens.value.tolist()
+        drawn.extend((slot, states[row], tokens[row]) for row, slot in enumerate(slots))
 
-    monkeypatch.setattr(MtpDrafter, "_draw", spy)
+    def execute_and_note(batch):
+        result = execute(batch)
+        for slot, state, token in drawn:
+            request = engine.runner.input_batch.requests[slot]
+            drafts = seen.setdefault(tuple(request.tokens), [])
+            if (
+                slot in result.slots and len(request.tokens) + len(drafts) <= request.limit
+            ):  # else it has no room
+                drafts.append((state, token))
+        drawn.clear()
+        return result
+
+    monkeypatch.setattr(drafter, "draw", spy)
+    monkeypatch.setattr(engine.runner, "execute", execute_and_note)
     long = random_tokens(1, 70)
     engine.generate((long, 5, {}), (random_tokens(2, 30), 6, {}), (random_tokens(3, 3), 5, {}))
     [_, hit] = engine.generate(
@@ -50,7 +66,7 @@ def test_the_draft_layer_follows_its_formulas(tmp_path, monkeypatch, backend, sh
 
     oracle, plain = main_model(folder, tmp_path / "main"), PlainDraft(folder)
     assert sum(len(drafts) == 3 for drafts in seen.values()) >= 5
-    for tokens, drafts in seen.items():
+    for tokens, drafts in ((tokens, drafts) for tokens, drafts in seen.items() if drafts):
         final_states = oracle.model.model(torch.tensor([tokens[:-1]])).last_hidden_state[0]
         expected = plain.states(final_states, tokens, [token for _, token in drafts])
         torch.testing.assert_close(
@@ -87,11 +103,16 @@ def mixed_requests():
     ("speculation", "shared"),
     [(speculative("mtp"), True), (speculative("mtp"), False), (speculative("ngram"), True)],
 )
-def test_the_output_is_bit_identical_with_and_without_drafts(tmp_path, speculation, shared):
+@pytest.mark.parametrize("late", [False, True], ids=["host", "ahead of the device"])
+def test_the_output_is_bit_identical_with_and_without_drafts(
+    tmp_path, monkeypatch, speculation, shared, late
+):
     folder = write_with_draft(tmp_path, damping=0.07, index_share_for_mtp_iteration=shared)
     plain = Engine(folder).generate(*mixed_requests())
     assert sum(sequence.finish == FINISH_END_TOKEN for sequence in plain) >= 2
-    engine = Engine(folder, speculation, num_gpu_blocks_override=16)
+    if late:
+        run_late(monkeypatch)
+    engine = Engine(folder, speculation, num_gpu_blocks_override=16).overlapped()
     cold, warm = engine.generate(*mixed_requests()), engine.generate(*mixed_requests()[::-1])[::-1]
     for expected, *others in zip(plain, cold, warm, strict=True):
         for other in others:
@@ -101,18 +122,44 @@ def test_the_output_is_bit_identical_with_and_without_drafts(tmp_path, speculati
     assert engine.lane.events.preemptions and any(sequence.cached_tokens for sequence in warm)
 
 
+@pytest.mark.parametrize("late", [False, True], ids=["host", "ahead of the device"])
+@pytest.mark.parametrize("method", [None, "mtp", "ngram"])
+def test_the_number_of_drafts_may_change_in_every_step(tmp_path, monkeypatch, method, late):
+    folder = write_with_draft(tmp_path, damping=0.07)
+    expected = Engine(folder).generate(*mixed_requests())
+    if late:
+        run_late(monkeypatch)
+    engine, generator = Engine(folder, method and speculative(method)).overlapped(), random.Random(0)
+    step, proposed = engine.runner.step, set()
+
+    def step_with_any_number(each):
+        each.batch.draft_tokens = generator.randint(0, 4)
+        step(each)
+        proposed.update(request.proposed for request in engine.runner.input_batch.requests.values())
+
+    monkeypatch.setattr(engine.runner, "step", step_with_any_number)
+    actual = engine.generate(*mixed_requests())
+    assert [(each.tokens, each.scores) for each in actual] == [
+        (each.tokens, each.scores) for each in expected
+    ]
+    assert proposed == set(range(5 if method else 1))
+    assert bool(engine.counts.accepted_tokens) == bool(method)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["mtp", "ngram"])
-def test_replayed_steps_verify_drafts(tmp_path, method):
+def test_replayed_steps_verify_drafts(tmp_path, monkeypatch, method):
+    from fourstroke.worker.kernels.triton import operators
+    from tests.worker.kernels.triton.stand_ins import LateDevice
+
+    monkeypatch.setattr(operators, "Device", LateDevice)  # on a GPU, the real device is used
     folder = write_with_draft(tmp_path, damping=0.15)
     requests = [(random_tokens(1, 29), 14, {"logprobs": 0}), (random_tokens(2, 4) * 3, 9, {})]
     speculation = speculative(method, 2, **({"prompt_lookup_min": 1} if method == "ngram" else {}))
-    engine = Engine(folder, speculation, attention_backend="triton", dtype="float32")
+    engine = Engine(folder, speculation, attention_backend="triton", dtype="float32").overlapped()
     expected = Engine(folder, dtype="float32").generate(*requests)
     assert [each.tokens for each in engine.generate(*requests)] == [each.tokens for each in expected]
-    assert engine.counts.draft_tokens and all(
-        graph_runner._graphs for graph_runner in engine.runner.graph_runners
-    )
+    assert engine.counts.draft_tokens and all(phase.graphs for phase in engine.runner.graphs.phases)
 
 
 def test_the_sampled_distribution_is_the_model_s(tmp_path):
@@ -127,7 +174,7 @@ def test_the_sampled_distribution_is_the_model_s(tmp_path):
     ]
     observed, expected = torch.zeros(5), torch.zeros(5)
     for sequence in engine.generate(*requests):
-        best = oracle.logprobs(sequence.tokens)[:-1, : engine.runner.text_tokens].topk(5)
+        best = oracle.logprobs(sequence.tokens)[:-1, : engine.runner.on_device.text_tokens].topk(5)
         observed += (best.indices == torch.tensor(output_of(sequence))[:, None]).sum(dim=0)
         expected += (best.values / 2).softmax(dim=1).sum(dim=0)
     assert 0.1 < engine.counts.accepted_tokens / engine.counts.draft_tokens < 0.9

@@ -1,0 +1,114 @@
+"""`fourstroke profile` without a card, and the counts that GLM-5.2's steps must keep to."""
+
+import json
+import subprocess
+
+import pytest
+
+from fourstroke.common.checkpoint import Checkpoint
+from fourstroke.worker.config.engine import StepLimits, choose_formats, read_model
+from fourstroke.worker.config.families import FAMILIES
+from fourstroke.worker.config.parallel import ParallelConfig
+from fourstroke.worker.config.settings import WorkerSettings
+from fourstroke.worker.config.shard_spec import ShardSpec
+from fourstroke.worker.config.speculative import SpeculativeConfig
+from fourstroke.worker.runner.graph_runner import GRAPH_ROWS
+from fourstroke.worker.tools.profile.counting import StepCounter
+from fourstroke.worker.tools.profile.limit import Peaks, StepLimit
+from fourstroke.worker.tools.profile.scenes import Scene, scenes
+from tests.support.server import FOURSTROKE, clean_environment
+from tests.worker.distributed.ranks import flags_of
+from tests.worker.kernels.triton.glm import FP8, write_config
+from tests.worker.kernels.triton.test_grouped import QWEN3_8B
+
+RANK = {"tensor_parallel_size": 8, "kv_cache_dtype": "fp8"}
+DRAFTING = {"num_nextn_predict_layers": 1, "index_share_for_mtp_iteration": True}
+MTP = '--speculative-config={"method": "mtp", "num_speculative_tokens": 2}'
+
+
+def counter(folder, config=None, **flags):
+    checkpoint = Checkpoint("glm", write_config(folder, **FP8, **DRAFTING, **config or {}))
+    return StepCounter(checkpoint, WorkerSettings(**RANK, **flags), FAMILIES["sm90"])
+
+
+def profile(folder, *flags):
+    command = [*FOURSTROKE, "profile", folder, *flags]
+    return subprocess.run(
+        command, env=clean_environment({"CUDA_VISIBLE_DEVICES": ""}), capture_output=True, text=True
+    )
+
+
+def test_one_request_decodes_in_1300_launches(tmp_path):
+    steps = counter(tmp_path)
+    for history in (8192, 1_000_000):
+        counts = steps.count(Scene("decode", 1, 1, history))
+        assert counts.kernels.total() <= 1300
+        assert counts.kernels["absorbed_attention"] == 78
+        assert any(name.startswith("torch.") for name in counts.kernels)
+        assert counts.collectives == 2 * 78 + 2
+
+
+def test_steps_with_drafts_replay_graphs_and_never_wait(tmp_path):
+    flags = {"speculative_config": SpeculativeConfig("mtp", 5)}
+    steps = counter(tmp_path, {"num_hidden_layers": 4}, **flags)
+    for scene in scenes(StepLimits.of(WorkerSettings(**flags), on_gpu=True), 1 << 20):
+        counts = steps.count(scene)
+        assert counts.kernels["sample_tokens"] == 1 + 5
+        assert counts.host_waits == 0
+        assert (counts.eager_launches <= 8) == (scene.rows <= GRAPH_ROWS[-1] == 2048)
+
+
+def test_eager_launches_and_waits_would_be_counted(tmp_path):
+    flags = {"speculative_config": SpeculativeConfig("ngram", 2), "enforce_eager": True}
+    counts = counter(tmp_path, {"num_hidden_layers": 1}, **flags).count(Scene("decode", 1, 3, 100))
+    assert counts.eager_launches == counts.kernels.total() > 10
+    assert counts.host_waits == 1  # the lookup needs the last token
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        [*flags_of("dp2 tp2 dcp2 ep"), MTP],
+        pytest.param([*flags_of("tp2 pp2"), MTP], marks=pytest.mark.slow),
+        pytest.param(["--max-model-len", "200", "--max-num-seqs", "3"], marks=pytest.mark.slow),
+    ],
+    ids=["mixed", "pipeline", "short context"],
+)
+def test_it_counts_any_layout_from_the_config_alone(tmp_path, flags):
+    done = profile(
+        write_config(tmp_path, **FP8, **DRAFTING, num_hidden_layers=4), "--gpu", "h200", "--json", *flags
+    )
+    assert done.returncode == 0, done.stderr
+    steps = json.loads(done.stdout)["steps"]
+    assert {step["kind"] for step in steps} == {"decode", "prefill"}
+    for step in steps:
+        assert step["rows"] >= step["requests"] >= 1
+        assert (
+            step["launches"] == sum(kernel["launches"] for kernel in step["kernels"]) > step["eager_launches"]
+        )
+        assert step["host_waits"] == 0 or "--pipeline-parallel-size=2" in flags
+
+
+@pytest.mark.slow
+def test_it_prints_a_table_for_a_dense_model(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_8B))
+    done = profile(tmp_path, "--gpu", "a100")
+    assert "on the A100, counted without a card" in done.stdout, done.stderr
+    assert ["decode", "256", "256"] in [line.split()[:3] for line in done.stdout.splitlines()]
+
+
+def test_without_a_card_it_says_how_to_count(tmp_path):
+    done = profile(write_config(tmp_path))
+    assert done.returncode == 2
+    assert "name a card: --gpu h200" in done.stderr
+
+
+def test_the_limit_of_a_decode_is_the_reading_of_its_weights(tmp_path):
+    """A rank reads 6.8 GB for a token: 78 x 36 MB of attention and 75 x (9 x 4.7 + 3.1) MB of experts, and more."""
+    settings = WorkerSettings(**RANK)
+    architecture, config = read_model(Checkpoint("glm", write_config(tmp_path, **FP8)), settings)
+    shard, formats = ShardSpec(config, ParallelConfig.of(settings)), choose_formats(settings, config)
+    limit = StepLimit(shard, architecture.tensors(config), formats, fp8=True)
+    assert limit.seconds(Scene("decode", 1, 1, 8192), Peaks(1e9, 1e15)) == pytest.approx(6.8, rel=0.05)
+    # A row multiplies those weights, less the head, once: in FP8, which counts as half.
+    assert limit.seconds(Scene("prefill", 1, 512, 0), Peaks(1e30, 512e9)) == pytest.approx(6.6, rel=0.1)
