@@ -5,7 +5,7 @@ import sys
 import time
 
 from fourstroke.common.checkpoint import Checkpoint
-from fourstroke.common.identity import identify
+from fourstroke.common.rpc.identity import identify
 from fourstroke.common.settings import load
 from fourstroke.v1.worker_pb2 import Batch, BatchResult, DescribeResponse
 from fourstroke.worker.inbox import Inbox

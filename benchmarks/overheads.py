@@ -16,8 +16,8 @@ from benchmarks import empty_worker
 from benchmarks.peers import spread
 from benchmarks.servers import processor
 from fourstroke.cli.bench import BenchSettings, measure
-from fourstroke.scheduler.core import Core
-from fourstroke.scheduler.recorder import Recorder
+from fourstroke.scheduler.policy.scheduler import Core
+from fourstroke.scheduler.store.recorder import Recorder
 from fourstroke.v1.request_pb2 import Request
 from fourstroke.v1.worker_pb2 import Batch
 from tests.support.cluster import Cluster

@@ -41,7 +41,7 @@ def _ask_service(settings: HealthSettings) -> str | None:
     from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
     from grpc_health.v1.health_pb2_grpc import HealthStub
 
-    from fourstroke.common.rpc import read_pem
+    from fourstroke.common.rpc.link import read_pem
 
     options = [("grpc.enable_http_proxy", 0)]
     if settings.rpc_tls_ca:

@@ -2,8 +2,8 @@
 
 import logging
 
-from fourstroke.common.rpc import Outbox
-from fourstroke.detok.decoder import Decoder
+from fourstroke.common.rpc.link import Outbox
+from fourstroke.detok.detokenizer import Decoder
 from fourstroke.detok.vocabulary import Vocabulary
 from fourstroke.v1 import detok_pb2
 from fourstroke.v1.detok_pb2 import DecodeResponse

@@ -7,13 +7,13 @@ from functools import partial
 import grpc
 
 from fourstroke.common.checkpoint import Checkpoint
-from fourstroke.common.dialer import Dialer
-from fourstroke.common.door import SERVER_OPTIONS, AsyncContext, Door, answer, run_until_stopped
-from fourstroke.common.identity import identify
-from fourstroke.common.leader import Leader
 from fourstroke.common.logs import log_request
 from fourstroke.common.metrics import STAGE_SECONDS, export_metrics
-from fourstroke.common.rpc import Outbox
+from fourstroke.common.rpc.dialer import Dialer
+from fourstroke.common.rpc.identity import identify
+from fourstroke.common.rpc.leader import Leader
+from fourstroke.common.rpc.link import Outbox
+from fourstroke.common.rpc.server import SERVER_OPTIONS, AsyncContext, Door, answer, run_until_stopped
 from fourstroke.detok.reading import Reading
 from fourstroke.detok.settings import DetokSettings
 from fourstroke.detok.vocabulary import Vocabulary

@@ -12,13 +12,13 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from fourstroke.gateway.errors import ApiError, quote
-from fourstroke.gateway.formats import chat, completions, messages, metrics, responses, status, tokens
-from fourstroke.gateway.gateway import Gateway
-from fourstroke.gateway.guards import RequireKey, refuse
-from fourstroke.gateway.jsontext import Json
-from fourstroke.gateway.routing import describe_bodies
-from fourstroke.gateway.sites import RefuseForeignSites
+from fourstroke.gateway.api import chat, completions, health, messages, metrics, responses, tokenize
+from fourstroke.gateway.api.routing import describe_bodies
+from fourstroke.gateway.api.state import Gateway
+from fourstroke.gateway.http.auth import RequireKey, refuse
+from fourstroke.gateway.http.cross_site import RefuseForeignSites
+from fourstroke.gateway.protocol.errors import ApiError, quote
+from fourstroke.gateway.protocol.jsontext import Json
 from fourstroke.gateway.tracing import TraceRequests
 
 FORMATS = (
@@ -26,8 +26,8 @@ FORMATS = (
     chat.routes,
     messages.routes,
     responses.routes,
-    tokens.routes,
-    status.routes,
+    tokenize.routes,
+    health.routes,
     metrics.routes,
 )
 _THREADS = 32  # more than there are cores, so that a few huge prompts hold up no small one

@@ -4,7 +4,7 @@ import hashlib
 from contextvars import ContextVar
 from dataclasses import replace
 
-from fourstroke.gateway.inference import Inference
+from fourstroke.gateway.protocol.request import Inference
 
 # Empty on a server with no key, whose clients are all one owner.
 current_owner: ContextVar[str] = ContextVar("owner", default="")

@@ -13,9 +13,9 @@ import uvicorn
 from fourstroke.common.errors import StartupError
 from fourstroke.common.hosts import is_loopback
 from fourstroke.common.watchdog import PET_SECONDS, Watchdog
+from fourstroke.gateway.api.state import Gateway
 from fourstroke.gateway.app import build_app
-from fourstroke.gateway.gateway import Gateway
-from fourstroke.gateway.model import ServedModel
+from fourstroke.gateway.inputs.model import ServedModel
 from fourstroke.gateway.settings import GatewaySettings
 
 log = logging.getLogger(__name__)

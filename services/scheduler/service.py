@@ -9,15 +9,15 @@ from functools import partial
 import grpc
 from prometheus_client import Gauge
 
-from fourstroke.common.dialer import Dialer
-from fourstroke.common.door import SERVER_OPTIONS, AsyncContext, Door, answer, run_until_stopped
-from fourstroke.common.identity import PROTOCOL
 from fourstroke.common.metrics import RECOVERIES, REGISTRY, export_metrics
-from fourstroke.common.rpc import Outbox
-from fourstroke.scheduler.election import Election, Victory
-from fourstroke.scheduler.intake import GatewayLink
+from fourstroke.common.rpc.dialer import Dialer
+from fourstroke.common.rpc.identity import PROTOCOL
+from fourstroke.common.rpc.link import Outbox
+from fourstroke.common.rpc.server import SERVER_OPTIONS, AsyncContext, Door, answer, run_until_stopped
+from fourstroke.scheduler.links.intake import GatewayLink
 from fourstroke.scheduler.settings import SchedulerSettings
-from fourstroke.scheduler.store import Deposed, Store, Unreachable
+from fourstroke.scheduler.store.election import Election, Victory
+from fourstroke.scheduler.store.redis_store import Deposed, Store, Unreachable
 from fourstroke.scheduler.term import Term
 from fourstroke.v1.identity_pb2 import Identity
 from fourstroke.v1.scheduler_pb2 import FollowRequest, FollowResponse, SubmitRequest, SubmitResponse

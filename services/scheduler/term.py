@@ -5,17 +5,17 @@ import contextlib
 import logging
 from collections.abc import Callable
 
-from fourstroke.common.dialer import Dialer
-from fourstroke.common.rpc import Outbox
-from fourstroke.scheduler.committer import Committer
-from fourstroke.scheduler.core import Core
-from fourstroke.scheduler.groups import Groups
-from fourstroke.scheduler.intake import GatewayLink, Intake
-from fourstroke.scheduler.loads import report_loads
-from fourstroke.scheduler.readers import Readers
-from fourstroke.scheduler.sequence import BlockShape, Sequence
+from fourstroke.common.rpc.dialer import Dialer
+from fourstroke.common.rpc.link import Outbox
+from fourstroke.scheduler.links.groups import Groups
+from fourstroke.scheduler.links.intake import GatewayLink, Intake
+from fourstroke.scheduler.links.loads import report_loads
+from fourstroke.scheduler.links.readers import Readers
+from fourstroke.scheduler.policy.scheduler import Core
+from fourstroke.scheduler.policy.sequence import BlockShape, Sequence
 from fourstroke.scheduler.settings import SchedulerSettings
-from fourstroke.scheduler.store import Store, Stored
+from fourstroke.scheduler.store.committer import Committer
+from fourstroke.scheduler.store.redis_store import Store, Stored
 from fourstroke.v1.identity_pb2 import Identity
 from fourstroke.v1.scheduler_pb2 import Capacity, FollowResponse
 

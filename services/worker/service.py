@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 
 from fourstroke.common.checkpoint import Checkpoint
-from fourstroke.common.door import SERVER_OPTIONS, Door
-from fourstroke.common.identity import fingerprint_weights, identify
 from fourstroke.common.metrics import export_metrics
+from fourstroke.common.rpc.identity import fingerprint_weights, identify
+from fourstroke.common.rpc.server import SERVER_OPTIONS, Door
 from fourstroke.v1.identity_pb2 import Identity
 from fourstroke.v1.worker_pb2 import (
     DescribeRequest,

@@ -8,7 +8,7 @@ from starlette.responses import Response
 from starlette.testclient import TestClient
 
 from fourstroke.cli.main import read_settings
-from fourstroke.gateway.sites import RefuseForeignSites
+from fourstroke.gateway.http.cross_site import RefuseForeignSites
 from tests.api.client import CHAT, HI, MESSAGES
 
 

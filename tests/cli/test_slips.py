@@ -7,7 +7,7 @@ import pytest
 
 from fourstroke.cli.main import COMMANDS, read_settings, settings_class
 from fourstroke.common.errors import StartupError
-from fourstroke.common.rpc import read_pem
+from fourstroke.common.rpc.link import read_pem
 from fourstroke.common.settings import flag_name, is_list, switch, variable_name
 
 SECRET = "hunter2"

@@ -13,7 +13,7 @@ from starlette.testclient import TestClient
 from fourstroke.cli.main import COMMANDS, read_settings, settings_class
 from fourstroke.common.errors import StartupError
 from fourstroke.common.settings import variable_name
-from fourstroke.gateway.sites import RefuseForeignSites
+from fourstroke.gateway.http.cross_site import RefuseForeignSites
 from tests.deploy.tools import ROOT, manifests, promtool, run
 
 SERVICES = ("gateway", "scheduler", "worker", "detok")

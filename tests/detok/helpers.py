@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field
 
-from fourstroke.detok.decoder import Decoder
+from fourstroke.detok.detokenizer import Decoder
 from fourstroke.detok.vocabulary import Vocabulary
 from fourstroke.v1.detok_pb2 import CALL_FORMAT_TAGS, Decoding
 from fourstroke.v1.request_pb2 import FINISH_END_TOKEN, FINISH_LENGTH, Progress

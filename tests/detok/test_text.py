@@ -6,7 +6,7 @@ import pytest
 
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.errors import StartupError
-from fourstroke.detok.decoder import Decoder
+from fourstroke.detok.detokenizer import Decoder
 from fourstroke.detok.vocabulary import Vocabulary
 from fourstroke.v1.detok_pb2 import THINKING_OPEN, Decoding
 from fourstroke.v1.request_pb2 import (

@@ -2,10 +2,10 @@
 
 import json
 
-from fourstroke.gateway.admission import Admission
-from fourstroke.gateway.bodies import parse_body
-from fourstroke.gateway.formats.chat.body import ChatBody
-from fourstroke.gateway.model import ServedModel
+from fourstroke.gateway.api.chat.body import ChatBody
+from fourstroke.gateway.http.bodies import parse_body
+from fourstroke.gateway.inputs.model import ServedModel
+from fourstroke.gateway.inputs.processor import Admission
 from fourstroke.gateway.settings import GatewaySettings
 
 READ_FILE = {

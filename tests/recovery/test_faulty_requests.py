@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fourstroke.scheduler.sequence import CRASHES_BEFORE_FAILURE
+from fourstroke.scheduler.policy.sequence import CRASHES_BEFORE_FAILURE
 from tests.recovery import faulty_worker
 from tests.support.cluster import Cluster
 from tests.support.server import eventually, is_ready

@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from fourstroke.common.tokens import pack_ids, unpack_ids
-from fourstroke.scheduler.core import Core
+from fourstroke.scheduler.policy.scheduler import Core
 from fourstroke.v1.request_pb2 import Request, Score
 from fourstroke.v1.worker_pb2 import BatchResult, DescribeResponse
 

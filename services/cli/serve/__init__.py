@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fourstroke.cli.serve import redis_server
 from fourstroke.cli.serve.checks import check_model, check_port
-from fourstroke.cli.serve.family import Family
+from fourstroke.cli.serve.child_group import Family
 from fourstroke.cli.serve.settings import ServeSettings
 from fourstroke.cli.serve.supervisor import Child, Supervisor
 from fourstroke.common.settings import variable_name

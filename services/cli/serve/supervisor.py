@@ -14,7 +14,7 @@ from types import FrameType
 import psutil
 
 from fourstroke.cli.serve.banner import show_banner
-from fourstroke.cli.serve.family import Family
+from fourstroke.cli.serve.child_group import Family
 from fourstroke.cli.serve.probes import gateway_is_ready, redis_answers
 from fourstroke.cli.serve.settings import ServeSettings
 from fourstroke.common.errors import StartupError

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from fourstroke.common.redis_client import open_redis
-from fourstroke.gateway.errors import ApiError, quote
-from fourstroke.gateway.inference import Call, Message
-from fourstroke.gateway.jsontext import Json, dump_json, parse_json
+from fourstroke.gateway.protocol.errors import ApiError, quote
+from fourstroke.gateway.protocol.jsontext import Json, dump_json, parse_json
+from fourstroke.gateway.protocol.request import Call, Message
 from fourstroke.gateway.response_store.purge import Purger
 from fourstroke.gateway.response_store.records import PATIENCE_SECONDS, Operation, Records
 from fourstroke.gateway.settings import GatewaySettings

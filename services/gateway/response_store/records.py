@@ -9,8 +9,8 @@ from typing import Any, Literal
 from redis import exceptions
 from redis.asyncio import Redis
 
-from fourstroke.gateway.errors import ApiError
 from fourstroke.gateway.owners import current_owner
+from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.response_store import format_v1
 
 log = logging.getLogger(__name__)

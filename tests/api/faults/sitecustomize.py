@@ -53,7 +53,7 @@ def _break_grammars(module):
 
 class _Injector:
     faults = {  # noqa: RUF012
-        "fourstroke.detok.decoder": _break_parsing,
+        "fourstroke.detok.detokenizer": _break_parsing,
         "fourstroke.worker.rules.penalties": _break_sampling,
         "fourstroke.worker.rules.grammars": _break_grammars,
     }

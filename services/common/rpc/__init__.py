@@ -1,0 +1,1 @@
+"""This package holds both ends of the gRPC links between services."""

@@ -1,0 +1,1 @@
+"""The parsers find reasoning and tool calls in text that is still arriving."""

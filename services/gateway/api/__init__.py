@@ -1,0 +1,1 @@
+"""Each wire format translates its body into a GenerationRequest, and writes a Reply in its own shape."""

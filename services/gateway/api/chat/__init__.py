@@ -1,0 +1,24 @@
+"""POST /v1/chat/completions, and its replay."""
+
+from fastapi import Response
+
+from fourstroke.gateway.api.chat.body import ChatBody, ReplayBody
+from fourstroke.gateway.api.chat.writer import ChatWriter
+from fourstroke.gateway.api.routing import Routes
+from fourstroke.gateway.api.state import Gateway
+from fourstroke.gateway.engine.reply import new_id
+
+routes = Routes()
+
+
+@routes.takes("/v1/chat/completions", ChatBody)
+async def chat(gateway: Gateway, body: ChatBody) -> Response:
+    """Write the next assistant message."""
+    reply = await gateway.admit(body.inference, new_id("chatcmpl-"))
+    return gateway.answer(ChatWriter(reply, body, gateway.model), body.stream)
+
+
+@routes.takes("/v1/chat/completions/replay", ReplayBody)
+async def replay(gateway: Gateway, body: ReplayBody) -> Response:
+    """Answer as chat completions would, had the model written `output`."""
+    return await chat(gateway, body)

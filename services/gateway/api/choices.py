@@ -1,0 +1,110 @@
+"""What completions and chat completions share: their options, and an envelope around a list of choices."""
+
+from abc import abstractmethod
+from typing import Any, ClassVar, Self
+
+from pydantic import model_validator
+
+from fourstroke.gateway.api.logprobs import ScoreWriter
+from fourstroke.gateway.engine.reply import Choice, Reply, Usage
+from fourstroke.gateway.http.streaming import Writer
+from fourstroke.gateway.inputs.model import ServedModel
+from fourstroke.gateway.protocol.errors import ApiError
+from fourstroke.gateway.protocol.jsontext import Json, dump_json
+from fourstroke.gateway.protocol.schema import Count, Positive, SamplingFields, Shape
+
+_DONE = b"data: [DONE]\n\n"
+
+
+class StreamOptions(Shape):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class ChoicesBody(SamplingFields):
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    n: Positive = 1
+    stream_options: StreamOptions | None = None
+    response_format: Json | None = None
+    prompt_logprobs: Count | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    @model_validator(mode="after")
+    def _settle(self) -> Self:
+        if self.stream and self.prompt_logprobs is not None:
+            raise ApiError("prompt_logprobs cannot be streamed; leave out one of them.", "prompt_logprobs")
+        if self.max_completion_tokens is not None:
+            self.max_tokens = self.max_completion_tokens
+        return self
+
+
+class ChoicesWriter(Writer):
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, reply: Reply, body: ChoicesBody, model: ServedModel) -> None:
+        super().__init__(reply)
+        self.scores = ScoreWriter(model.vocabulary, body.return_tokens_as_token_ids)
+        self._options = body.stream_options or StreamOptions()
+        self._stop_tokens = set(body.stop_token_ids)
+        self._prompt_logprobs = body.prompt_logprobs
+        # Most of a chunk never changes, so it is encoded once.
+        self._chunk_start = b"data: " + dump_json(self._envelope(self.chunk_object))[:-1] + b","
+
+    @abstractmethod
+    def whole_choice(self, choice: Choice) -> Json: ...
+
+    def whole(self) -> Json:
+        choices = [self.whole_choice(choice) for choice in self.reply.choices]
+        return self._envelope(self.whole_object) | {"choices": choices, "usage": _usage(self.reply.usage)}
+
+    def opening(self) -> bytes:
+        return b""
+
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"
+
+    def closing(self) -> bytes:
+        if not self._options.include_usage:
+            return _DONE
+        return self._event({"choices": [], "usage": _usage(self.reply.usage)}) + _DONE
+
+    def failure(self, error: ApiError) -> bytes:
+        return b"data: %b\n\n%b" % (dump_json(error.for_openai()), _DONE)
+
+    def chunk(self, choice: Choice, entry: Json, **fields: Any) -> bytes:
+        fields["choices"] = [entry]
+        if self._options.include_usage and self._options.continuous_usage_stats:
+            fields["usage"] = _usage(Usage.of([choice]))
+        return self._event(fields)
+
+    def entry(self, choice: Choice, **fields: Any) -> Json:
+        entry = {"index": choice.index, **fields, "logprobs": None, "finish_reason": choice.finish_reason}
+        if choice.finish_reason:
+            asked_for = choice.end_token in self._stop_tokens
+            entry["stop_reason"] = choice.end_token if asked_for else choice.stop_string
+        return entry
+
+    def prompt_logprobs(self, choice: Choice) -> Json:
+        if (count := self._prompt_logprobs) is None:
+            return {}
+        return {"prompt_logprobs": self.scores.for_prompt(choice.prompt, choice.prompt_scores, count)}
+
+    def _event(self, fields: Json) -> bytes:
+        return b"%b%b\n\n" % (self._chunk_start, dump_json(fields)[1:])
+
+    def _envelope(self, kind: str) -> Json:
+        reply = self.reply
+        return {"id": reply.id, "object": kind, "created": reply.created, "model": reply.model}
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "prompt_tokens": usage.prompt,
+        "completion_tokens": usage.output,
+        "total_tokens": usage.prompt + usage.output,
+        "prompt_tokens_details": {"cached_tokens": usage.cached},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+    }

@@ -1,0 +1,110 @@
+"""POST /v1/completions."""
+
+from collections.abc import Sequence
+from typing import Annotated, cast
+
+from fastapi import Response
+from pydantic import Field
+
+from fourstroke.gateway.api.choices import ChoicesBody, ChoicesWriter
+from fourstroke.gateway.api.offsets import locate_output, locate_prompt
+from fourstroke.gateway.api.routing import Routes
+from fourstroke.gateway.api.state import Gateway
+from fourstroke.gateway.engine.reply import Choice, Event, Reply, new_id
+from fourstroke.gateway.inputs.model import ServedModel
+from fourstroke.gateway.protocol.errors import ApiError
+from fourstroke.gateway.protocol.jsontext import Json
+from fourstroke.gateway.protocol.request import Inference, Prompt
+from fourstroke.gateway.protocol.schema import Count, Many
+from fourstroke.v1.request_pb2 import Progress, Score
+
+routes = Routes()
+
+_DEFAULT_MAX_TOKENS = 16
+
+
+class CompletionBody(ChoicesBody):
+    unsupported = (*ChoicesBody.unsupported, "suffix", "prompt_embeds")
+
+    prompt: Annotated[str | Many[Count] | Many[str] | Many[Many[Count]], Field(union_mode="left_to_right")]
+    echo: bool = False
+    logprobs: Count | None = None
+    add_special_tokens: bool = True
+    best_of: Count | None = None
+
+    @property
+    def prompts(self) -> Sequence[Prompt]:
+        if isinstance(self.prompt, str) or (self.prompt and isinstance(self.prompt[0], int)):
+            return [self.prompt]
+        return cast(list[Prompt], self.prompt)
+
+    def inference(self) -> Inference:
+        if not self.prompts:
+            raise ApiError("prompt is an empty list; it needs a text or token ids.", "prompt")
+        if self.best_of not in (None, 1, self.n):
+            raise ApiError("This server does not support best_of; ask for n choices instead.", "best_of")
+        wanted = (self.prompt_logprobs, self.logprobs if self.echo else None)
+        return Inference(
+            self.prompts,
+            self,
+            self.max_tokens,
+            n=self.n,
+            logprobs=self.logprobs,
+            prompt_logprobs=max((count for count in wanted if count is not None), default=None),
+            add_special_tokens=self.add_special_tokens,
+            response_format=self.response_format,
+            default_max_tokens=_DEFAULT_MAX_TOKENS,
+        )
+
+
+class CompletionWriter(ChoicesWriter):
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, reply: Reply, body: CompletionBody, model: ServedModel) -> None:
+        super().__init__(reply, body, model)
+        self._body = body
+        self._vocabulary = model.vocabulary
+        self._offsets = [0] * len(reply.choices)
+
+    def advance(self, choice: Choice, progress: Progress, events: list[Event]) -> bytes:
+        text = "".join([event.text for event in events])
+        return self.chunk(
+            choice, self._stretch(choice, text, progress.tokens, progress.scores, choice.deltas == 1)
+        )
+
+    def whole_choice(self, choice: Choice) -> Json:
+        entry = self._stretch(choice, choice.text("content"), choice.tokens, choice.scores, first=True)
+        return entry | self.prompt_logprobs(choice)
+
+    def _stretch(
+        self, choice: Choice, text: str, tokens: Sequence[int], scores: Sequence[Score | None], first: bool
+    ) -> Json:
+        body = self._body
+        entry = self.entry(choice, text=text)
+        if body.return_token_ids:
+            entry["token_ids"] = list(tokens)
+            if first:
+                entry["prompt_token_ids"] = list(choice.prompt)
+        echoed: list[int] = []  # where the prompt's tokens start
+        if body.echo and first:
+            prompt = body.prompts[choice.index // body.n]
+            shown = prompt if isinstance(prompt, str) else self._vocabulary.decode(prompt)
+            entry["text"], self._offsets[choice.index] = shown + text, len(shown)
+            if body.logprobs is not None:
+                framed = isinstance(prompt, str) and body.add_special_tokens
+                echoed = locate_prompt(self._vocabulary, choice.prompt, shown, framed)
+        if body.logprobs is not None:
+            *offsets, self._offsets[choice.index] = locate_output(
+                self._vocabulary, tokens, self._offsets[choice.index], body.skip_special_tokens
+            )
+            if echoed:
+                tokens, scores = [*choice.prompt, *tokens], [None, *choice.prompt_scores, *scores]
+            entry["logprobs"] = self.scores.for_completion(tokens, scores, body.logprobs, echoed + offsets)
+        return entry
+
+
+@routes.takes("/v1/completions", CompletionBody)
+async def complete(gateway: Gateway, body: CompletionBody) -> Response:
+    """Continue one or more raw prompts."""
+    reply = await gateway.admit(body.inference, new_id("cmpl-"))
+    return gateway.answer(CompletionWriter(reply, body, gateway.model), body.stream)

@@ -1,0 +1,52 @@
+"""The probes and the list of models."""
+
+import time
+
+from fastapi import Request, Response
+
+from fourstroke.gateway.api.routing import Routes
+from fourstroke.gateway.api.state import Gateway
+from fourstroke.gateway.http.streaming import json_response
+from fourstroke.gateway.protocol.errors import ApiError
+from fourstroke.gateway.protocol.jsontext import Json
+
+routes = Routes()
+
+_STARTED = int(time.time())
+
+
+@routes.get("/health")
+@routes.get("/ready")
+async def ready(request: Request) -> Response:
+    """200 if a request would be served now, else 503 with the reason."""
+    if obstacle := Gateway.of(request).engine.obstacle:
+        raise ApiError(obstacle, status=503)
+    return Response()
+
+
+@routes.get("/live")
+async def live() -> Response:
+    """200 while this gateway runs."""
+    return Response()
+
+
+@routes.get("/v1/models")
+async def list_models(request: Request) -> Response:
+    gateway = Gateway.of(request)
+    return json_response({"object": "list", "data": [_card(gateway, name) for name in gateway.model.names]})
+
+
+@routes.get("/v1/models/{name:path}")
+async def show_model(request: Request, name: str) -> Response:
+    gateway = Gateway.of(request)
+    return json_response(_card(gateway, gateway.model.resolve(name)))
+
+
+def _card(gateway: Gateway, name: str) -> Json:
+    return {
+        "id": name,
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "fourstroke",
+        "max_model_len": gateway.engine.max_model_len,
+    }

@@ -1,0 +1,88 @@
+"""Reads a request's body within the limits, and says exactly what is wrong with one that does not fit."""
+
+import asyncio
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+from starlette.requests import ClientDisconnect, Request
+
+from fourstroke.gateway.protocol.errors import ApiError
+from fourstroke.gateway.protocol.jsontext import nests_deeper, parse_json
+from fourstroke.gateway.protocol.schema import Body
+from fourstroke.gateway.settings import GatewaySettings
+
+B = TypeVar("B", bound=Body)
+
+_LARGE_BODY_BYTES = 1 << 15
+
+
+async def read_body(request: Request, shape: type[B], settings: GatewaySettings) -> B:
+    """The content type is not checked: `curl -d` sends a wrong one."""
+    limit = settings.max_body_bytes
+    data = bytearray()
+    too_large = ApiError(f"The request body exceeds {limit} bytes (--max-body-bytes).", status=413)
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    try:
+        async for chunk in request.stream():
+            data += chunk
+            if len(data) > limit:
+                raise too_large
+    except ClientDisconnect:
+        raise ApiError("The client left before it had sent the whole body.") from None
+    if len(data) > _LARGE_BODY_BYTES:
+        return await asyncio.to_thread(parse_body, bytes(data), shape, settings.max_json_depth)
+    return parse_body(bytes(data), shape, settings.max_json_depth)
+
+
+def parse_body(data: bytes, shape: type[B], max_depth: int) -> B:
+    too_deep = ApiError(f"The JSON body nests deeper than {max_depth} levels (--max-json-depth).")
+    try:
+        fields = parse_json(data.removeprefix(b"\xef\xbb\xbf"))
+    except ValueError as error:
+        if "recursion limit" in str(error):
+            raise too_deep from None
+        raise ApiError(f"The request body is not valid JSON: {error}.") from None
+    if not isinstance(fields, dict):
+        raise ApiError("The request body must be a JSON object.")
+    if nests_deeper(fields, max_depth):
+        raise too_deep
+    for name in shape.unsupported:
+        if fields.get(name):
+            raise ApiError(f"This server does not support {name}; leave it out.", name)
+    try:
+        return shape.model_validate(fields)
+    except ValidationError as error:
+        raise _explain(error.errors(include_url=False, include_context=False), fields) from None
+
+
+def _explain(mistakes: list[ErrorDetails], fields: Any) -> ApiError:
+    """Each member of a union objects in its own way. The one that got furthest was probably meant."""
+    located = [(_path(mistake, fields), mistake) for mistake in mistakes]
+    path = max((path for path, _ in located if path[:1] == located[0][0][:1]), key=len)
+    here = [mistake for found, mistake in located if found == path]
+    specific = [mistake for mistake in here if not mistake["type"].endswith("_type")]
+    texts = dict.fromkeys(_wording(mistake) for mistake in specific[:1] or here)
+    param = "".join(f"[{step}]" if isinstance(step, int) else f".{step[:100]}" for step in path)[1:]
+    problem = " or ".join(texts).replace(" or Input should be", " or")
+    return ApiError(f"{param}: {problem}." if param else f"{problem}.", param or None)
+
+
+def _wording(mistake: ErrorDetails) -> str:
+    if mistake["type"] in ("model_type", "dict_type"):
+        return "Input should be an object"
+    return mistake["msg"].removeprefix("Value error, ")
+
+
+def _path(mistake: ErrorDetails, value: Any) -> tuple[str | int, ...]:
+    """Pydantic's location also names union members; keep the steps that exist in the body."""
+    path: list[str | int] = []
+    location = mistake["loc"]
+    missing = location[-1:] if mistake["type"] == "missing" else ()
+    for step in location[: len(location) - len(missing)]:
+        is_key = isinstance(value, dict) and step in value
+        if is_key or (isinstance(value, list) and isinstance(step, int)):
+            value = value[step]
+            path.append(step)
+    return (*path, *missing)

@@ -1,0 +1,7 @@
+"""Turns what a request demands of its output into one llguidance grammar."""
+
+from fourstroke.gateway.inputs.constraints.calls import Tool
+from fourstroke.gateway.inputs.constraints.errors import ConstraintError
+from fourstroke.gateway.inputs.constraints.turn import ToolChoice, build_grammar
+
+__all__ = ["ConstraintError", "Tool", "ToolChoice", "build_grammar"]

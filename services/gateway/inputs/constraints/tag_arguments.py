@@ -1,0 +1,217 @@
+"""The grammar of a call's arguments in GLM's tags.
+
+Strings are written bare, so llguidance's JSON compiler cannot describe them. And since detok types a bare
+value by the schema, a string must never look like a value of another type that the schema allows.
+"""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from fourstroke.common.markup import (
+    ANY_TYPE,
+    CALL_CLOSE,
+    KEY_CLOSE,
+    KEY_OPEN,
+    VALUE_CLOSE,
+    VALUE_OPEN,
+    ArgumentTypes,
+    Schema,
+    Types,
+    own_types,
+)
+from fourstroke.gateway.inputs.constraints.errors import Unenforceable
+from fourstroke.gateway.inputs.constraints.lark import (
+    ANY_BYTES,
+    ANY_TEXT,
+    Grammar,
+    either,
+    literal,
+    regex,
+    text_without,
+)
+from fourstroke.gateway.inputs.constraints.schemas import (
+    ANNOTATIONS,
+    FORMATS,
+    UNREACHABLE_LENGTH,
+    json_rule,
+    resolve,
+)
+
+Branch = list[Schema]  # a value must satisfy all of these, leaving aside their $ref, allOf, anyOf and oneOf
+
+_MAX_BRANCHES = 256
+_MAX_VISITS = 50_000
+_MAX_MIN_LENGTH = 20_000  # llguidance spells out a shortest string, to see that one without the tag exists
+_COMBINERS = {"$ref", "allOf", "anyOf", "oneOf"}
+_UNWRITABLE = ("patternProperties", "minProperties", "maxProperties", "enum", "const")
+_NUMBER_LIMITS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "enum", "const"}
+_BARE_TEXT = text_without(VALUE_CLOSE)
+_FREE_KEY = r"/[\w.$@:-]+( [\w.$@:-]+)*/"
+_INTEGER = r"-?(0|[1-9]\d*)"
+_NUMERALS = {"integer": _INTEGER, "number": _INTEGER + r"(\.\d+)?([eE][+-]?\d+)?"}
+_SPELLINGS = {"null": "null", "boolean": "true|false", **_NUMERALS}
+_BEGINNINGS = {"object": r"\{", "array": r"\[", "integer": r"[-0-9]", "number": r"[-0-9]"}
+
+
+def any_arguments(grammar: Grammar) -> str:
+    return f"({_key(grammar, _FREE_KEY)} {_bare(grammar, _BARE_TEXT)})*"
+
+
+class TagArguments:
+    """For parameters that llguidance has accepted as a schema, which vouches for the keywords' types."""
+
+    def __init__(self, grammar: Grammar, parameters: Schema, lenient: bool) -> None:
+        self._grammar = grammar
+        self._root = parameters
+        self._lenient = lenient
+        self._types = ArgumentTypes(parameters)
+        self._visits = 0
+
+    def write(self) -> str:
+        branches = [branch for branch in self._branches(self._root) if _allows(branch, "object")]
+        return either(self._grammar.rule(self._members(branch) or '""') for branch in branches)
+
+    def _members(self, branch: Branch) -> str:
+        for keyword in _UNWRITABLE:
+            if _values(branch, keyword) and not self._lenient:
+                raise Unenforceable(f"{keyword} is not supported at the top level of a tool's parameters")
+        required = [key for keys in _values(branch, "required") for key in keys]
+        declared = [key for properties in _values(branch, "properties") for key in properties]
+        keys, needed = dict.fromkeys(declared + required), set(required)
+        members = []
+        for key in keys:
+            schemas = [each.get("properties", {}).get(key, _others(each)) for each in branch]
+            value = self._value(schemas, self._types.of(key)) if _is_writable(key) else ""
+            if value:
+                members.append(f"({_key(self._grammar, literal(key))} {value}){'' if key in needed else '?'}")
+            elif key in needed:
+                raise Unenforceable(f"the required argument {key!r} cannot be written")
+        # Undeclared arguments appear only where the schema asks for them, or declares nothing at all.
+        if _values(branch, "additionalProperties") or not _values(branch, "properties"):
+            unknown = "\n".join(keys) + "\n"  # longer than any declared key
+            if value := self._value([_others(each) for each in branch], self._types.of(unknown)):
+                free_key = f"({_FREE_KEY} & ~{either(map(literal, keys))})" if keys else _FREE_KEY
+                members.append(f"({_key(self._grammar, free_key)} {value})*")
+        return " ".join(members)
+
+    def _value(self, schemas: list[Any], types: Types) -> str:
+        """A value and its closing tag, given the `types` that detok will try; "" if there can be none."""
+        branches = self._branches({"allOf": schemas})
+        if not branches:
+            return ""
+        if any(all(each.keys() <= ANNOTATIONS | _COMBINERS for each in branch) for branch in branches):
+            return _bare(self._grammar, _BARE_TEXT)
+        if "string" not in types or types == ANY_TYPE:
+            return self._json(schemas)
+        texts = [text for branch in branches if _allows(branch, "string") and (text := _strings(branch))]
+        strings, plain, structured = either(texts), [], []
+        for other in sorted(types - {"string"}):
+            fitting = [branch for branch in branches if _allows(branch, other)]
+            if fitting and (
+                other in ("object", "array") or (other in _NUMERALS and all(map(_is_limited, fitting)))
+            ):
+                structured.append(other)
+            elif fitting:
+                plain.append(_scalars(fitting, other))
+            # The lexer would commit to a string that only began like structured JSON, and lose that path.
+            begins = other in structured or other not in _SPELLINGS
+            lookalike = _BEGINNINGS[other] if begins else rf"({_SPELLINGS[other]})\s*"
+            strings += " & ~(" + regex(rf"\s*{lookalike}") + f" {ANY_BYTES * begins})"
+        bare = [f"({strings})"] * bool(texts) + plain
+        options = [_bare(self._grammar, either(bare))] if bare else []
+        options += [self._json([*schemas, {"type": structured}])] if structured else []
+        return either(options) if options else ""
+
+    def _json(self, schemas: list[Any]) -> str:
+        value = json_rule(self._grammar, {"allOf": schemas}, self._root, self._lenient)
+        return f"{value} {literal(VALUE_CLOSE)}"
+
+    def _branches(self, schema: Any) -> list[Branch]:
+        """The ways to satisfy a schema."""
+        if not isinstance(schema, Mapping):
+            return [[]] if schema else []
+        branches: list[Branch] = [[schema]]
+        for alternatives in self._parts(schema):
+            options = [branch for each in alternatives for branch in self._branches(each)]
+            self._visits += 1
+            if len(branches) * len(options) > _MAX_BRANCHES or self._visits > _MAX_VISITS:
+                raise Unenforceable("it combines too many alternatives")
+            branches = [branch + option for branch in branches for option in options]
+        return branches
+
+    def _parts(self, schema: Schema) -> Iterator[Sequence[Any]]:
+        if "$ref" in schema:
+            yield [resolve(self._root, schema["$ref"])]
+        yield from ([each] for each in schema.get("allOf", ()))
+        yield from (schema[keyword] for keyword in ("anyOf", "oneOf") if keyword in schema)
+
+
+def _key(grammar: Grammar, text: str) -> str:
+    return grammar.terminal(f"{literal(KEY_OPEN)} {text} {literal(KEY_CLOSE + VALUE_OPEN)}")
+
+
+def _bare(grammar: Grammar, text: str) -> str:
+    return grammar.terminal(f"{text} {literal(VALUE_CLOSE)}")
+
+
+def _is_writable(key: str) -> bool:
+    return key == key.strip() and not any(tag in key for tag in (KEY_CLOSE, VALUE_OPEN, CALL_CLOSE))
+
+
+def _others(schema: Schema) -> Any:
+    return schema.get("additionalProperties", True)
+
+
+def _values(branch: Branch, keyword: str) -> list[Any]:
+    return [each[keyword] for each in branch if keyword in each]
+
+
+def _enums(branch: Branch) -> list[list[Any]]:
+    return _values(branch, "enum") + [[value] for value in _values(branch, "const")]
+
+
+def _is_limited(branch: Branch) -> bool:
+    return any(each.keys() & _NUMBER_LIMITS for each in branch)
+
+
+def _allows(branch: Branch, type_name: str) -> bool:
+    return all(type_name in own_types(each) for each in branch)
+
+
+def _scalars(branches: list[Branch], type_name: str) -> str:
+    if type_name != "boolean":
+        return regex(_SPELLINGS[type_name])
+    return either(
+        literal(str(flag).lower())
+        for flag in (True, False)
+        if any(all(any(each is flag for each in enum) for enum in _enums(branch)) for branch in branches)
+    )
+
+
+def _strings(branch: Branch) -> str:
+    """The bare strings that a branch allows; "" if its enums have none in common."""
+    terms = []
+    if enums := [[each for each in enum if isinstance(each, str)] for enum in _enums(branch)]:
+        common = set(enums[0]).intersection(*enums)
+        if not (choices := sorted(each for each in common if VALUE_CLOSE not in each)):
+            return ""
+        terms = [either(map(literal, choices))]
+    shortest = max(_values(branch, "minLength"), default=0)
+    longest = [each for each in _values(branch, "maxLength") if each < UNREACHABLE_LENGTH]
+    if shortest > _MAX_MIN_LENGTH:
+        raise Unenforceable(f"a string argument's minLength is over {_MAX_MIN_LENGTH}")
+    if shortest or longest:
+        if longest and min(longest) < shortest:
+            return ""
+        terms.append(regex(f"(?s:.{{{int(shortest)},{int(min(longest)) if longest else ''}}})"))
+    terms += [regex(FORMATS[name]) for name in _values(branch, "format") if name in FORMATS]
+    terms = terms or [ANY_TEXT]
+    terms += map(_containing, _values(branch, "pattern"))
+    return text_without(VALUE_CLOSE, text=" & ".join(terms))
+
+
+def _containing(pattern: str) -> str:
+    """A schema's pattern may match anywhere in a string, unless it is anchored."""
+    bare = re.sub(r"\\.|\[(?:\\.|[^\]\\])*\]?", "", pattern)  # without escapes and classes
+    return f"({ANY_BYTES * ('^' not in bare)} {regex(pattern)} {ANY_BYTES * ('$' not in bare)})"

@@ -1,0 +1,65 @@
+"""What the gateway knows of the model being served: its names, tokens, template and defaults."""
+
+from dataclasses import dataclass
+
+from fourstroke.common.checkpoint import Checkpoint
+from fourstroke.common.rpc.identity import identify
+from fourstroke.gateway.inputs.defaults import Defaults
+from fourstroke.gateway.inputs.prompts.template import ChatTemplate
+from fourstroke.gateway.inputs.prompts.turns import TurnMarkers
+from fourstroke.gateway.inputs.prompts.vocabulary import Vocabulary
+from fourstroke.gateway.protocol.errors import ApiError, quote
+from fourstroke.gateway.settings import GatewaySettings
+from fourstroke.v1.identity_pb2 import Identity
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    names: tuple[str, ...]
+    vocabulary: Vocabulary
+    template: ChatTemplate | None
+    tool_template: ChatTemplate | None  # for conversations with tools, if the checkpoint has a second one
+    end_tokens: tuple[int, ...]
+    turns: TurnMarkers
+    defaults: Defaults
+    identity: Identity
+
+    @classmethod
+    def load(cls, settings: GatewaySettings) -> "ServedModel":
+        checkpoint = Checkpoint.open(settings)
+        vocabulary = Vocabulary(checkpoint)
+        template = ChatTemplate.load(checkpoint, vocabulary, settings)
+        for_tools = ChatTemplate.load(checkpoint, vocabulary, settings, "tool_use")
+        return cls(
+            names=settings.served_model_name or (checkpoint.name,),
+            vocabulary=vocabulary,
+            template=template,
+            tool_template=for_tools if for_tools and for_tools.shows_tools else None,
+            end_tokens=_end_tokens(checkpoint, vocabulary),
+            turns=TurnMarkers.find(template, vocabulary) if template else TurnMarkers(),
+            defaults=Defaults.read(checkpoint),
+            identity=identify(checkpoint),
+        )
+
+    def resolve(self, name: str | None) -> str:
+        if name and name not in self.names:
+            message = f"The model {quote(name)} does not exist; this server has {', '.join(self.names)}."
+            raise ApiError(message, "model", status=404, code="model_not_found")
+        return name or self.names[0]
+
+    def require_template(self, with_tools: bool = False) -> ChatTemplate:
+        if with_tools and self.tool_template:
+            return self.tool_template
+        if self.template is None:
+            raise ApiError("This model has no chat template; the server needs --chat-template.", "messages")
+        return self.template
+
+
+def _end_tokens(checkpoint: Checkpoint, vocabulary: Vocabulary) -> tuple[int, ...]:
+    """Each file may name only some: GLM-5.2's tokenizer config has one of three."""
+    found: list[int | None] = []
+    for config in (checkpoint.generation_config, checkpoint.config):
+        named = config.get("eos_token_id")
+        found += named if isinstance(named, list) else [named]
+    found.append(vocabulary.find(checkpoint.tokenizer_files.named_tokens.get("eos_token", "")))
+    return tuple(dict.fromkeys(t for t in found if isinstance(t, int) and 0 <= t < vocabulary.size))

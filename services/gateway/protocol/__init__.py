@@ -1,0 +1,1 @@
+"""This package defines the request, the fields and the errors that all wire formats share."""

@@ -1,0 +1,110 @@
+"""The one request that every wire format translates into."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from fourstroke.gateway.inputs.constraints import ToolChoice
+from fourstroke.gateway.protocol.jsontext import Json, parse_json
+from fourstroke.gateway.protocol.schema import SamplingFields
+
+Role = Literal["system", "user", "assistant", "tool"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Prompt = str | list[int]
+
+
+@dataclass(frozen=True)
+class Call:
+    id: str
+    name: str
+    arguments: Json
+
+
+@dataclass
+class Message:
+    role: Role
+    content: str = ""
+    reasoning: str | None = None
+    calls: list[Call] = field(default_factory=list)
+    call_id: str = ""  # of the call that a tool message answers
+    revealed_tools: Sequence[str] = ()  # deferred tools that a tool message brings into view
+    name: str = ""  # of the speaker
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: Sequence[Message]
+    # Each has a name, and may have description, parameters, strict and defer_loading. Key order is rendered.
+    tools: Sequence[Json] = ()
+    thinking: bool | None = None
+    effort: Effort | None = None
+    template_variables: Json = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+@dataclass(frozen=True)
+class Script:
+    """What to pretend that the model wrote."""
+
+    output: Prompt
+    ended_by: Literal["eos", "length"]
+
+
+@dataclass(frozen=True)
+class Inference:
+    source: Conversation | Sequence[Prompt]
+    sampling: SamplingFields
+    max_tokens: int | None  # None: the checkpoint's default, or as many as fit
+    n: int = 1
+    logprobs: int | None = None  # alternatives per scored token; None scores nothing
+    prompt_logprobs: int | None = None
+    add_special_tokens: bool = False
+    response_format: Json | None = None  # as chat completions write it
+    tool_choice: ToolChoice = "auto"
+    named_tool: str | None = None
+    allowed_tools: frozenset[str] | None = None  # all are shown, but only these may be called
+    parallel_tool_calls: bool = True
+    script: Script | None = None
+    default_max_tokens: int | None = None  # the route's own, which the checkpoint's can only lower
+
+
+def read_arguments(arguments: Any) -> Json:
+    """A call's arguments as an object. History is resent on every turn, so nothing in it is refused."""
+    if isinstance(arguments, str):
+        if not arguments.strip():
+            return {}
+        try:
+            parsed = parse_json(arguments.encode())
+        except ValueError:
+            parsed = None
+        return parsed if isinstance(parsed, dict) else {"arguments": arguments}
+    if arguments is None or isinstance(arguments, dict):
+        return arguments or {}
+    return {"arguments": arguments}
+
+
+def describe_tool(**fields: Any) -> Json:
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def unseen(kind: str) -> str:
+    """What stands in a message for an attachment."""
+    return f"[{kind.capitalize()} omitted: this model reads only text and cannot see it.]"
+
+
+def order_results(messages: Sequence[Message]) -> list[Message]:
+    """Templates link results to calls by order alone, while agents send them as they finish."""
+    ordered: list[Message] = []
+    results: list[Message] = []
+    places: dict[str, int] = {}
+    for message in [*messages, None]:
+        if message and message.role == "tool":
+            results.append(message)
+            continue
+        ordered += sorted(results, key=lambda result: places.get(result.call_id, len(places)))
+        results = []
+        if message:
+            ordered.append(message)
+            places = {call.id: place for place, call in enumerate(message.calls)}
+    return ordered

@@ -1,0 +1,123 @@
+"""The rules that every request body shares, and the sampling fields that every generating route takes."""
+
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args, get_origin
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
+    model_validator,
+)
+from pydantic_core import CoreSchema, core_schema
+
+from fourstroke.gateway.protocol.jsontext import Json
+
+T = TypeVar("T")
+
+
+def _as_integer(value: Any) -> Any:
+    """Clients that hold every number as a double send 3.0, which JSON Schema counts as an integer."""
+    return int(value) if type(value) is float and value.is_integer() else value
+
+
+WHOLE = BeforeValidator(_as_integer)  # goes after an integer's bounds, so that the schema shows them
+Many = Annotated[list[T], Field(fail_fast=True)]  # a million bad items must not make a million errors
+Count = Annotated[int, Field(ge=0), WHOLE]
+Positive = Annotated[int, Field(ge=1), WHOLE]
+Name = Annotated[str, Field(min_length=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class Shape(BaseModel):
+    """Types are strict, unknown fields are ignored, and null means absent."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            return {name: value for name, value in data.items() if value is not None}
+        return data
+
+
+class Body(Shape):
+    # Fields of other servers that would change the answer. Ignoring them would mislead, so they are refused.
+    unsupported: ClassVar[tuple[str, ...]] = ()
+
+    model: str | None = None
+
+
+class ByType:
+    """Marks a union of shapes that their `type` tells apart.
+
+    A member whose `type` has a default takes objects without one; a member whose `type` is `str` takes
+    the types that no other member names.
+    """
+
+    def __get_pydantic_core_schema__(self, union: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        members: dict[str | None, CoreSchema] = {}
+        implied = None
+        for member in get_args(union):
+            field = member.model_fields["type"]
+            names = get_args(field.annotation) if get_origin(field.annotation) is Literal else (None,)
+            members |= dict.fromkeys(names, handler.generate_schema(member))
+            implied = implied if field.is_required() else field.default
+
+        # Tags appear in the location of a mistake, where they must not pass for keys.
+        def choose(data: Any) -> str:
+            data = vars(data) if isinstance(data, Shape) else data  # when it is written out again
+            name = (data.get("type") or implied) if isinstance(data, dict) else None
+            return f"<{name if isinstance(name, str) and name in members else None}>"
+
+        known = ", ".join(filter(None, members))
+        return core_schema.tagged_union_schema(
+            {f"<{name}>": schema for name, schema in members.items()},
+            choose,
+            custom_error_type="unknown_type",
+            custom_error_message=f"Input should be an object whose type is one of {known}",
+        )
+
+    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> Json:
+        return {"anyOf": handler(schema)["oneOf"]}
+
+
+class OtherType(Shape):
+    type: str
+
+
+class SamplingFields(Body):
+    """vLLM's names and meanings. A field that is left out takes the checkpoint's default."""
+
+    unsupported: ClassVar[tuple[str, ...]] = (
+        *("use_beam_search", "allowed_token_ids", "bad_words", "truncate_prompt_tokens", "logits_processors"),
+        *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "chat_template"),
+    )
+
+    stream: bool = False
+    temperature: Annotated[float, Field(ge=0, le=1000)] | None = None
+    top_p: Share | None = None
+    top_k: Annotated[int, Field(ge=-1), WHOLE] | None = None
+    min_p: Share | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.001, le=1000)] | None = None
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    logit_bias: dict[str, float] = {}
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64), WHOLE] | None = None
+    min_tokens: Count = 0
+    ignore_eos: bool = False
+    stop: str | Many[str] = []
+    stop_token_ids: Many[Count] = []
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    structured_outputs: Json | None = None
+    priority: Annotated[int, Field(ge=-(2**63), lt=2**63), WHOLE] = 0
+    cache_salt: Annotated[str, Field(max_length=1024)] = ""
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [text for text in ([self.stop] if isinstance(self.stop, str) else self.stop) if text]

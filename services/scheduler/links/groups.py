@@ -1,0 +1,215 @@
+"""The links to worker groups: lets them join, keeps each supplied with steps, and absorbs the results."""
+
+import asyncio
+import logging
+import random
+import struct
+import time
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import grpc
+
+from fourstroke.common.metrics import RECOVERIES, STAGE_SECONDS
+from fourstroke.common.rpc.dialer import Dialer, Refused
+from fourstroke.common.rpc.identity import mismatch
+from fourstroke.scheduler.policy.journal import BlockNote
+from fourstroke.scheduler.policy.lane import Lane
+from fourstroke.scheduler.policy.scheduler import Core
+from fourstroke.scheduler.store.committer import Committer
+from fourstroke.scheduler.store.redis_store import Deposed, Store, Unreachable
+from fourstroke.v1.worker_pb2 import (
+    DescribeRequest,
+    DescribeResponse,
+    PrepareRequest,
+    RunRequest,
+    RunResponse,
+)
+from fourstroke.v1.worker_pb2_grpc import WorkerServiceStub
+
+if TYPE_CHECKING:
+    from fourstroke.v1.worker_pb2_grpc import WorkerServiceAsyncStub
+
+log = logging.getLogger(__name__)
+
+LOADING_POLL_SECONDS = 0.1
+# Suspects wait until a worker has lived a while. Kills from outside cannot then be timed to fall on them.
+PROBATION_SECONDS = (0.5, 2.0)
+_PLAN_SECONDS = STAGE_SECONDS.labels("plan")
+
+
+@dataclass(eq=False)
+class Group:
+    stub: "WorkerServiceAsyncStub"
+    limits: DescribeResponse
+    lanes: list[Lane]
+    outbox: "asyncio.Queue[RunRequest | None]"
+    step: int  # the last one sent
+    trials: bool = False
+
+    @property
+    def has_room(self) -> bool:
+        """For a step in each pipeline stage, and one that waits at the worker."""
+        return len(self.lanes[0].flights) <= self.lanes[0].stages
+
+
+class Groups:
+    def __init__(
+        self,
+        core: Core,
+        store: Store,
+        committer: Committer,
+        dialer: Dialer,
+        fence: int,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.joined: list[Group] = []
+        self.loading = 0
+        self.dialer = dialer
+        self._core = core
+        self._store = store
+        self._committer = committer
+        self._fence = fence
+        self._on_change = on_change
+        self._incarnations: set[str] = set()  # linked now, under whichever address
+        self._lost_lanes: dict[str, list[str]] = {}  # by address
+
+    def pump(self) -> None:
+        """Send every step that can be sent now."""
+        sent = self._committer.keeps_up
+        while sent:
+            sent = False
+            for group in self.joined:
+                if group.has_room and (batches := self._core.plan(group.lanes, group.trials)):
+                    group.step += 1
+                    group.outbox.put_nowait(RunRequest(step=group.step, batches=batches))
+                    sent = True
+        if self._core.journal:
+            self._committer.soon()
+
+    async def prepare(self, grammar: str) -> str:
+        """Have the workers compile a grammar. Returns what is wrong with it, if anything."""
+        calls = [
+            group.stub.Prepare(PrepareRequest(grammar=grammar), metadata=self.dialer.metadata)
+            for group in self.joined
+        ]
+        answers = await asyncio.gather(*calls, return_exceptions=True)
+        return next(
+            (each.error for each in answers if not isinstance(each, BaseException) and each.error), ""
+        )
+
+    async def link(self, channel: grpc.aio.Channel, address: str) -> None:
+        stub = WorkerServiceStub(channel)
+        limits = await self._await_loaded(stub)
+        if limits.incarnation in self._incarnations:
+            return
+        self._incarnations.add(limits.incarnation)
+        outbox: asyncio.Queue[RunRequest | None] = asyncio.Queue()
+        try:
+            await self._drive(stub, limits, outbox, address)
+        except Unreachable:
+            pass  # it joins once Redis is back
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.ABORTED:
+                raise Deposed from None
+            raise
+        finally:
+            outbox.put_nowait(None)
+            self._incarnations.discard(limits.incarnation)
+
+    async def _await_loaded(self, stub: "WorkerServiceAsyncStub") -> DescribeResponse:
+        limits: DescribeResponse = await stub.Describe(DescribeRequest(), metadata=self.dialer.metadata)
+        if not limits.loading:
+            return limits
+        self.loading += 1
+        self._on_change()
+        try:
+            while limits.loading:
+                await asyncio.sleep(LOADING_POLL_SECONDS)
+                limits = await stub.Describe(DescribeRequest(), metadata=self.dialer.metadata)
+            return limits
+        finally:
+            self.loading -= 1
+            self._on_change()
+
+    async def _drive(
+        self,
+        stub: "WorkerServiceAsyncStub",
+        limits: DescribeResponse,
+        outbox: "asyncio.Queue[RunRequest | None]",
+        address: str,
+    ) -> None:
+        self._check(limits)
+        outbox.put_nowait(RunRequest(fence=self._fence))
+        results = aiter(stub.Run(_drain(outbox), metadata=self.dialer.metadata))
+        greeting = await anext(results, None)
+        if greeting is None or greeting.incarnation != limits.incarnation:  # it has restarted since
+            return
+        lanes = await self._open_lanes(limits, greeting, address)
+        group = Group(stub, limits, lanes, outbox, greeting.step)
+        probation = asyncio.get_running_loop().call_later(
+            random.uniform(*PROBATION_SECONDS), self._trust, group
+        )
+        self.joined.append(group)
+        log.info(
+            "The worker at %s has joined, with %d cached blocks",
+            address,
+            sum(len(lane.pool.idle) for lane in lanes),
+        )
+        try:
+            self._on_change()
+            async for result in results:
+                started = time.perf_counter()
+                for lane, batch_result in zip(lanes, result.results, strict=True):
+                    lane.absorb(result.step, batch_result)
+                self._committer.soon(steps=1)
+                self.pump()
+                _PLAN_SECONDS.observe(time.perf_counter() - started)
+        except grpc.aio.AioRpcError:
+            running = sum(len(lane.running) for lane in lanes)
+            log.warning("Lost the worker at %s; %d requests will go on elsewhere or later", address, running)
+            RECOVERIES.labels("worker").inc(running)
+            raise
+        finally:
+            probation.cancel()
+            self.joined.remove(group)
+            for lane in lanes:
+                self._core.lose_lane(lane)
+            self._lost_lanes[address] = [lane.name for lane in lanes]
+            self._on_change()
+
+    async def _open_lanes(self, limits: DescribeResponse, greeting: RunResponse, address: str) -> list[Lane]:
+        names = [f"{limits.incarnation}/{pool}" for pool in range(limits.pools)]
+        for name in set(self._lost_lanes.pop(address, ())).difference(names):
+            self._committer.forget_lane(name)
+        await self._committer.committed()  # Redis needs the latest notes, if this worker was here before
+        notes = [await self._store.notes(name) for name in names]
+        self._check(limits)
+        self._committer.identity = limits.identity
+        return [
+            self._core.add_lane(name, limits, greeting.step, still_true(stored, assigned_at))
+            for name, stored, assigned_at in zip(names, notes, greeting.assigned_at, strict=True)
+        ]
+
+    def _check(self, limits: DescribeResponse) -> None:
+        """The model may change only while nothing depends on it."""
+        if self.joined or self._core.sequences:
+            bound_to = "the other workers" if self.joined else "the requests in Redis"
+            if problem := mismatch(self._committer.identity, limits.identity, bound_to, "The worker"):
+                raise Refused(problem)
+
+    def _trust(self, group: Group) -> None:
+        group.trials = True
+        self.pump()
+
+
+def still_true(notes: list[BlockNote], assigned_at: bytes) -> list[BlockNote]:
+    """Without the blocks that later steps were given to write to, whether or not Redis heard of them."""
+    steps = struct.unpack(f"<{len(assigned_at) // 8}Q", assigned_at)
+    return [note for note in notes if note.block < len(steps) and steps[note.block] <= note.step]
+
+
+async def _drain(outbox: "asyncio.Queue[RunRequest | None]") -> AsyncIterator[RunRequest]:
+    while request := await outbox.get():
+        yield request

@@ -1,0 +1,147 @@
+"""Gateways' requests: checks them, queues them, and releases them when their gateway is done or gone."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fourstroke.common.logs import log_request
+from fourstroke.common.rpc.link import Outbox
+from fourstroke.scheduler.links.groups import Groups
+from fourstroke.scheduler.policy.scheduler import Core
+from fourstroke.scheduler.settings import SchedulerSettings
+from fourstroke.scheduler.store.committer import Committer
+from fourstroke.v1.request_pb2 import Request
+from fourstroke.v1.scheduler_pb2 import (
+    REFUSAL_BUSY,
+    REFUSAL_INVALID,
+    Load,
+    SubmitRequest,
+    SubmitResponse,
+    Verdict,
+)
+
+_RECORD_OVERHEAD_BYTES = 512
+
+
+@dataclass(eq=False)
+class GatewayLink:
+    outbox: Outbox[SubmitResponse] = field(default_factory=lambda: Outbox(SubmitResponse))
+    load: Load | None = None  # as last reported
+
+
+class Intake:
+    def __init__(self, core: Core, committer: Committer, groups: Groups, settings: SchedulerSettings) -> None:
+        self.max_model_len = 0  # these two outlast the worker that they came from
+        self.vocab_size = 0
+        self._core = core
+        self._committer = committer
+        self._groups = groups
+        self._settings = settings
+        self.owners: dict[str, GatewayLink] = {}
+        self._preparing: set[asyncio.Task[None]] = set()
+
+    def handle(self, link: GatewayLink, message: SubmitRequest) -> None:
+        for claim in message.claims:
+            self.owners[claim.request.id] = link
+            self._core.submit(self._adopt(claim.request), claim.output)
+        for submission in message.submissions:
+            self._consider(link, [self._adopt(request) for request in submission.requests])
+        for request_id in message.released:
+            self._release(link, request_id)
+        self._groups.pump()
+
+    def drop(self, link: GatewayLink) -> None:
+        """A gateway that comes back claims its requests again, and finds their blocks in the prefix cache."""
+        for request_id in [name for name, owner in self.owners.items() if owner is link]:
+            self._release(link, request_id)
+        self._groups.pump()
+
+    def _adopt(self, request: Request) -> Request:
+        """A copy, because a part of a message keeps all of it in memory."""
+        copy = Request.FromString(request.SerializeToString())
+        if not self._settings.enable_prefix_caching:
+            copy.cache_salt = copy.id
+        return copy
+
+    def _release(self, link: GatewayLink, request_id: str) -> None:
+        if self.owners.get(request_id) is link:
+            del self.owners[request_id]
+            self._core.release(request_id)
+
+    def _consider(self, link: GatewayLink, requests: list[Request]) -> None:
+        if not requests:
+            return
+        self.owners.update((request.id, link) for request in requests)
+        if grammars := {request.sampling.grammar for request in requests} - {""}:
+            task = asyncio.create_task(self._prepare(link, requests, grammars))
+            self._preparing.add(task)
+            task.add_done_callback(self._preparing.discard)
+        else:
+            self._decide(link, requests)
+
+    async def _prepare(self, link: GatewayLink, requests: list[Request], grammars: set[str]) -> None:
+        errors = [error for grammar in grammars if (error := await self._groups.prepare(grammar))]
+        if all(self.owners.get(request.id) is link for request in requests):
+            self._decide(link, requests, *errors[:1])
+            self._groups.pump()
+
+    def _decide(self, link: GatewayLink, requests: list[Request], fault: str = "") -> None:
+        verdict = Verdict(id=requests[0].id)
+        repeated = verdict.id in self._core.sequences  # its verdict was lost with a link
+        if not repeated and (fault := fault or self._fault(requests)):
+            verdict.refusal, verdict.reason = REFUSAL_INVALID, fault
+        elif not repeated and (shortage := self._shortage(requests)):
+            verdict.refusal, verdict.reason = REFUSAL_BUSY, shortage
+        if verdict.refusal:
+            for request in requests:
+                self.owners.pop(request.id, None)
+            link.outbox.next.verdicts.append(verdict)
+            return
+        for request in requests:
+            self._core.submit(request)
+        log_request(
+            requests[0].trace_id, "Queued; %d requests are waiting", len(self._core.waiting.sequences)
+        )
+        self._committer.room -= _record_bytes(requests)
+        self._committer.then(lambda: link.outbox.next.verdicts.append(verdict))
+
+    def _fault(self, requests: Sequence[Request]) -> str:
+        if (tokens := _prompt_tokens(requests)) > (most := self._settings.max_queued_tokens):
+            return f"All choices' prompts have {tokens} tokens; the limit is {most} (--max-queued-tokens)."
+        if len(requests) > (most := self._settings.max_queued_requests):
+            return f"The request has {len(requests)} choices; the limit is {most} (--max-queued-requests)."
+        if not self.max_model_len:
+            return ""
+        for prompt, max_tokens in {(request.prompt, request.max_tokens) for request in requests}:
+            if not prompt or len(prompt) % 4:
+                return "The prompt must have at least one whole token."
+            if (length := len(prompt) // 4 + max_tokens) > self.max_model_len:
+                return (
+                    f"The prompt and its output would be {length} tokens; the limit is {self.max_model_len}."
+                )
+            if np.frombuffer(prompt, "<u4").max() >= self.vocab_size:  # unsigned, so negative ids count too
+                return f"The prompt has a token outside the model's vocabulary of {self.vocab_size}."
+        return ""
+
+    def _shortage(self, requests: Sequence[Request]) -> str:
+        if not self.max_model_len:
+            return "No worker has joined yet."
+        if len(self._core.sequences) + len(requests) > self._settings.max_queued_requests:
+            return (
+                f"The queue is full: it holds {len(self._core.sequences)} requests (--max-queued-requests)."
+            )
+        if self._core.prompt_tokens + _prompt_tokens(requests) > self._settings.max_queued_tokens:
+            return f"The queue is full: it holds {self._core.prompt_tokens} tokens (--max-queued-tokens)."
+        if _record_bytes(requests) > self._committer.room:
+            return "Redis is near its maxmemory."
+        return ""
+
+
+def _prompt_tokens(requests: Sequence[Request]) -> int:
+    return sum(len(request.prompt) for request in requests) // 4
+
+
+def _record_bytes(requests: Sequence[Request]) -> int:
+    return sum(request.ByteSize() + _RECORD_OVERHEAD_BYTES for request in requests)

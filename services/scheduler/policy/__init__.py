@@ -1,0 +1,1 @@
+"""The policy decides what runs next. It works on plain data and does no I/O."""

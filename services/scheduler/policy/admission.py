@@ -1,0 +1,111 @@
+"""The waiting line: who gets a seat next, and in which lane."""
+
+from bisect import bisect_left, insort
+from collections.abc import Collection
+from typing import NamedTuple
+
+from fourstroke.scheduler.policy.lane import BY_RANK, Lane
+from fourstroke.scheduler.policy.sequence import Sequence
+
+WINDOW = 16  # how many that do not fit are looked past, so that the line's length costs nothing
+MAX_OVERTAKEN = 32  # after that, all wait until the one that was overtaken fits
+ROWS_PER_RUNNING = 256  # what a running request weighs against rows of prefill, in choosing a lane
+
+
+class Offer(NamedTuple):
+    lane: Lane
+    known: list[int]  # the blocks of its cached prefix
+
+
+class WaitingLine:
+    def __init__(self) -> None:
+        self.sequences: list[Sequence] = []  # by rank
+        self._tried: object = None  # the state of the lanes when nobody could be seated
+
+    def add(self, sequence: Sequence) -> None:
+        insort(self.sequences, sequence, key=BY_RANK)
+        if len(self.sequences) <= WINDOW or sequence.rank <= self.sequences[WINDOW].rank:
+            self._tried = None
+
+    def discard(self, sequence: Sequence) -> None:
+        place = bisect_left(self.sequences, sequence.rank, key=BY_RANK)
+        if self.sequences[place : place + 1] == [sequence]:
+            del self.sequences[place]
+            self._tried = None
+
+    def admit(self, lanes: Collection[Lane]) -> list[Sequence]:
+        """Seat whoever fits. Returns, and drops, those that are too long for every lane."""
+        state = [(lane, lane.vacancies) for lane in lanes]
+        if not self.sequences or not lanes or state == self._tried:
+            return []
+        longest, too_long, passed = max(lane.max_model_len for lane in lanes), [], 0
+        while passed < min(len(self.sequences), WINDOW) and any(lane.free_slots for lane in lanes):
+            sequence = self.sequences[passed]
+            if _least_context(sequence) > longest:
+                too_long.append(self.sequences.pop(passed))
+            elif _follow_a_leader(sequence, lanes):
+                del self.sequences[passed]
+            elif offers := [offer for lane in lanes if (offer := _offer(sequence, lane))]:
+                lane, known = min(offers, key=_cost) if len(offers) > 1 else offers[0]
+                lane.admit(self.sequences.pop(passed), known)
+                for earlier in self.sequences[:passed]:
+                    earlier.overtaken += 1
+                if any(earlier.overtaken >= MAX_OVERTAKEN for earlier in self.sequences[:passed]):
+                    break
+            elif sequence.overtaken >= MAX_OVERTAKEN:
+                break
+            else:
+                passed += 1
+        self._tried = state
+        return too_long
+
+
+def _least_context(sequence: Sequence) -> int:
+    return min(len(sequence.tokens) + 1, sequence.max_length)
+
+
+def _follow_a_leader(sequence: Sequence, lanes: Collection[Lane]) -> bool:
+    """If a running prompt is about to fill blocks that this one needs, wait for it to get that far."""
+    for lane in lanes:
+        own = sequence.digests(lane.shape)
+        most = lane.blocks_for(sequence.reusable)
+        for leader, seat in lane.seats():
+            theirs, next_block = leader.digests(lane.shape), seat.computed // lane.block_size
+            common = range(min(len(own), len(theirs), most))
+            if next_block in common and own[next_block] == theirs[next_block]:
+                if seat.leaving or leader.suspect or leader.rank > sequence.rank:
+                    continue
+                shared = bisect_left(common, True, key=lambda depth: own[depth] != theirs[depth])
+                seat.followers.append((shared * lane.block_size, sequence))
+                return True
+    return False
+
+
+def _offer(sequence: Sequence, lane: Lane) -> Offer | None:
+    if not lane.free_slots or _least_context(sequence) > lane.max_model_len:
+        return None
+    known = lane.pool.match(sequence.digests(lane.shape))
+    shared = known[: lane.hit_length(sequence, known) // lane.block_size]
+    already_held = sum(1 for block in shared if lane.pool.holders[block])
+    needed = lane.blocks_to_admit(sequence) - already_held
+    if lane.running:
+        needed += _headroom(sequence, lane)
+    return Offer(lane, known) if needed <= lane.pool.available else None
+
+
+def _headroom(sequence: Sequence, lane: Lane) -> int:
+    """Blocks for everyone to grow a while. Much longer after each preemption, so that there are few."""
+    growth = (lane.block_size << 2 * min(sequence.preemptions, 16)) + 2 * sequence.generated
+    blocks = 0
+    for each in (sequence, *lane.running):
+        length = len(each.tokens)
+        final = min(length + growth, each.max_length - 1, lane.max_model_len)
+        blocks += max(lane.blocks_for(final) - lane.blocks_for(length), 0)
+    return blocks
+
+
+def _cost(offer: Offer) -> int:
+    """Rows of work, less what the lane's cache saves."""
+    lane = offer.lane
+    backlog = sum(max(len(each.tokens) - seat.computed, 0) for each, seat in lane.seats())
+    return backlog + ROWS_PER_RUNNING * len(lane.running) - len(offer.known) * lane.block_size

@@ -1,0 +1,254 @@
+"""One block pool and the sequences that run on it: their seats, their blocks, and the steps in flight."""
+
+from bisect import insort
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import NamedTuple
+
+from fourstroke.common.tokens import pack_ids
+from fourstroke.scheduler.policy.block_pool import BlockPool
+from fourstroke.scheduler.policy.journal import BlockNote, Journal
+from fourstroke.scheduler.policy.sequence import BlockShape, Seat, Sequence
+from fourstroke.v1.request_pb2 import FINISH_LENGTH, Speculation
+from fourstroke.v1.scheduler_pb2 import Events
+from fourstroke.v1.worker_pb2 import Batch, BatchResult, DescribeResponse
+
+BY_RANK = attrgetter("rank")
+
+
+class Span(NamedTuple):
+    sequence: Sequence
+    seat: Seat
+    rows: int
+    drafts: int  # of those rows
+
+
+@dataclass
+class Flight:
+    """What a step that has not come back yet is working on."""
+
+    spans: dict[int, Span] = field(default_factory=dict)  # by slot
+    copied: list[int] = field(default_factory=list)  # sources and targets, held until then
+    trial: bool = False
+
+
+class Lane:
+    def __init__(
+        self, name: str, limits: DescribeResponse, journal: Journal, requeue: Callable[[Sequence], None]
+    ) -> None:
+        self.name = name
+        self.block_size = limits.block_size
+        self.shape = BlockShape(limits.block_size, limits.identity.block_overlap)
+        self.budget = limits.max_num_batched_tokens
+        self.max_model_len = limits.max_model_len
+        self.drafts = limits.draft_tokens
+        self.lookahead = limits.lookahead
+        self.stages = max(limits.pipeline_stages, 1)
+        self.pool = BlockPool(limits.num_blocks)
+        self.running: list[Sequence] = []  # by rank
+        self.flights: deque[Flight] = deque()
+        self.next_flight = Flight()
+        self.last_step = 0  # that came back
+        self.vacancies = 0  # how often room was made: admission tries again when this changes
+        self.events = Events()  # not reported yet
+        # With no more slots than rows, every sequence that decodes gets a row in every step.
+        self.free_slots = list(range(min(limits.max_num_seqs, self.budget) - 1, -1, -1))
+        self._journal = journal
+        self._requeue = requeue
+        self._batch = Batch()  # of the next step
+        self._launched = 0
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._batch.slots or self._batch.vacated_slots or self._batch.copy_sources)
+
+    def blocks_for(self, positions: int) -> int:
+        return -(-positions // self.block_size)
+
+    def blocks_to_admit(self, sequence: Sequence) -> int:
+        return self.blocks_for(min(len(sequence.tokens) + self.lookahead, self._limit(sequence)))
+
+    def hit_length(self, sequence: Sequence, known: list[int]) -> int:
+        return min(len(known) * self.block_size, sequence.reusable)
+
+    def seats(self) -> Iterator[tuple[Sequence, Seat]]:
+        return ((sequence, sequence.seat) for sequence in self.running if sequence.seat)
+
+    def idle_notes(self) -> list[BlockNote]:
+        newest_first = ((block, self.pool.digest_of[block]) for block in reversed(self.pool.idle))
+        return [
+            BlockNote(block, digest, self.last_step, depth)
+            for depth, (block, digest) in enumerate(newest_first)
+            if digest
+        ]
+
+    def admit(self, sequence: Sequence, known: list[int]) -> None:
+        """Seat a sequence with blocks for its whole log. `known` is what the pool matched of it."""
+        computed = self.hit_length(sequence, known)
+        shared, needed = computed // self.block_size, self.blocks_to_admit(sequence)
+        # Going on inside a shared block takes a copy of it.
+        source = known[shared : shared + bool(computed % self.block_size)]
+        idle = sum(not self.pool.holders[block] for block in known[: shared + len(source)])
+        if source and self.pool.available - idle < needed - shared:
+            source, computed = [], shared * self.block_size
+        self.pool.hold([*known[:shared], *source])
+        blocks = known[:shared] + [self.pool.take() for _ in range(needed - shared)]
+        if source:
+            self.pool.hold([blocks[shared]])
+            self.next_flight.copied += (*source, blocks[shared])
+            self._batch.copy_sources.extend(source)
+            self._batch.copy_targets.append(blocks[shared])
+        limit = self._limit(sequence)
+        end = max(limit - 1, sequence.prompt_length)
+        sequence.take_seat(
+            Seat(self.name, self.free_slots.pop(), blocks, computed, limit, end, indexed=shared)
+        )
+        insort(self.running, sequence, key=BY_RANK)
+        self._journal.changed.add(sequence.id)
+
+    def dismiss(self, sequence: Sequence) -> None:
+        """The one way out of a seat. Blocks that a step in flight still uses are not handed on."""
+        seat = sequence.seat
+        assert seat is not None
+        seat.leaving = True
+        self._release_followers(seat, everyone=True)
+        if seat.rows_in_flight:
+            return
+        self.running.remove(sequence)
+        if seat.announced:
+            self._batch.vacated_slots.append(seat.slot)
+        self.free_slots.append(seat.slot)
+        digests = sequence.digests(self.shape)[: seat.filled // self.block_size]
+        self._journal.note_blocks(self.name, seat.blocks, digests, seat.step)
+        self.pool.release(seat.blocks)
+        self.vacancies += 1
+        sequence.seat = None
+        self._requeue(sequence)
+
+    def grow(self, seat: Seat, positions: int) -> bool:
+        """Whether the seat has blocks for this many. May preempt another sequence, or this one."""
+        while len(seat.blocks) * self.block_size < min(positions + self.lookahead, seat.limit):
+            if self.pool.available:
+                seat.blocks.append(self.pool.take())
+            elif not self._preempt() or seat.leaving:
+                return False
+        return True
+
+    def add_rows(self, sequence: Sequence, seat: Seat, rows: int, drafts: int = 0) -> None:
+        if not seat.announced:
+            self._batch.arrivals.add(
+                slot=seat.slot,
+                request=sequence.request,
+                output=pack_ids(sequence.tokens[sequence.prompt_length :]),
+                computed_tokens=seat.computed,
+                scored_tokens=sequence.prompt_length if sequence.generated else len(sequence.prompt_scores),
+                blocks=seat.blocks,
+            )
+        else:
+            for block in seat.blocks[seat.announced :]:
+                self._batch.growing_slots.append(seat.slot)
+                self._batch.new_blocks.append(block)
+        seat.announced = len(seat.blocks)
+        self._batch.slots.append(seat.slot)
+        self._batch.counts.append(rows)
+        seat.computed += rows
+        seat.rows_in_flight += rows
+        seat.drafts_in_flight += drafts
+        seat.planned = self._launched
+        self.next_flight.spans[seat.slot] = Span(sequence, seat, rows, drafts)
+        self._index(sequence, seat)  # steps run in order, so later ones can count on these blocks
+        if seat.followers:
+            self._release_followers(seat)
+
+    def launch(self) -> Batch:
+        """What has been planned, which is in flight from now on."""
+        batch = self._batch
+        self.flights.append(self.next_flight)
+        self._batch, self.next_flight = Batch(), Flight()
+        self._launched += 1
+        return batch
+
+    def absorb(self, step: int, result: BatchResult) -> None:
+        flight = self.flights.popleft()
+        self.last_step = step
+        self._extend_logs(flight.spans, result)
+        if result.speculation.drafts:
+            add_speculation(self.events.speculation, result.speculation)
+        sampled = Counter(result.slots) if self.drafts else Counter()
+        for sequence, seat, rows, drafts in flight.spans.values():
+            seat.rows_in_flight -= rows
+            if drafts:
+                seat.drafts_in_flight -= drafts
+                seat.computed -= rows - max(sampled[seat.slot], 1)
+            done = seat.computed - seat.rows_in_flight
+            seat.filled, seat.step = min(done, len(sequence.tokens), seat.end), step
+            self._index(sequence, seat)
+            if sequence.crashes and done >= sequence.crash_site.stop:
+                sequence.crashes = 0
+            if done >= seat.limit and not sequence.finish:  # it only wanted its prompt read
+                sequence.finish = FINISH_LENGTH
+            self._journal.changed.add(sequence.id)
+            if sequence.finish or seat.leaving:
+                self.dismiss(sequence)
+        if flight.copied:
+            self.pool.release(flight.copied)
+            self.vacancies += 1
+
+    def abandon(self) -> None:
+        """The worker is lost, and its steps in flight with it."""
+        for sequence, seat in list(self.seats()):
+            if seat.rows_in_flight:
+                sequence.blame(range(seat.filled, seat.computed))
+            seat.rows_in_flight = 0
+            self.dismiss(sequence)
+
+    def _limit(self, sequence: Sequence) -> int:
+        return min(sequence.max_length, self.max_model_len)
+
+    @staticmethod
+    def _extend_logs(spans: dict[int, Span], result: BatchResult) -> None:
+        for scores in result.scores:
+            if not (sequence := spans[scores.slot].sequence).finish:
+                sequence.prompt_scores += scores.prompt
+                sequence.scores += scores.output
+        for slot, token in zip(result.slots, result.tokens, strict=True):
+            if not (sequence := spans[slot].sequence).finish:
+                sequence.append(token, spans[slot].seat.limit)
+        for failure in result.failures:
+            spans[failure.slot].sequence.fail(failure.error)
+
+    def _preempt(self) -> bool:
+        """Take the last in rank's blocks, unless some are about to come free anyway."""
+        copying = any(flight.copied for flight in (*self.flights, self.next_flight))
+        if copying or any(seat.leaving for _, seat in self.seats()):
+            return False
+        victim = self.running[-1]
+        if victim.seat and victim.seat.announced:
+            victim.preemptions += 1
+            self.events.preemptions += 1
+        self.dismiss(victim)
+        return True
+
+    def _index(self, sequence: Sequence, seat: Seat) -> None:
+        full = min(seat.computed, len(sequence.tokens) - self.shape.overlap, seat.end) // self.block_size
+        if seat.indexed < full:
+            digests = sequence.digests(self.shape)
+            for depth in range(seat.indexed, full):
+                self.pool.index(seat.blocks[depth], digests[depth])
+            seat.indexed = full
+
+    def _release_followers(self, seat: Seat, everyone: bool = False) -> None:
+        followers, seat.followers = seat.followers, []
+        for position, follower in followers:
+            if everyone or position <= seat.computed:
+                self._requeue(follower)
+            else:
+                seat.followers.append((position, follower))
+
+
+def add_speculation(total: Speculation, more: Speculation) -> None:
+    total.drafts += more.drafts
+    total.draft_tokens += more.draft_tokens
+    total.accepted_tokens += more.accepted_tokens

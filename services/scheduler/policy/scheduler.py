@@ -1,0 +1,91 @@
+"""All scheduling state and policy. It does no I/O, and notes each change in its journal."""
+
+from collections.abc import Iterable
+
+from fourstroke.scheduler.policy.admission import WaitingLine
+from fourstroke.scheduler.policy.journal import BlockNote, Journal
+from fourstroke.scheduler.policy.lane import Lane
+from fourstroke.scheduler.policy.planner import find_suspect, plan_step, plan_trial
+from fourstroke.scheduler.policy.sequence import Sequence
+from fourstroke.v1.request_pb2 import FINISH_ABORTED, Request
+from fourstroke.v1.worker_pb2 import Batch, DescribeResponse
+
+
+class Core:
+    def __init__(self) -> None:
+        self.sequences: dict[str, Sequence] = {}  # until released, also when finished
+        self.prompt_tokens = 0  # of all those
+        self.unclaimed: set[str] = set()  # read from Redis; their gateways may have seen more of them
+        self.waiting = WaitingLine()
+        self.lanes: dict[str, Lane] = {}
+        self.journal = Journal()
+        self._next_number = 0
+
+    def recover(self, sequence: Sequence) -> None:
+        self.unclaimed.add(self._add(sequence).id)
+
+    def submit(self, request: Request, output: bytes = b"") -> None:
+        """Queue a request, or go on with one that is known. `output` is what its client has been sent."""
+        sequence = self.sequences.get(request.id)
+        if sequence is not None and request.id not in self.unclaimed:
+            return  # this scheduler produced whatever was delivered
+        self.unclaimed.discard(request.id)
+        sequence = sequence or self._add(Sequence(request, self._next_number))
+        sequence.catch_up(output)
+        self._requeue(sequence)
+
+    def release(self, request_id: str) -> None:
+        """Abort a request if it still runs, and forget it."""
+        if (sequence := self.sequences.pop(request_id, None)) is None:
+            return
+        self.prompt_tokens -= sequence.prompt_length
+        self.unclaimed.discard(request_id)
+        self.journal.released.add(request_id)
+        sequence.finish = sequence.finish or FINISH_ABORTED
+        self.waiting.discard(sequence)
+        if sequence.seat:
+            self.lanes[sequence.seat.lane].dismiss(sequence)
+
+    def add_lane(self, name: str, limits: DescribeResponse, step: int, notes: Iterable[BlockNote]) -> Lane:
+        """`notes` say what the blocks hold once `step` has run."""
+        lane = self.lanes[name] = Lane(name, limits, self.journal, self._requeue)
+        lane.last_step = step
+        by_age = sorted(notes, key=lambda note: (note.step, -note.depth))
+        lane.pool.restore((note.block, note.digest) for note in by_age)
+        return lane
+
+    def lose_lane(self, lane: Lane) -> None:
+        del self.lanes[lane.name]
+        lane.abandon()
+
+    def admit(self) -> None:
+        for sequence in self.waiting.admit(self.lanes.values()):
+            sequence.fail(f"No worker that is left can hold {len(sequence.tokens)} tokens of context.")
+            self.journal.changed.add(sequence.id)
+
+    def plan(self, lanes: list[Lane], trials: bool = True) -> list[Batch] | None:
+        """One worker group's next step, or None if it has nothing to do. Suspects wait for `trials`."""
+        self.admit()
+        suspects = [(lane, suspect) for lane in lanes if trials and (suspect := find_suspect(lane))]
+        if any(flight.trial for lane in lanes for flight in lane.flights):
+            return None
+        if not suspects:
+            for lane in lanes:
+                plan_step(lane)
+        elif not lanes[0].flights:
+            lane, suspect = suspects[0]
+            plan_trial(lane, *suspect)
+        return [lane.launch() for lane in lanes] if any(lane.has_work for lane in lanes) else None
+
+    def _add(self, sequence: Sequence) -> Sequence:
+        self._next_number = max(self._next_number, sequence.number + 1)
+        self.prompt_tokens += sequence.prompt_length
+        self.sequences[sequence.id] = sequence
+        self.journal.changed.add(sequence.id)
+        return sequence
+
+    def _requeue(self, sequence: Sequence) -> None:
+        if self.sequences.get(sequence.id) is sequence:
+            self.journal.changed.add(sequence.id)
+            if not sequence.finish:
+                self.waiting.add(sequence)

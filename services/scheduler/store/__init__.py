@@ -1,0 +1,1 @@
+"""The store keeps the scheduler's state and its lease in Redis."""

@@ -1,0 +1,117 @@
+"""Turns what changed in the core into Redis commands, and into the progress to publish after them."""
+
+from dataclasses import dataclass, field
+from itertools import chain, islice
+
+from fourstroke.common.tokens import pack_ids
+from fourstroke.scheduler.policy.journal import Notes
+from fourstroke.scheduler.policy.scheduler import Core
+from fourstroke.scheduler.policy.sequence import Seat, Sequence
+from fourstroke.scheduler.store import layout
+from fourstroke.v1.record_pb2 import Record
+from fourstroke.v1.request_pb2 import Progress
+
+Command = tuple[str | bytes | int, ...]
+
+_NOTES_PER_COMMAND = 1024  # Lua passes only some thousands of arguments
+
+
+@dataclass
+class Commit:
+    whole: bool  # it replaces all requests in Redis, instead of adding to them
+    commands: list[Command] = field(default_factory=list)
+    progress: list[Progress] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Mark:
+    """How much of a sequence Redis has."""
+
+    generated: int = 0
+    finished: bool = False
+    seat: Seat | None = None
+    blocks: int = 0
+    step: int = 0
+
+
+class Recorder:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._marks: dict[str, _Mark] = {}
+
+    def changes(self) -> Commit:
+        """Costs as much as has changed, however long the logs and the queue are."""
+        commit, journal = Commit(whole=False), self._core.journal.take()
+        for request_id in journal.released:
+            if self._marks.pop(request_id, None):
+                commit.commands += [
+                    ("DEL", layout.REQUEST + request_id, layout.BLOCKS + request_id),
+                    ("ZREM", layout.QUEUE, request_id),
+                    ("HDEL", layout.RUNNING, request_id),
+                ]
+        for request_id in journal.changed:
+            if sequence := self._core.sequences.get(request_id):
+                self._record(sequence, commit)
+        for lane, notes in journal.notes.items():
+            _record_notes(lane, notes, commit)
+        return commit
+
+    def everything(self) -> Commit:
+        commit, journal = Commit(whole=True), self._core.journal.take()
+        self._marks.clear()
+        for sequence in self._core.sequences.values():
+            self._record(sequence, commit)
+        for name, notes in journal.notes.items():
+            _record_notes(name, notes, commit)
+        for name, lane in self._core.lanes.items():
+            _record_notes(name, [lane.idle_notes()], commit)
+        return commit
+
+    def _record(self, sequence: Sequence, commit: Commit) -> None:
+        commands, record, seat = commit.commands, Record(), sequence.seat
+        if is_new := (mark := self._marks.get(sequence.id)) is None:
+            mark = self._marks[sequence.id] = _Mark()
+            record.request.CopyFrom(sequence.request)
+            commands.append(("ZADD", layout.QUEUE, sequence.number, sequence.id))
+        assert mark is not None
+
+        if seat is not mark.seat:
+            self._record_seat(sequence.id, seat, commands)
+            record.filled = 0
+            mark.seat, mark.blocks, mark.step = seat, len(seat.blocks) if seat else 0, 0
+        elif seat and len(seat.blocks) > mark.blocks:
+            commands.append(("APPEND", layout.BLOCKS + sequence.id, pack_ids(seat.blocks[mark.blocks :])))
+            mark.blocks = len(seat.blocks)
+        if seat and seat.step != mark.step:
+            record.filled, record.step, mark.step = seat.filled, seat.step, seat.step
+
+        advanced = not mark.finished and (sequence.generated > mark.generated or sequence.finish)
+        if advanced:
+            sequence.write_log(record.log, mark.generated)
+        if is_new:
+            commands.append(
+                ("SET", layout.REQUEST + sequence.id, record.SerializeToString(), "PX", layout.LIFE_MS)
+            )
+        elif fragment := record.SerializeToString():
+            commands.append(("APPEND", layout.REQUEST + sequence.id, fragment))
+        if advanced:
+            record.log.id, record.log.offset = sequence.id, mark.generated
+            commit.progress.append(record.log)
+            mark.generated, mark.finished = sequence.generated, bool(sequence.finish)
+
+    @staticmethod
+    def _record_seat(request_id: str, seat: Seat | None, commands: list[Command]) -> None:
+        if seat is None:
+            commands += [("HDEL", layout.RUNNING, request_id), ("DEL", layout.BLOCKS + request_id)]
+        else:
+            commands += [
+                ("HSET", layout.RUNNING, request_id, seat.lane),
+                ("SET", layout.BLOCKS + request_id, pack_ids(seat.blocks), "PX", layout.LIFE_MS),
+            ]
+
+
+def _record_notes(lane: str, runs: list[Notes], commit: Commit) -> None:
+    notes = chain.from_iterable(runs)
+    while arguments := layout.pack_notes(islice(notes, _NOTES_PER_COMMAND)):
+        commit.commands.append(("HSET", layout.CACHED + lane, *arguments))
+    commit.commands.append(("PEXPIRE", layout.CACHED + lane, layout.LIFE_MS))

@@ -1,0 +1,137 @@
+"""The connection to Redis: the lease, atomic commits, and reading the record back."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import msgpack
+from redis.exceptions import AuthenticationError, NoPermissionError, RedisError, ResponseError
+
+from fourstroke.common.errors import StartupError
+from fourstroke.common.redis_client import open_redis
+from fourstroke.common.tokens import unpack_ids
+from fourstroke.scheduler.policy.journal import BlockNote
+from fourstroke.scheduler.store import layout
+from fourstroke.scheduler.store.recorder import Commit
+from fourstroke.v1.identity_pb2 import Identity
+from fourstroke.v1.record_pb2 import Record
+
+LEASE_MS = 1500
+_PATIENCE_SECONDS = 1.0
+_SLOWEST_BYTES_PER_SECOND = 10 << 20
+_READ_SECONDS = 60
+_FULL = 0.8  # of maxmemory: the rest is for the output of admitted requests
+_RELEASE = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end"
+
+
+class Unreachable(Exception):
+    """Redis did not answer. A commit may or may not have been made."""
+
+
+class Stale(Exception):
+    """Redis lacks earlier commits."""
+
+
+class Deposed(Exception):
+    """A scheduler with a higher fence has taken over."""
+
+
+class StoredRequest(NamedTuple):
+    number: int
+    record: Record
+    lane: str | None
+    blocks: list[int]
+
+
+@dataclass(frozen=True)
+class Stored:
+    identity: Identity
+    requests: list[StoredRequest]
+
+
+class Store:
+    def __init__(self, url: str, password_file: str | None = None) -> None:
+        self._redis: Any = open_redis(url, password_file)
+        self._commit, self._acquire = (
+            self._redis.register_script(files(__package__).joinpath(name).read_text())
+            for name in ("commit.lua", "acquire.lua")
+        )
+
+    async def close(self) -> None:
+        await self._redis.aclose()
+
+    async def look(self) -> tuple[bool, bool]:
+        """Whether the lease is held, and whether Redis has a record at all."""
+        async with self._reaching():
+            held, version = (
+                await self._redis.pipeline().exists(layout.LEASE).hget(layout.META, "layout").execute()
+            )
+        if version is not None and version != b"%d" % layout.VERSION:
+            raise StartupError(
+                f"Redis holds records in layout {version.decode(errors='replace')}, and this fourstroke "
+                f"knows layout {layout.VERSION}: upgrade it, or give it another database."
+            )
+        return bool(held), version is not None
+
+    async def acquire(self, fence_seen: int) -> int:
+        """The fence of a new term, or 0 if another scheduler holds the lease."""
+        async with self._reaching():
+            keys = [layout.META, layout.LEASE]
+            return int(await self._acquire(keys, [fence_seen, LEASE_MS, layout.LIFE_MS]))
+
+    async def release(self, fence: int) -> None:
+        async with self._reaching():
+            await self._redis.eval(_RELEASE, 1, layout.LEASE, fence)
+
+    async def commit(self, commit: Commit, fence: int, number: int, renew: bool) -> None:
+        packed = msgpack.packb(commit.commands, use_bin_type=False)  # Redis reads only the older format
+        keys = [layout.META, layout.LEASE, layout.QUEUE, layout.RUNNING, layout.REQUEST, layout.BLOCKS]
+        arguments = [fence, number, int(commit.whole), LEASE_MS, layout.LIFE_MS, int(renew), packed]
+        async with self._reaching(_PATIENCE_SECONDS + len(packed) / _SLOWEST_BYTES_PER_SECOND):
+            outcome = await self._commit(keys, arguments)
+        if outcome != b"ok":
+            raise Deposed if outcome == b"deposed" else Stale
+
+    async def load(self) -> Stored:
+        async with self._reaching(_READ_SECONDS):
+            head = self._redis.pipeline().hget(layout.META, "identity").hgetall(layout.RUNNING)
+            identity, lanes, queue = await head.zrange(layout.QUEUE, 0, -1, withscores=True).execute()
+            body = self._redis.pipeline()
+            for name, _ in queue:
+                body.mget(layout.REQUEST + name.decode(), layout.BLOCKS + name.decode())
+            contents = await body.execute()
+        requests = []
+        for (name, number), (fragments, blocks) in zip(queue, contents, strict=True):
+            record = Record.FromString(fragments or b"")
+            if record.HasField(
+                "request"
+            ):  # else it expired or was evicted, and its gateway will bring it back
+                lane = lanes[name].decode() if name in lanes and blocks else None
+                requests.append(StoredRequest(int(number), record, lane, list(unpack_ids(blocks or b""))))
+        return Stored(Identity.FromString(identity or b""), requests)
+
+    async def notes(self, lane: str) -> list[BlockNote]:
+        async with self._reaching(_READ_SECONDS):
+            return layout.unpack_notes(await self._redis.hgetall(layout.CACHED + lane))
+
+    async def room(self) -> float:
+        """Bytes that new requests may take."""
+        async with self._reaching():
+            with contextlib.suppress(ResponseError, KeyError):  # a managed Redis may not say
+                memory = await self._redis.info("memory")
+                if memory["maxmemory"]:
+                    return float(_FULL * memory["maxmemory"] - memory["used_memory"])
+        return float("inf")
+
+    @contextlib.asynccontextmanager
+    async def _reaching(self, seconds: float = _PATIENCE_SECONDS) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(seconds):
+                yield
+        except (AuthenticationError, NoPermissionError) as error:
+            raise StartupError(f"Redis refused the user or password: {error}") from None
+        except (RedisError, OSError) as error:
+            raise Unreachable(str(error) or "It does not answer.") from None
