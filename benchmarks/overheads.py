@@ -16,8 +16,8 @@ from benchmarks import empty_worker
 from benchmarks.peers import spread
 from benchmarks.servers import processor
 from fourstroke.cli.bench import BenchSettings, measure
-from fourstroke.scheduler.policy.scheduler import Core
-from fourstroke.scheduler.store.recorder import Recorder
+from fourstroke.scheduler.policy.scheduler import Scheduler
+from fourstroke.scheduler.store.recorder import JournalRecorder
 from fourstroke.v1.request_pb2 import Request
 from fourstroke.v1.worker_pb2 import Batch
 from tests.support.cluster import Cluster
@@ -45,12 +45,14 @@ def pace(cluster: Cluster, seed: int) -> float:
 
 def step_cost(waiting: int, history: int, running: int = 8, steps: int = 2000) -> float:
     """The scheduler's seconds to plan a step, absorb it, and make its Redis commands."""
-    core, limits = Core(), empty_worker.describe(vocab_size=256)
+    scheduler, limits = Scheduler(), empty_worker.describe(vocab_size=256)
     limits.max_num_seqs = running
-    lane, recorder = core.add_lane("empty/0", limits, 0, []), Recorder(core)
+    lane, recorder = scheduler.add_lane("empty/0", limits, 0, []), JournalRecorder(scheduler)
     for number in range(running + waiting):
         prompt = bytes(4 * (history if number < running else 100))
-        core.submit(Request(id=str(number), prompt=prompt, max_tokens=10 * steps, cache_salt=str(number)))
+        scheduler.submit(
+            Request(id=str(number), prompt=prompt, max_tokens=10 * steps, cache_salt=str(number))
+        )
     in_flight: deque[Batch] = deque()
     uncomputed: dict[int, int] = {}
     costs = []
@@ -59,7 +61,7 @@ def step_cost(waiting: int, history: int, running: int = 8, steps: int = 2000) -
         started = time.perf_counter()
         if result:
             lane.absorb(step, result)
-        while len(in_flight) < 2 and (batches := core.plan([lane])):
+        while len(in_flight) < 2 and (batches := scheduler.plan([lane])):
             in_flight += batches
         recorder.changes()
         costs.append(time.perf_counter() - started)

@@ -8,15 +8,15 @@ import codecs
 from itertools import groupby
 from operator import itemgetter
 
-from fourstroke.detok.parsing.parser import Parser, Part
+from fourstroke.detok.parsing.parser import OutputParser, Part
 from fourstroke.detok.stops import StopFinder
-from fourstroke.detok.vocabulary import Vocabulary
+from fourstroke.detok.vocabulary import OutputVocabulary
 from fourstroke.v1.detok_pb2 import Decoding, Delta, Piece
 from fourstroke.v1.request_pb2 import FINISH_END_TOKEN, FINISH_LENGTH, FINISH_STOP_STRING, Progress
 
 
-class Decoder:
-    def __init__(self, vocabulary: Vocabulary, decoding: Decoding) -> None:
+class IncrementalDetokenizer:
+    def __init__(self, vocabulary: OutputVocabulary, decoding: Decoding) -> None:
         self._vocabulary = vocabulary
         self._decoding = decoding
         self._skipped = frozenset() if decoding.keep_special_tokens else vocabulary.special
@@ -24,7 +24,7 @@ class Decoder:
             self._skipped -= vocabulary.special_tags
         self._begun = False
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._parser = Parser(decoding)
+        self._parser = OutputParser(decoding)
         self._stops = StopFinder(decoding.stop, decoding.include_stop_string)
         self._tokens = 0
         self._reasoning_tokens = 0

@@ -3,8 +3,8 @@
 import logging
 
 from fourstroke.common.rpc.link import Outbox
-from fourstroke.detok.detokenizer import Decoder
-from fourstroke.detok.vocabulary import Vocabulary
+from fourstroke.detok.detokenizer import IncrementalDetokenizer
+from fourstroke.detok.vocabulary import OutputVocabulary
 from fourstroke.v1 import detok_pb2
 from fourstroke.v1.detok_pb2 import DecodeResponse
 from fourstroke.v1.request_pb2 import FINISH_ERROR, Progress
@@ -14,14 +14,14 @@ log = logging.getLogger(__name__)
 
 class Reading:
     def __init__(
-        self, vocabulary: Vocabulary, order: detok_pb2.Reading, gateway: Outbox[DecodeResponse]
+        self, vocabulary: OutputVocabulary, order: detok_pb2.Reading, gateway: Outbox[DecodeResponse]
     ) -> None:
         self.id = order.id
         self.gateway = gateway
         self.finished = False
         self._vocabulary = vocabulary
         self._order = order
-        self._decoder: Decoder | None = None
+        self._decoder: IncrementalDetokenizer | None = None
         self._seen = 0
 
     def feed(self, progress: Progress) -> None:
@@ -40,7 +40,7 @@ class Reading:
 
     def _decode(self, progress: Progress) -> None:
         if self._decoder is None:
-            self._decoder = Decoder(self._vocabulary, self._order.decoding)
+            self._decoder = IncrementalDetokenizer(self._vocabulary, self._order.decoding)
         end = progress.offset + len(progress.tokens)
         if self._seen < (known := min(self._order.delivered_tokens, end)):
             self._decoder.feed(

@@ -11,12 +11,12 @@ from fourstroke.common.logs import log_request
 from fourstroke.common.metrics import STAGE_SECONDS, export_metrics
 from fourstroke.common.rpc.dialer import Dialer
 from fourstroke.common.rpc.identity import identify
-from fourstroke.common.rpc.leader import Leader
+from fourstroke.common.rpc.leader import LeaderLink
 from fourstroke.common.rpc.link import Outbox
-from fourstroke.common.rpc.server import SERVER_OPTIONS, AsyncContext, Door, answer, run_until_stopped
+from fourstroke.common.rpc.server import SERVER_OPTIONS, AsyncContext, RpcServer, answer, run_until_stopped
 from fourstroke.detok.reading import Reading
 from fourstroke.detok.settings import DetokSettings
-from fourstroke.detok.vocabulary import Vocabulary
+from fourstroke.detok.vocabulary import OutputVocabulary
 from fourstroke.v1.detok_pb2 import DecodeRequest, DecodeResponse
 from fourstroke.v1.detok_pb2_grpc import DetokServiceServicer, add_DetokServiceServicer_to_server
 from fourstroke.v1.request_pb2 import Progress
@@ -29,12 +29,12 @@ _DECODE_SECONDS = STAGE_SECONDS.labels("decode")
 
 class DetokService(DetokServiceServicer):
     def __init__(self, checkpoint: Checkpoint, settings: DetokSettings) -> None:
-        self.door = Door("detok", settings)
-        self.door.identity = identify(checkpoint)
-        self.dialer = Dialer("scheduler", settings.scheduler_address, settings, self.door.identity)
+        self.rpc = RpcServer("detok", settings)
+        self.rpc.identity = identify(checkpoint)
+        self.dialer = Dialer("scheduler", settings.scheduler_address, settings, self.rpc.identity)
         self.readings: dict[str, Reading] = {}
-        self._vocabulary = Vocabulary.load(checkpoint)
-        self._scheduler: Leader[FollowRequest] = Leader()
+        self._vocabulary = OutputVocabulary.load(checkpoint)
+        self._scheduler: LeaderLink[FollowRequest] = LeaderLink()
         self._linked = asyncio.Event()
         self._gateways: set[Outbox[DecodeResponse]] = set()
         self._replays: set[asyncio.Task[None]] = set()
@@ -42,7 +42,7 @@ class DetokService(DetokServiceServicer):
     async def Decode(
         self, request_iterator: AsyncIterator[DecodeRequest], context: AsyncContext
     ) -> AsyncIterator[DecodeResponse]:
-        await self.door.check(context)
+        await self.rpc.check(context)
         while self._scheduler.outbox is None:
             await self._linked.wait()
         gateway = Outbox(DecodeResponse)
@@ -88,7 +88,7 @@ class DetokService(DetokServiceServicer):
             reading.finished = True
         self.readings.clear()
         (self._linked.set if serving else self._linked.clear)()
-        self.door.report(serving)
+        self.rpc.report(serving)
 
     def _handle(self, gateway: Outbox[DecodeResponse], message: DecodeRequest) -> None:
         assert self._scheduler.outbox is not None  # or the gateway's link would be closed
@@ -135,7 +135,7 @@ async def _serve(checkpoint: Checkpoint, settings: DetokSettings) -> None:
     service = DetokService(checkpoint, settings)
     server = grpc.aio.server(options=SERVER_OPTIONS)
     add_DetokServiceServicer_to_server(service, server)
-    service.door.open(server, settings.detok_listen)
+    service.rpc.open(server, settings.detok_listen)
     export_metrics("detok", lambda: len(service.readings), settings.metrics_listen)
     await server.start()
     try:

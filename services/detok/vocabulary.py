@@ -23,14 +23,14 @@ class _Table:
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class OutputVocabulary:
     inner: _Table
     first: _Table
     special: frozenset[int]
     special_tags: frozenset[int] = frozenset()  # those of them that spell markup, which a parser must see
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint) -> "Vocabulary":
+    def load(cls, checkpoint: Checkpoint) -> "OutputVocabulary":
         inner, first, special = read_spellings(checkpoint, as_text=())
         tags = frozenset(token for token in special if inner[token] in map(str.encode, TAGS))
         table = _Table(inner)

@@ -31,7 +31,7 @@ _PER_REQUEST = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 12
 _TOKENS = [base * 10**power for power in range(7) for base in (1, 2, 5)][:-1]
 
 
-class Meters:
+class Metrics:
     def __init__(self, model_name: str) -> None:
         registry = self.registry = CollectorRegistry()
 
@@ -112,11 +112,11 @@ class Meters:
             self._cache_shape.labels(load.block_size, load.blocks).set(1)
 
 
-class Call:
+class CallStats:
     """The requests of one API call, one for each prompt and choice."""
 
-    def __init__(self, meters: Meters, trace: Trace, requests: int) -> None:
-        self.meters = meters
+    def __init__(self, metrics: Metrics, trace: Trace, requests: int) -> None:
+        self.metrics = metrics
         self.trace = trace
         self.submitted = time.monotonic()
         self._unfinished = requests
@@ -126,48 +126,48 @@ class Call:
         self._unfinished -= 1
         self._longest = max(self._longest, generated)
         if not self._unfinished:
-            self.meters.longest_choice.observe(self._longest)
+            self.metrics.longest_choice.observe(self._longest)
 
 
-class Tally:
+class RequestStats:
     """One request, from its acceptance to its end."""
 
-    def __init__(self, call: Call, prompt_tokens: int) -> None:
+    def __init__(self, call: CallStats, prompt_tokens: int) -> None:
         self._call = call
         self._prompt_tokens = prompt_tokens
         self._cached = self._generated = 0
         self._first = self._last = 0.0
 
     def advance(self, progress: Progress) -> None:
-        call, meters, now = self._call, self._call.meters, time.monotonic()
+        call, metrics, now = self._call, self._call.metrics, time.monotonic()
         if self._first:
             if progress.tokens:
-                meters.between_tokens.observe(now - self._last)
+                metrics.between_tokens.observe(now - self._last)
         elif progress.tokens or progress.finish == request_pb2.FINISH_LENGTH:
             self._first, self._cached = now, progress.cached_tokens
-            meters.prompt_tokens.inc(self._prompt_tokens)
-            meters.cache_queries.inc(self._prompt_tokens)
-            meters.cache_hits.inc(progress.cached_tokens)
-            meters.first_token.observe(now - call.trace.arrived)
-            meters.queue_time.observe(progress.queued_seconds)
-            meters.prefill_time.observe(max(now - call.submitted - progress.queued_seconds, 0))
+            metrics.prompt_tokens.inc(self._prompt_tokens)
+            metrics.cache_queries.inc(self._prompt_tokens)
+            metrics.cache_hits.inc(progress.cached_tokens)
+            metrics.first_token.observe(now - call.trace.arrived)
+            metrics.queue_time.observe(progress.queued_seconds)
+            metrics.prefill_time.observe(max(now - call.submitted - progress.queued_seconds, 0))
         if progress.error == LOGITS_NOT_FINITE:
-            meters.corrupted.inc()
+            metrics.corrupted.inc()
         self._last = now
         self._generated += len(progress.tokens)
-        meters.generation_tokens.inc(len(progress.tokens))
+        metrics.generation_tokens.inc(len(progress.tokens))
 
     def finish(self, finish: Finish.ValueType) -> None:
-        call, meters, reason = self._call, self._call.meters, _REASONS[finish]
+        call, metrics, reason = self._call, self._call.metrics, _REASONS[finish]
         seconds = time.monotonic() - call.trace.arrived
-        meters.finished[reason].inc()
-        meters.latency.observe(seconds)
-        meters.prompt_size.observe(self._prompt_tokens)
-        meters.output_size.observe(self._generated)
+        metrics.finished[reason].inc()
+        metrics.latency.observe(seconds)
+        metrics.prompt_size.observe(self._prompt_tokens)
+        metrics.output_size.observe(self._generated)
         if self._first:
-            meters.decode_time.observe(self._last - self._first)
+            metrics.decode_time.observe(self._last - self._first)
         if self._generated > 1:
-            meters.per_token.observe((self._last - self._first) / (self._generated - 1))
+            metrics.per_token.observe((self._last - self._first) / (self._generated - 1))
         call.conclude(self._generated)
         counts = (self._prompt_tokens, self._cached, self._generated)
         log_request(

@@ -13,11 +13,11 @@ from fourstroke.common.metrics import RECOVERIES, REGISTRY, export_metrics
 from fourstroke.common.rpc.dialer import Dialer
 from fourstroke.common.rpc.identity import PROTOCOL
 from fourstroke.common.rpc.link import Outbox
-from fourstroke.common.rpc.server import SERVER_OPTIONS, AsyncContext, Door, answer, run_until_stopped
+from fourstroke.common.rpc.server import SERVER_OPTIONS, AsyncContext, RpcServer, answer, run_until_stopped
 from fourstroke.scheduler.links.intake import GatewayLink
 from fourstroke.scheduler.settings import SchedulerSettings
 from fourstroke.scheduler.store.election import Election, Victory
-from fourstroke.scheduler.store.redis_store import Deposed, Store, Unreachable
+from fourstroke.scheduler.store.redis_store import Deposed, RedisStore, Unreachable
 from fourstroke.scheduler.term import Term
 from fourstroke.v1.identity_pb2 import Identity
 from fourstroke.v1.scheduler_pb2 import FollowRequest, FollowResponse, SubmitRequest, SubmitResponse
@@ -30,10 +30,10 @@ DEFAULT_REDIS_URL = "redis://127.0.0.1:6379"
 
 class SchedulerService(SchedulerServiceServicer):
     def __init__(self, settings: SchedulerSettings) -> None:
-        self.door = Door("scheduler", settings)
+        self.rpc = RpcServer("scheduler", settings)
         self.term: Term | None = None
         self._settings = settings
-        self._store = Store(settings.redis_url or DEFAULT_REDIS_URL, settings.redis_password_file)
+        self._store = RedisStore(settings.redis_url or DEFAULT_REDIS_URL, settings.redis_password_file)
         self._workers = Dialer("worker", settings.worker_address, settings, Identity(protocol=PROTOCOL))
         self._leading = asyncio.Event()
 
@@ -90,7 +90,7 @@ class SchedulerService(SchedulerServiceServicer):
         term = self.term = Term(victory.fence, self._store, self._workers, self._settings, self._reflect)
         try:
             term.recover(await self._store.load())
-            log.info("Leading with fence %d and %d requests", term.fence, len(term.core.sequences))
+            log.info("Leading with fence %d and %d requests", term.fence, len(term.scheduler.sequences))
             await term.run(victory.workers, self._leading.set)
         except asyncio.CancelledError:
             with contextlib.suppress(Unreachable):
@@ -98,21 +98,21 @@ class SchedulerService(SchedulerServiceServicer):
             raise
         finally:
             self._leading.clear()
-            self.term, self.door.identity = None, Identity(protocol=PROTOCOL)
-            self.door.report(serving=False)
+            self.term, self.rpc.identity = None, Identity(protocol=PROTOCOL)
+            self.rpc.report(serving=False)
 
     def _reflect(self, term: Term) -> None:
-        self.door.report(serving=not term.capacity.obstacle)
+        self.rpc.report(serving=not term.capacity.obstacle)
         if term.identity.protocol:
-            self.door.identity = term.identity
+            self.rpc.identity = term.identity
 
     async def _enter(self, context: AsyncContext) -> Term:
-        await self.door.check(context)
+        await self.rpc.check(context)
         while self.term is None or self.term.over or not self._leading.is_set():
             await self._leading.wait()
             await asyncio.sleep(0)
         term = self.term
-        await self.door.check(context)
+        await self.rpc.check(context)
         return term
 
 
@@ -124,7 +124,7 @@ async def _serve(settings: SchedulerSettings) -> None:
     service = SchedulerService(settings)
     server = grpc.aio.server(options=SERVER_OPTIONS)
     add_SchedulerServiceServicer_to_server(service, server)
-    service.door.open(server, settings.scheduler_listen)
+    service.rpc.open(server, settings.scheduler_listen)
     _export(service, settings)
     await server.start()
     try:
@@ -137,7 +137,7 @@ def _export(service: SchedulerService, settings: SchedulerSettings) -> None:
     def of_term(read: Callable[[Term], int]) -> Callable[[], int]:
         return lambda: read(term) if (term := service.term) else 0
 
-    export_metrics("scheduler", of_term(lambda term: len(term.core.sequences)), settings.metrics_listen)
+    export_metrics("scheduler", of_term(lambda term: len(term.scheduler.sequences)), settings.metrics_listen)
     leader = Gauge("fourstroke_leader", "1 if this scheduler holds the lease.", registry=REGISTRY)
     leader.set_function(of_term(lambda _: 1))
     groups = Gauge("fourstroke_worker_groups", "Worker groups that this scheduler drives.", registry=REGISTRY)

@@ -11,11 +11,11 @@ from fourstroke.scheduler.links.groups import Groups
 from fourstroke.scheduler.links.intake import GatewayLink, Intake
 from fourstroke.scheduler.links.loads import report_loads
 from fourstroke.scheduler.links.readers import Readers
-from fourstroke.scheduler.policy.scheduler import Core
+from fourstroke.scheduler.policy.scheduler import Scheduler
 from fourstroke.scheduler.policy.sequence import BlockShape, Sequence
 from fourstroke.scheduler.settings import SchedulerSettings
 from fourstroke.scheduler.store.committer import Committer
-from fourstroke.scheduler.store.redis_store import Store, Stored
+from fourstroke.scheduler.store.redis_store import RedisStore, Stored
 from fourstroke.v1.identity_pb2 import Identity
 from fourstroke.v1.scheduler_pb2 import Capacity, FollowResponse
 
@@ -30,17 +30,17 @@ class Term:
     def __init__(
         self,
         fence: int,
-        store: Store,
+        store: RedisStore,
         workers: Dialer,
         settings: SchedulerSettings,
         on_change: Callable[["Term"], None],
     ) -> None:
         self.fence = fence
-        self.core = Core()
+        self.scheduler = Scheduler()
         self.readers = Readers()
-        self.committer = Committer(self.core, store, fence, self.readers.publish, self._changed)
-        self.groups = Groups(self.core, store, self.committer, workers, fence, self._changed)
-        self.intake = Intake(self.core, self.committer, self.groups, settings)
+        self.committer = Committer(self.scheduler, store, fence, self.readers.publish, self._changed)
+        self.groups = Groups(self.scheduler, store, self.committer, workers, fence, self._changed)
+        self.intake = Intake(self.scheduler, self.committer, self.groups, settings)
         self.capacity = Capacity()
         self.gateways: set[GatewayLink] = set()
         self.detoks: set[Outbox[FollowResponse]] = set()
@@ -58,11 +58,11 @@ class Term:
         for number, record, lane, blocks in stored.requests:
             sequence = Sequence(record.request, number)
             sequence.read_log(record.log)
-            self.core.recover(sequence)
+            self.scheduler.recover(sequence)
             if lane is not None:
                 shape = BlockShape(stored.identity.block_size, stored.identity.block_overlap)
                 digests = sequence.digests(shape)[: min(record.filled // shape.size, len(blocks))]
-                self.core.journal.note_blocks(lane, blocks, digests, record.step)
+                self.scheduler.journal.note_blocks(lane, blocks, digests, record.step)
 
     async def run(self, known_workers: int, open_doors: Callable[[], None]) -> None:
         try:
@@ -78,7 +78,7 @@ class Term:
                 tasks.create_task(self._drop_unclaimed())
                 while True:
                     await asyncio.sleep(REPORT_SECONDS)
-                    report_loads(self.core, self.intake, self.gateways)
+                    report_loads(self.scheduler, self.intake, self.gateways)
                     if not self.groups.joined:
                         self._changed()  # a worker may have been refused, which raises no event
         finally:
@@ -87,10 +87,10 @@ class Term:
 
     async def _drop_unclaimed(self) -> None:
         await asyncio.sleep(CLAIM_SECONDS)
-        if self.core.unclaimed:
-            log.warning("Dropping %d requests that no gateway has claimed", len(self.core.unclaimed))
-        for request_id in list(self.core.unclaimed):
-            self.core.release(request_id)
+        if self.scheduler.unclaimed:
+            log.warning("Dropping %d requests that no gateway has claimed", len(self.scheduler.unclaimed))
+        for request_id in list(self.scheduler.unclaimed):
+            self.scheduler.release(request_id)
         self.committer.soon()
 
     def _changed(self) -> None:

@@ -12,7 +12,7 @@ import grpc
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.metrics import export_metrics
 from fourstroke.common.rpc.identity import fingerprint_weights, identify
-from fourstroke.common.rpc.server import SERVER_OPTIONS, Door
+from fourstroke.common.rpc.server import SERVER_OPTIONS, RpcServer
 from fourstroke.v1.identity_pb2 import Identity
 from fourstroke.v1.worker_pb2 import (
     DescribeRequest,
@@ -35,7 +35,7 @@ class WorkerService(WorkerServiceServicer):
     """Answers from the start, so that schedulers can tell loading from absence."""
 
     def __init__(self, settings: WorkerSettings) -> None:
-        self.door = Door("worker", settings)
+        self.door = RpcServer("worker", settings)
         self._description = DescribeResponse(loading=True)
         self._inbox: Inbox | None = None
         self._prepare: Callable[[str], None] | None = None

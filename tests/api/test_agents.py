@@ -60,7 +60,7 @@ def codex_turns(client):
 
 
 @pytest.mark.parametrize("turns", [chat_turns, claude_code_turns, codex_turns])
-def test_e15_each_turn_finds_the_last_ones_prompt_in_the_cache(agent, turns):
+def test_each_turn_finds_the_last_ones_prompt_in_the_cache(agent, turns):
     usage = turns(agent)
     prompt, cached = next(usage)
     for _ in range(10):
@@ -111,7 +111,7 @@ def test_a_stop_sequence_is_named_and_spares_the_thinking(agent):
     assert (message["content"][0]["thinking"], message["content"][1]["text"]) == (THOUGHT, "Reading")
 
 
-def test_e14_the_parser_starts_where_the_prompt_ends(agent):
+def test_the_parser_starts_where_the_prompt_ends(agent):
     def kinds(messages, **fields):
         content = agent.ask(MESSAGES, messages=messages, max_tokens=1, **fields)["content"]
         return [(block["type"], block.get("text") or block["thinking"]) for block in content]

@@ -1,4 +1,4 @@
-"""Random weights write nothing sensible, so whatever is valid here was made so by the mask (E16)."""
+"""Random weights write nothing sensible, so whatever is valid here was made so by the mask."""
 
 import json
 import re

@@ -22,7 +22,7 @@ def stranger(guarded):
 
 @contextlib.contextmanager
 def occupied(client):
-    """The server's only seat is taken for as long as the block runs."""
+    """The server's only slot is taken for as long as the block runs."""
     with client.opened(COMPLETIONS, **ENDLESS, priority=-9) as lines:
         next(line for line in lines if line.startswith("data:"))
         yield
@@ -106,7 +106,7 @@ def test_a_full_queue_gets_503_until_there_is_room(guarded):
         (RESPONSES, {"input": "Hi", "max_output_tokens": 1}, "event: response.in_progress"),
     ],
 )
-def test_e18_keep_alives_flow_while_a_stream_is_queued(guarded, path, body, keep_alive):
+def test_keep_alives_flow_while_a_stream_is_queued(guarded, path, body, keep_alive):
     with contextlib.ExitStack() as streams:
         with occupied(guarded):
             lines = streams.enter_context(guarded.opened(path, **body))
@@ -116,7 +116,7 @@ def test_e18_keep_alives_flow_while_a_stream_is_queued(guarded, path, body, keep
         assert ending == "data: [DONE]" or "message_stop" in ending or '"usage":{' in ending
 
 
-def test_e18_keep_alives_flow_during_a_prefill(guarded):
+def test_keep_alives_flow_during_a_prefill(guarded):
     with guarded.opened(COMPLETIONS, prompt="x" * 2000, max_tokens=1) as lines:
         assert next(lines) == ": keep-alive"
         assert read_events(lines)[-1]["choices"][0]["finish_reason"]
@@ -136,11 +136,11 @@ def test_a_lower_priority_number_leaves_the_queue_first(guarded):
     assert finished == [-1, 2]
 
 
-def test_a_stop_string_frees_the_seat(guarded):
+def test_a_stop_string_frees_the_slot(guarded):
     [letter] = guarded.tokenize("a")
     request = ENDLESS | {"logit_bias": {letter: 100}, "stop": "a" * 40}
     assert guarded.complete(**request)["finish_reason"] == "stop"
-    # This waits for the seat, and then finds in the cache how far the first request got.
+    # This waits for the slot, and then finds in the cache how far the first request got.
     usage = guarded.ask(COMPLETIONS, prompt=ENDLESS["prompt"] + "a" * 2000, max_tokens=1)["usage"]
     assert 32 <= usage["prompt_tokens_details"]["cached_tokens"] < 1900
 

@@ -1,4 +1,4 @@
-"""One request's failure, size or slowness is its own (E3 and E18)."""
+"""One request's failure, size or slowness is its own."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -29,7 +29,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("stage", FAULTS)
-def test_e3_a_request_that_raises_fails_alone(toy, stage):
+def test_a_request_that_raises_fails_alone(toy, stage):
     expected = toy.complete(**NEIGHBOUR)["token_ids"]
     victim = {"prompt": "Go", "max_tokens": 500, "ignore_eos": True, **FAULTS[stage]}
     with toy.opened(COMPLETIONS, return_token_ids=True, **NEIGHBOUR) as neighbour:
@@ -39,7 +39,7 @@ def test_e3_a_request_that_raises_fails_alone(toy, stage):
     assert [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]] == expected
 
 
-def test_e3_a_failure_ends_each_protocols_stream_with_its_own_event(toy):
+def test_a_failure_ends_each_protocols_stream_with_its_own_event(toy):
     fault = {"ignore_eos": True, **FAULTS["sampling"]}
     assert toy.events(MESSAGES, messages=HI, max_tokens=99, **fault)[-1]["error"]["type"] == "api_error"
     assert toy.events(RESPONSES, input="Hi", **fault)[-1]["type"] == "response.failed"
@@ -69,7 +69,7 @@ def test_streams_are_served_while_a_million_tokens_render(mostly_toy):
     assert served > 15  # a blocked gateway would fit in the few that it meets before it has the whole body
 
 
-def test_e18_a_200_kb_argument_streams_as_it_is_written(agent):
+def test_a_200_kb_argument_streams_as_it_is_written(agent):
     output = "".join(TURN[4:10]) + LINE * 5200 + "</arg_value></tool_call>"
     chunks = agent.events(REPLAY, messages=HI, tools=[function(READ_FILE)], output=output)
     assert join_chunks(chunks)["tool_calls"][0]["arguments"] == {"path": LINE * 5200}
@@ -77,13 +77,13 @@ def test_e18_a_200_kb_argument_streams_as_it_is_written(agent):
     assert max(len(call["function"]["arguments"]) for call in calls) == len(json.dumps(LINE)) - 2
 
 
-def test_e18_a_run_of_invalid_bytes_streams_steadily(toy):
+def test_a_run_of_invalid_bytes_streams_steadily(toy):
     continuation = toy.tokenize("é")[1]
     chunks = toy.events(REPLAY, messages=HI, output=[continuation] * 2000, **NO_THINKING)
     assert [chunk["choices"][0]["delta"].get("content") for chunk in chunks[1:-1]] == ["\ufffd"] * 2000
 
 
-def test_e18_a_reader_that_stalls_delays_nobody_and_loses_nothing(agent):
+def test_a_reader_that_stalls_delays_nobody_and_loses_nothing(agent):
     request = {"messages": HI, "output": agent.tokenize(PAGE) * 16_000, **NO_THINKING}  # overfills any socket
     with agent.opened(REPLAY, **request) as stalled:
         assert agent.chat(REPLAY, **request)["finish_reason"] == "stop"

@@ -1,4 +1,4 @@
-"""The official SDKs through two tool turns and an answer, on each protocol (E17)."""
+"""The official SDKs through two tool turns and an answer, on each protocol."""
 
 import json
 

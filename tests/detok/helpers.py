@@ -3,8 +3,8 @@
 import json
 from dataclasses import dataclass, field
 
-from fourstroke.detok.detokenizer import Decoder
-from fourstroke.detok.vocabulary import Vocabulary
+from fourstroke.detok.detokenizer import IncrementalDetokenizer
+from fourstroke.detok.vocabulary import OutputVocabulary
 from fourstroke.v1.detok_pb2 import CALL_FORMAT_TAGS, Decoding
 from fourstroke.v1.request_pb2 import FINISH_END_TOKEN, FINISH_LENGTH, Progress
 
@@ -50,7 +50,7 @@ def with_tools(schemas=None, call_format=CALL_FORMAT_TAGS, **settings):
 def decoder_of(pieces, decoding):
     """A decoder for which token i spells pieces[i]."""
     table = [piece.encode() if isinstance(piece, str) else piece for piece in pieces]
-    return Decoder(Vocabulary(table, table, frozenset([END])), decoding)
+    return IncrementalDetokenizer(OutputVocabulary(table, table, frozenset([END])), decoding)
 
 
 def stream(pieces, decoding, cut=False):

@@ -6,8 +6,8 @@ import pytest
 
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.errors import StartupError
-from fourstroke.detok.detokenizer import Decoder
-from fourstroke.detok.vocabulary import Vocabulary
+from fourstroke.detok.detokenizer import IncrementalDetokenizer
+from fourstroke.detok.vocabulary import OutputVocabulary
 from fourstroke.v1.detok_pb2 import THINKING_OPEN, Decoding
 from fourstroke.v1.request_pb2 import (
     FINISH_END_TOKEN,
@@ -25,7 +25,7 @@ TEXT = 'The cat said "Grüße, 你好 🤔"  and left at <think> 12.\n'
 
 
 def spell(vocabulary, tokens, **settings):
-    decoder = Decoder(vocabulary, Decoding(**settings))
+    decoder = IncrementalDetokenizer(vocabulary, Decoding(**settings))
     log = [*(Progress(tokens=[token]) for token in tokens), Progress(finish=FINISH_LENGTH)]
     return gather(map(decoder.feed, log)).content
 
@@ -36,7 +36,7 @@ def loaded(request, tmp_path):
         checkpoint = vocabularies.glm_checkpoint()
     else:
         checkpoint = vocabularies.save(getattr(vocabularies, request.param)(), tmp_path)
-    return request.param, checkpoint.load_tokenizer(), Vocabulary.load(checkpoint)
+    return request.param, checkpoint.load_tokenizer(), OutputVocabulary.load(checkpoint)
 
 
 def test_text_equals_the_tokenizers_own_decoding(loaded):
@@ -58,7 +58,7 @@ def test_text_equals_the_tokenizers_own_decoding(loaded):
 @pytest.mark.parametrize("kind", ["byte_level", "byte_fallback"])
 def test_text_continues_the_prompt_even_inside_a_character(kind, tmp_path):
     tokenizer = getattr(vocabularies, kind)()
-    vocabulary = Vocabulary.load(vocabularies.save(tokenizer, tmp_path))
+    vocabulary = OutputVocabulary.load(vocabularies.save(tokenizer, tmp_path))
     prompt, tokens = tokenizer.encode("at").ids, tokenizer.encode("at at🤔").ids
     assert spell(vocabulary, tokens[len(prompt) :], context=prompt) == " at🤔"
     assert spell(vocabulary, tokens[-2:], context=tokens[:-2]) == "🤔"
@@ -67,7 +67,7 @@ def test_text_continues_the_prompt_even_inside_a_character(kind, tmp_path):
 def test_a_broken_tokenizer_is_named(tmp_path):
     (tmp_path / "tokenizer.json").write_text('{"model": {}}')
     with pytest.raises(StartupError, match=r"tokenizer\.json"):
-        Vocabulary.load(Checkpoint("test", tmp_path))
+        OutputVocabulary.load(Checkpoint("test", tmp_path))
 
 
 def test_invalid_bytes_and_real_replacement_characters_are_never_held_back():

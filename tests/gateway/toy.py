@@ -5,7 +5,7 @@ import json
 from fourstroke.gateway.api.chat.body import ChatBody
 from fourstroke.gateway.http.bodies import parse_body
 from fourstroke.gateway.inputs.model import ServedModel
-from fourstroke.gateway.inputs.processor import Admission
+from fourstroke.gateway.inputs.processor import InputProcessor
 from fourstroke.gateway.settings import GatewaySettings
 
 READ_FILE = {
@@ -21,22 +21,22 @@ class Front:
     def __init__(self, folder, **flags):
         self.settings = GatewaySettings(model=str(folder), **flags)
         self.model = ServedModel.load(self.settings)
-        self.admission = Admission(self.model, self.settings)
+        self.processor = InputProcessor(self.model, self.settings)
 
     def parse(self, shape, fields):
         return parse_body(json.dumps(fields).encode(), shape, self.settings.max_json_depth)
 
     def jobs(self, shape=ChatBody, context=8192, **fields):
-        return self.admission.admit(self.parse(shape, fields).inference(), "id", context).jobs
+        return self.processor.process(self.parse(shape, fields).to_request(), "id", context).jobs
 
-    def ids(self, inference):
-        return list(self.admission.tokenize(inference).ids[0])
+    def ids(self, request):
+        return list(self.processor.tokenize(request).ids[0])
 
-    def text(self, inference):
-        return self.model.vocabulary.decode(self.ids(inference))
+    def text(self, request):
+        return self.model.vocabulary.decode(self.ids(request))
 
     def chat(self, messages, **fields):
-        return self.parse(ChatBody, {"messages": messages, **fields}).inference()
+        return self.parse(ChatBody, {"messages": messages, **fields}).to_request()
 
 
 def user(content):

@@ -1,4 +1,4 @@
-"""E2 and E3: requests that make a real worker fail."""
+"""These requests make a real worker fail."""
 
 import signal
 import sys

@@ -1,4 +1,4 @@
-"""E1 and E2 under `serve`: each child is killed, suspended and frozen under sixteen streams."""
+"""Under `serve`, each child is killed, suspended and frozen under sixteen streams."""
 
 import os
 import signal

@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from fourstroke.common.tokens import pack_ids, unpack_ids
-from fourstroke.scheduler.policy.scheduler import Core
+from fourstroke.scheduler.policy.scheduler import Scheduler
 from fourstroke.v1.request_pb2 import Request, Score
 from fourstroke.v1.worker_pb2 import BatchResult, DescribeResponse
 
@@ -163,11 +163,11 @@ class PaperWorker:
 
 
 class Rig:
-    """A core and paper workers, with as many steps in flight as in a server."""
+    """A scheduler and paper workers, with as many steps in flight as in a server."""
 
     def __init__(self, limits, workers=1):
         self.limits = limits
-        self.core = Core()
+        self.scheduler = Scheduler()
         self.workers = {}  # by lane
         self.queues = {}
         self.fatal = {}
@@ -178,19 +178,19 @@ class Rig:
 
     def join(self):
         self._joined += 1
-        lane = self.core.add_lane(f"worker{self._joined}/0", self.limits, 0, [])
+        lane = self.scheduler.add_lane(f"worker{self._joined}/0", self.limits, 0, [])
         self.workers[lane], self.queues[lane] = PaperWorker(self.limits), deque()
         self.workers[lane].fatal = self.fatal
 
     def crash(self, lane):
         self.crashes += 1
         del self.workers[lane], self.queues[lane]
-        self.core.lose_lane(lane)
+        self.scheduler.lose_lane(lane)
         self.join()
 
     def send(self):
         for lane, queue in self.queues.items():
-            while len(queue) <= lane.stages and (batches := self.core.plan([lane])):
+            while len(queue) <= lane.stages and (batches := self.scheduler.plan([lane])):
                 queue += batches
 
     def finish_step(self, lane):
@@ -215,25 +215,28 @@ class Rig:
     def run(self, most_steps=100_000):
         for _ in range(most_steps):
             if not self.step():
-                assert all(sequence.finish for sequence in self.core.sequences.values()), "Stuck."
+                assert all(sequence.finish for sequence in self.scheduler.sequences.values()), "Stuck."
                 return
         raise AssertionError("It never ends.")
 
     def submit(self, *arguments, **fields):
-        self.core.submit(made := request(*arguments, **fields))
-        return self.core.sequences[made.id]
+        self.scheduler.submit(made := request(*arguments, **fields))
+        return self.scheduler.sequences[made.id]
 
     def audit(self):
-        for lane in self.core.lanes.values():
+        for lane in self.scheduler.lanes.values():
             pool, holders = lane.pool, [0] * lane.pool.size
-            pinned = [block for flight in (*lane.flights, lane.next_flight) for block in flight.copied]
-            for block in [*pinned, *(block for _, seat in lane.seats() for block in seat.blocks)]:
+            pinned = [block for step in (*lane.in_flight, lane.next_step) for block in step.copied]
+            for block in [
+                *pinned,
+                *(block for _, allocation in lane.allocations() for block in allocation.blocks),
+            ]:
                 holders[block] += 1
             assert holders == pool.holders
             held = [block for block, count in enumerate(holders) if count]
             assert sorted([*pool.free, *pool.idle, *held]) == list(range(pool.size))
-            for flight in lane.flights:  # blocks are not handed on while a step in flight uses them
-                assert all(span.sequence.seat is span.seat for span in flight.spans.values())
+            for step in lane.in_flight:  # blocks are not handed on while a step in flight uses them
+                assert all(span.sequence.allocation is span.allocation for span in step.spans.values())
 
 
 def output_of(sequence):

@@ -1,4 +1,4 @@
-"""Log-probabilities through all four services against transformers: faults E5, E6, E7, E11 and E19.
+"""Log-probabilities through all four services agree with those of transformers.
 
 The seeds give sequences that pass `Oracle.survives_noise`. A mismatch says so if a new one does not.
 """

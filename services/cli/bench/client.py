@@ -19,7 +19,7 @@ class RequestFailed(Exception):
 
 
 @dataclass(frozen=True)
-class Reply:
+class TimedReply:
     sent_at: float
     chunk_times: list[float]
     cached_tokens: int | None
@@ -39,7 +39,7 @@ class Client:
 
     async def complete(
         self, model: str, prompt: list[int], output_tokens: int, on_chunk: Callable[[], object]
-    ) -> Reply:
+    ) -> TimedReply:
         """Stream a completion, and check from its usage that it read and wrote what was asked."""
         request = {
             "model": model,
@@ -71,7 +71,9 @@ class Client:
             )
         if not chunk_times:
             raise RequestFailed("no token was streamed")
-        return Reply(sent_at, chunk_times, (usage.get("prompt_tokens_details") or {}).get("cached_tokens"))
+        return TimedReply(
+            sent_at, chunk_times, (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+        )
 
     async def _events(self, request: dict[str, Any]) -> AsyncGenerator[dict[str, Any]]:
         unfinished = b""

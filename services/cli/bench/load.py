@@ -7,10 +7,10 @@ import time
 
 from tqdm import tqdm
 
-from fourstroke.cli.bench.client import Client, Reply, RequestFailed
+from fourstroke.cli.bench.client import Client, RequestFailed, TimedReply
 from fourstroke.cli.bench.report import Result, summarise
 from fourstroke.cli.bench.settings import BenchSettings
-from fourstroke.cli.bench.workloads import WARM_UP, Workload
+from fourstroke.cli.bench.workloads import WARM_UP, BenchWorkload
 from fourstroke.common.errors import StartupError
 
 
@@ -36,12 +36,14 @@ async def measure(settings: BenchSettings) -> list[Result]:
     return results
 
 
-async def _run(client: Client, model: str, workload: Workload, seed: int, settings: BenchSettings) -> Result:
+async def _run(
+    client: Client, model: str, workload: BenchWorkload, seed: int, settings: BenchSettings
+) -> Result:
     places = asyncio.Semaphore(workload.concurrency)
     total = workload.requests * workload.output_tokens
     progress = tqdm(desc=workload.name, total=total, unit=" tokens", leave=False, disable=None)
 
-    async def send(prompt: list[int], due: float) -> Reply:
+    async def send(prompt: list[int], due: float) -> TimedReply:
         await asyncio.sleep(due)
         async with places:
             reply = await client.complete(model, prompt, workload.output_tokens, progress.update)

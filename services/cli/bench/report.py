@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from fourstroke.cli.bench.client import Reply
-from fourstroke.cli.bench.workloads import Workload
+from fourstroke.cli.bench.client import TimedReply
+from fourstroke.cli.bench.workloads import BenchWorkload
 
 Result = dict[str, Any]
 
@@ -21,7 +21,7 @@ COLUMNS = {
 }
 
 
-def summarise(workload: Workload, replies: Sequence[Reply], seconds: float) -> Result:
+def summarise(workload: BenchWorkload, replies: Sequence[TimedReply], seconds: float) -> Result:
     """Rates are over the whole workload, prefill included, and the total counts cached tokens too."""
     produced = workload.requests * workload.output_tokens
     waits = [reply.chunk_times[0] - reply.sent_at for reply in replies]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from fourstroke.cli.bench.workloads import STANDARD, Workload
+from fourstroke.cli.bench.workloads import STANDARD, BenchWorkload
 from fourstroke.common.errors import StartupError
 from fourstroke.common.settings import flag_name, integer, keys, option, positive_number, several
 
@@ -41,7 +41,7 @@ class BenchSettings:
         """The lowest ids are left out: many vocabularies keep their control tokens there."""
         return range(self.max_token_id // 30, self.max_token_id + 1)
 
-    def workloads(self) -> list[Workload]:
+    def workloads(self) -> list[BenchWorkload]:
         if unknown := [name for name in self.workload if name not in STANDARD]:
             raise StartupError(f"There is no workload {unknown[0]!r}; choose from {', '.join(STANDARD)}.")
         own = ("input_len", "prefix_len", "output_len", "num_prompts", "request_rate", "max_concurrency")
@@ -54,7 +54,7 @@ class BenchSettings:
             )
         requests = self.num_prompts or 16
         return [
-            Workload(
+            BenchWorkload(
                 "custom",
                 concurrency=self.max_concurrency or requests,
                 requests=requests,

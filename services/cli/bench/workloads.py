@@ -6,7 +6,7 @@ from itertools import accumulate
 
 
 @dataclass(frozen=True)
-class Workload:
+class BenchWorkload:
     name: str
     concurrency: int
     requests: int
@@ -36,14 +36,16 @@ class Workload:
         return list(accumulate(gaps, initial=0.0))
 
 
-WARM_UP = Workload("warm-up", concurrency=1, requests=1, own_tokens=64, output_tokens=8)
+WARM_UP = BenchWorkload("warm-up", concurrency=1, requests=1, own_tokens=64, output_tokens=8)
 STANDARD = {
     workload.name: workload
     for workload in (
-        Workload("single", concurrency=1, requests=3, own_tokens=128, output_tokens=128),
-        Workload("batch", concurrency=16, requests=16, own_tokens=128, output_tokens=128),
-        Workload("prefill", concurrency=1, requests=2, own_tokens=2048, output_tokens=8),
-        Workload("agent", concurrency=4, requests=12, own_tokens=64, output_tokens=32, shared_tokens=1536),
-        Workload("long", concurrency=1, requests=1, own_tokens=6144, output_tokens=64),
+        BenchWorkload("single", concurrency=1, requests=3, own_tokens=128, output_tokens=128),
+        BenchWorkload("batch", concurrency=16, requests=16, own_tokens=128, output_tokens=128),
+        BenchWorkload("prefill", concurrency=1, requests=2, own_tokens=2048, output_tokens=8),
+        BenchWorkload(
+            "agent", concurrency=4, requests=12, own_tokens=64, output_tokens=32, shared_tokens=1536
+        ),
+        BenchWorkload("long", concurrency=1, requests=1, own_tokens=6144, output_tokens=64),
     )
 }

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from fourstroke.cli.serve import redis_server
 from fourstroke.cli.serve.checks import check_model, check_port
-from fourstroke.cli.serve.child_group import Family
+from fourstroke.cli.serve.child_group import ChildGroup
 from fourstroke.cli.serve.settings import ServeSettings
 from fourstroke.cli.serve.supervisor import Child, Supervisor
 from fourstroke.common.settings import variable_name
@@ -21,12 +21,12 @@ def run(settings: ServeSettings) -> None:
     check_model(settings)
     stores = _missing_stores(settings)
     program = redis_server.find_or_install() if stores else None
-    with Family() as family:
-        environment = dict(os.environ) | _wiring(family.folder, stores)
-        children = [_service(name, family.folder, environment) for name in SERVICES]
+    with ChildGroup() as group:
+        environment = dict(os.environ) | _wiring(group.folder, stores)
+        children = [_service(name, group.folder, environment) for name in SERVICES]
         if program:
-            children[1:1] = [_redis(name, program, family.folder) for name in stores]
-        Supervisor(family, children, settings).run()
+            children[1:1] = [_redis(name, program, group.folder) for name in stores]
+        Supervisor(group, children, settings).run()
 
 
 def _missing_stores(settings: ServeSettings) -> list[str]:

@@ -11,7 +11,7 @@ _LONGEST_FOLDER = 80  # a socket's path has at most 104 bytes on macOS
 _REAPER = 'trap "" INT TERM HUP; read -r _; rm -rf -- "$1"; kill -9 0'
 
 
-class Family:
+class ChildGroup:
     def __enter__(self) -> Self:
         parent = None if len(tempfile.gettempdir()) < _LONGEST_FOLDER - 20 else "/tmp"
         self.folder = Path(tempfile.mkdtemp(prefix="fourstroke-", dir=parent))

@@ -14,7 +14,7 @@ from types import FrameType
 import psutil
 
 from fourstroke.cli.serve.banner import show_banner
-from fourstroke.cli.serve.child_group import Family
+from fourstroke.cli.serve.child_group import ChildGroup
 from fourstroke.cli.serve.probes import gateway_is_ready, redis_answers
 from fourstroke.cli.serve.settings import ServeSettings
 from fourstroke.common.errors import StartupError
@@ -40,8 +40,8 @@ class Child:
 
 
 class Supervisor:
-    def __init__(self, family: Family, children: list[Child], settings: ServeSettings) -> None:
-        self._family = family
+    def __init__(self, group: ChildGroup, children: list[Child], settings: ServeSettings) -> None:
+        self._group = group
         self._children = children
         self._settings = settings
         self._signals: list[int] = []
@@ -92,7 +92,7 @@ class Supervisor:
         now = time.monotonic()
         if child.process is None:
             if now >= child.start_at:
-                child.process, child.responded_at = self._family.spawn(child.command, child.environment), now
+                child.process, child.responded_at = self._group.spawn(child.command, child.environment), now
             return
         if (status := child.process.poll()) is None:
             return

@@ -5,7 +5,7 @@ from typing import Generic
 from fourstroke.common.rpc.link import M, Outbox
 
 
-class Leader(Generic[M]):
+class LeaderLink(Generic[M]):
     def __init__(self) -> None:
         self.outbox: Outbox[M] | None = None
         self._fence = 0

@@ -37,7 +37,7 @@ Refusal = tuple[grpc.StatusCode, str]
 AsyncContext = grpc.aio.ServicerContext[Any, Any]
 
 
-class Door:
+class RpcServer:
     def __init__(self, service: str, settings: ServiceSettings) -> None:
         self._service = service
         self._settings = settings

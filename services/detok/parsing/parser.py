@@ -27,7 +27,7 @@ class CallReader(Protocol):
         """Read the rest of the call, writing its JSON object's members. Returns text that fits nowhere."""
 
 
-class Parser:
+class OutputParser:
     def __init__(self, decoding: Decoding) -> None:
         self._scanner = Scanner()
         self._calls: CallReader | None = None

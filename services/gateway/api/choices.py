@@ -7,7 +7,7 @@ from pydantic import model_validator
 
 from fourstroke.gateway.api.logprobs import ScoreWriter
 from fourstroke.gateway.engine.reply import Choice, Reply, Usage
-from fourstroke.gateway.http.streaming import Writer
+from fourstroke.gateway.http.streaming import ReplyWriter
 from fourstroke.gateway.inputs.model import ServedModel
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import Json, dump_json
@@ -40,7 +40,7 @@ class ChoicesBody(SamplingFields):
         return self
 
 
-class ChoicesWriter(Writer):
+class ChoicesWriter(ReplyWriter):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 

@@ -14,7 +14,7 @@ from fourstroke.gateway.engine.reply import Choice, Event, Reply, new_id
 from fourstroke.gateway.inputs.model import ServedModel
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import Json
-from fourstroke.gateway.protocol.request import Inference, Prompt
+from fourstroke.gateway.protocol.request import GenerationRequest, Prompt
 from fourstroke.gateway.protocol.schema import Count, Many
 from fourstroke.v1.request_pb2 import Progress, Score
 
@@ -38,13 +38,13 @@ class CompletionBody(ChoicesBody):
             return [self.prompt]
         return cast(list[Prompt], self.prompt)
 
-    def inference(self) -> Inference:
+    def to_request(self) -> GenerationRequest:
         if not self.prompts:
             raise ApiError("prompt is an empty list; it needs a text or token ids.", "prompt")
         if self.best_of not in (None, 1, self.n):
             raise ApiError("This server does not support best_of; ask for n choices instead.", "best_of")
         wanted = (self.prompt_logprobs, self.logprobs if self.echo else None)
-        return Inference(
+        return GenerationRequest(
             self.prompts,
             self,
             self.max_tokens,
@@ -106,5 +106,5 @@ class CompletionWriter(ChoicesWriter):
 @routes.takes("/v1/completions", CompletionBody)
 async def complete(gateway: Gateway, body: CompletionBody) -> Response:
     """Continue one or more raw prompts."""
-    reply = await gateway.admit(body.inference, new_id("cmpl-"))
+    reply = await gateway.admit(body.to_request, new_id("cmpl-"))
     return gateway.answer(CompletionWriter(reply, body, gateway.model), body.stream)

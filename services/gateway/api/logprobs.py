@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fourstroke.gateway.inputs.prompts.vocabulary import Vocabulary
+from fourstroke.gateway.inputs.prompts.vocabulary import PromptVocabulary
 from fourstroke.gateway.protocol.jsontext import Json
 from fourstroke.v1.request_pb2 import Score
 
@@ -12,7 +12,7 @@ _FLOOR = -9999.0  # JSON cannot write minus infinity
 
 @dataclass(frozen=True)
 class ScoreWriter:
-    vocabulary: Vocabulary
+    vocabulary: PromptVocabulary
     as_ids: bool = False
 
     def for_chat(self, tokens: Sequence[int], scores: Sequence[Score]) -> list[Json]:

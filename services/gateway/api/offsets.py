@@ -4,14 +4,14 @@ import re
 from collections.abc import Sequence
 from itertools import accumulate
 
-from fourstroke.gateway.inputs.prompts.vocabulary import Vocabulary
+from fourstroke.gateway.inputs.prompts.vocabulary import PromptVocabulary
 
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 _BLANKS = re.compile(rb"\s*")
 _REWRITTEN_BYTES = 64  # how far to look for a token after text that the tokenizer normalised
 
 
-def locate_prompt(vocabulary: Vocabulary, tokens: Sequence[int], text: str, framed: bool) -> list[int]:
+def locate_prompt(vocabulary: PromptVocabulary, tokens: Sequence[int], text: str, framed: bool) -> list[int]:
     """The text lacks what a tokenizer adds, such as a BOS or a first space, and has what it swallows."""
     opening, closing = (len(vocabulary.opening), len(vocabulary.closing)) if framed else (0, 0)
     data, offsets = text.encode(), [0] * opening
@@ -23,7 +23,9 @@ def locate_prompt(vocabulary: Vocabulary, tokens: Sequence[int], text: str, fram
     return offsets + [len(text)] * closing
 
 
-def locate_output(vocabulary: Vocabulary, tokens: Sequence[int], start: int, skip_special: bool) -> list[int]:
+def locate_output(
+    vocabulary: PromptVocabulary, tokens: Sequence[int], start: int, skip_special: bool
+) -> list[int]:
     """One more than `tokens`: the last is where the next would start."""
     lengths = (
         0

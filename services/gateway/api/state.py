@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 from fastapi import Request
 
 from fourstroke.common.metrics import STAGE_SECONDS
-from fourstroke.gateway.engine.client import Engine
+from fourstroke.gateway.engine.client import EngineClient
 from fourstroke.gateway.engine.reply import Reply
 from fourstroke.gateway.http.bodies import B, read_body
-from fourstroke.gateway.http.streaming import Exchange, Writer
+from fourstroke.gateway.http.streaming import ReplyResponse, ReplyWriter
 from fourstroke.gateway.inputs.model import ServedModel
-from fourstroke.gateway.inputs.processor import Admission
-from fourstroke.gateway.metrics import Meters
+from fourstroke.gateway.inputs.processor import InputProcessor
+from fourstroke.gateway.metrics import Metrics
 from fourstroke.gateway.owners import made_private
 from fourstroke.gateway.protocol.errors import ApiError
-from fourstroke.gateway.protocol.request import Inference
+from fourstroke.gateway.protocol.request import GenerationRequest
 from fourstroke.gateway.response_store import ResponseStore
 from fourstroke.gateway.settings import GatewaySettings
 
@@ -24,9 +24,9 @@ class Gateway:
     def __init__(self, settings: GatewaySettings, model: ServedModel) -> None:
         self.settings = settings
         self.model = model
-        self.engine = Engine(settings, model.identity, Meters(model.names[0]))
+        self.engine = EngineClient(settings, model.identity, Metrics(model.names[0]))
         self.responses = ResponseStore(settings)
-        self._admission = Admission(model, settings)
+        self._processor = InputProcessor(model, settings)
 
     @staticmethod
     def of(request: Request) -> "Gateway":
@@ -38,18 +38,18 @@ class Gateway:
         self.model.resolve(body.model)
         return body
 
-    async def tokenize(self, translate: Callable[[], Inference]) -> Sequence[int]:
-        return await asyncio.to_thread(lambda: self._admission.tokenize(made_private(translate())).ids[0])
+    async def tokenize(self, translate: Callable[[], GenerationRequest]) -> Sequence[int]:
+        return await asyncio.to_thread(lambda: self._processor.tokenize(made_private(translate())).ids[0])
 
-    async def admit(self, translate: Callable[[], Inference], reply_id: str) -> Reply:
+    async def admit(self, translate: Callable[[], GenerationRequest], reply_id: str) -> Reply:
         """Translating and rendering a long history can take seconds, so both run on a thread."""
         context = self.engine.max_model_len
         if context is None:
             raise ApiError(self.engine.obstacle or "No worker has joined yet.", status=503)
         with STAGE_SECONDS.labels("render").time():
             return await asyncio.to_thread(
-                lambda: self._admission.admit(made_private(translate()), reply_id, context)
+                lambda: self._processor.process(made_private(translate()), reply_id, context)
             )
 
-    def answer(self, writer: Writer, stream: bool) -> Exchange:
-        return Exchange(self.engine, writer, stream, self.settings.keep_alive_interval)
+    def answer(self, writer: ReplyWriter, stream: bool) -> ReplyResponse:
+        return ReplyResponse(self.engine, writer, stream, self.settings.keep_alive_interval)

@@ -11,7 +11,7 @@ from fourstroke.gateway.api.state import Gateway
 from fourstroke.gateway.http.streaming import json_response
 from fourstroke.gateway.inputs.limits import check_token_ids, too_many_tokens
 from fourstroke.gateway.protocol.errors import ApiError
-from fourstroke.gateway.protocol.request import Inference
+from fourstroke.gateway.protocol.request import GenerationRequest
 from fourstroke.gateway.protocol.schema import Body, Count, Many, SamplingFields
 
 routes = Routes()
@@ -25,13 +25,13 @@ class TokenizeBody(ConversationFields):
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
-    def inference(self) -> Inference:
+    def to_request(self) -> GenerationRequest:
         if (self.prompt is None) == (not self.messages):
             raise ApiError("Give either prompt or messages.", "prompt")
         raw = self.prompt is not None
         framed = raw if self.add_special_tokens is None else self.add_special_tokens
         source = self.conversation() if self.prompt is None else [self.prompt]
-        return Inference(source, SamplingFields(), max_tokens=0, add_special_tokens=framed)
+        return GenerationRequest(source, SamplingFields(), max_tokens=0, add_special_tokens=framed)
 
 
 class DetokenizeBody(Body):
@@ -41,7 +41,7 @@ class DetokenizeBody(Body):
 @routes.takes("/tokenize", TokenizeBody)
 async def tokenize(gateway: Gateway, body: TokenizeBody) -> Response:
     """The token ids that the model would read for a prompt or for messages."""
-    ids = await gateway.tokenize(body.inference)
+    ids = await gateway.tokenize(body.to_request)
     name = gateway.model.vocabulary.name
     names = (
         await asyncio.to_thread(lambda: [name(token) for token in ids]) if body.return_token_strs else None

@@ -16,11 +16,11 @@ from prometheus_client import Metric
 
 from fourstroke.common.metrics import RECOVERIES, export_metrics
 from fourstroke.common.rpc.dialer import Dialer
-from fourstroke.common.rpc.leader import Leader
+from fourstroke.common.rpc.leader import LeaderLink
 from fourstroke.common.rpc.link import Outbox
 from fourstroke.common.tokens import pack_ids
-from fourstroke.gateway.engine.jobs import Generation, Job, Rejected, Unavailable
-from fourstroke.gateway.metrics import Call, Meters, Tally
+from fourstroke.gateway.engine.jobs import Job, OutputCollector, Rejected, Unavailable
+from fourstroke.gateway.metrics import CallStats, Metrics, RequestStats
 from fourstroke.gateway.settings import GatewaySettings
 from fourstroke.gateway.tracing import current_trace
 from fourstroke.v1.detok_pb2 import DecodeRequest, Delta
@@ -53,9 +53,9 @@ class _DetokLink:
 @dataclass
 class _Reading:
     job: Job
-    generation: Generation
+    outputs: OutputCollector
     index: int
-    tally: Tally | None  # none for a replay
+    stats: RequestStats | None  # none for a replay
     delivered: "array[int]" = field(default_factory=lambda: array("i"))
     accepted: bool = False
     detok: _DetokLink | None = None
@@ -68,15 +68,15 @@ class _Submission:
     sent_on: Outbox[SubmitRequest] | None = None
 
 
-class Engine:
-    def __init__(self, settings: GatewaySettings, identity: Identity, meters: Meters) -> None:
+class EngineClient:
+    def __init__(self, settings: GatewaySettings, identity: Identity, metrics: Metrics) -> None:
         self.max_model_len: int | None = None  # tokens of prompt plus output; None until a worker has said
         self._recovery_timeout = settings.recovery_timeout
         self._schedulers = Dialer("scheduler", settings.scheduler_address, settings, identity)
         self._detok_dialer = Dialer("detok", settings.detok_address, settings, identity)
-        self._scheduler: Leader[SubmitRequest] = Leader()
+        self._scheduler: LeaderLink[SubmitRequest] = LeaderLink()
         self._capacity = Capacity()
-        self._meters = meters
+        self._metrics = metrics
         self._running = 0
         self._detoks: list[_DetokLink] = []
         self._undecided: dict[str, _Submission] = {}
@@ -111,13 +111,13 @@ class Engine:
         return None if self._detoks else self._detok_dialer.refusal or "No detok is in reach."
 
     def measure(self) -> Iterable[Metric]:
-        requests = sum(1 for reading in self._readings.values() if reading.tally)
-        self._meters.running.set(min(self._running, requests))  # the scheduler's report is a little older
-        self._meters.waiting.set(max(requests - self._running, 0))
-        self._meters.ready.set(self.obstacle is None)
-        return self._meters.registry.collect()
+        requests = sum(1 for reading in self._readings.values() if reading.stats)
+        self._metrics.running.set(min(self._running, requests))  # the scheduler's report is a little older
+        self._metrics.waiting.set(max(requests - self._running, 0))
+        self._metrics.ready.set(self.obstacle is None)
+        return self._metrics.registry.collect()
 
-    async def start(self, jobs: Sequence[Job]) -> Generation:
+    async def start(self, jobs: Sequence[Job]) -> OutputCollector:
         """Have all jobs accepted, or none: raises Unavailable or Rejected. Waits out a recovery."""
         if (obstacle := self.obstacle) and self._outage_seconds >= self._recovery_timeout:
             raise Unavailable(obstacle)
@@ -125,21 +125,21 @@ class Engine:
             raise Unavailable(f"{_MAX_UNDECIDED} requests are waiting for the scheduler already.")
         if not obstacle:
             self._outage_seconds = 0
-        generation = Generation(jobs, self._release)
-        call = Call(self._meters, current_trace(), len(jobs))
+        outputs = OutputCollector(jobs, self._release)
+        call = CallStats(self._metrics, current_trace(), len(jobs))
         for index, job in enumerate(jobs):
             job.request.trace_id = call.trace.id
-            tally = Tally(call, len(job.request.prompt) // 4) if job.script is None else None
-            self._readings[job.request.id] = _Reading(job, generation, index, tally)
+            stats = RequestStats(call, len(job.request.prompt) // 4) if job.script is None else None
+            self._readings[job.request.id] = _Reading(job, outputs, index, stats)
         try:
             if requests := [job.request for job in jobs if job.script is None]:
                 await self._submit(requests)
             else:
                 self._accept([job.request for job in jobs])
         except BaseException:
-            generation.close()
+            outputs.close()
             raise
-        return generation
+        return outputs
 
     async def _submit(self, requests: list[Request]) -> None:
         submission = _Submission(requests, asyncio.get_running_loop().create_future())
@@ -179,17 +179,17 @@ class Engine:
     def _deliver(self, delta: Delta) -> None:
         if reading := self._readings.get(delta.progress.id):
             reading.delivered.extend(delta.progress.tokens)
-            reading.generation.deliver(reading.index, delta)
-            if reading.tally:
-                reading.tally.advance(delta.progress)
+            reading.outputs.deliver(reading.index, delta)
+            if reading.stats:
+                reading.stats.advance(delta.progress)
             if finish := delta.progress.finish:
                 self._release(delta.progress.id, finish)  # after a stop string, this is what aborts it
 
     def _release(self, request_id: str, finish: Finish.ValueType = FINISH_ABORTED) -> None:
         if (reading := self._readings.pop(request_id, None)) is None:
             return
-        if reading.tally and reading.accepted:
-            reading.tally.finish(finish)
+        if reading.stats and reading.accepted:
+            reading.stats.finish(finish)
         if reading.detok is not None:
             reading.detok.readings.discard(request_id)
             reading.detok.outbox.next.closed.append(request_id)
@@ -218,7 +218,7 @@ class Engine:
 
     def _show(self, load: Load) -> None:
         self._running = load.running
-        self._meters.show(load)
+        self._metrics.show(load)
 
     def _claim_requests(self, outbox: Outbox[SubmitRequest]) -> None:
         # Deltas still on their way might go past the logs as they are claimed here.

@@ -23,7 +23,7 @@ class Job:
     script: Progress | None = None  # a finished log to decode instead of running the model
 
 
-class Generation:
+class OutputCollector:
     """The deltas of jobs that were started together. `close` it, however reading ends."""
 
     def __init__(self, jobs: Sequence[Job], release: Callable[[str], None]) -> None:

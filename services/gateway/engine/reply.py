@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from fourstroke.gateway.engine.jobs import Job
 from fourstroke.gateway.protocol.errors import ApiError
-from fourstroke.gateway.protocol.request import Call, Message, read_arguments
+from fourstroke.gateway.protocol.request import FunctionCall, Message, read_arguments
 from fourstroke.v1.detok_pb2 import Delta
 from fourstroke.v1.request_pb2 import (
     FINISH_ABORTED,
@@ -26,7 +26,7 @@ def new_id(prefix: str) -> str:
 
 
 @dataclass(eq=False)
-class Part:
+class ReplyPart:
     """A run of reasoning or of content, or one tool call, whose text is its arguments."""
 
     kind: Kind
@@ -45,7 +45,7 @@ class Event(NamedTuple):
     """A part opens, grows by `text`, and closes before the next one opens."""
 
     action: Literal["open", "grow", "close"]
-    part: Part
+    part: ReplyPart
     text: str = ""
 
 
@@ -53,7 +53,7 @@ class Event(NamedTuple):
 class Choice:
     index: int
     prompt: Sequence[int]
-    parts: list[Part] = field(default_factory=list)
+    parts: list[ReplyPart] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
     prompt_scores: list[Score] = field(default_factory=list)
@@ -63,18 +63,18 @@ class Choice:
     finish_reason: Literal["stop", "length", "tool_calls"] | None = None
     stop_string: str | None = None
     end_token: int | None = None
-    _open: Part | None = None
+    _open: ReplyPart | None = None
     _calls: int = 0
 
     @property
-    def calls(self) -> list[Part]:
+    def calls(self) -> list[ReplyPart]:
         return [part for part in self.parts if part.kind == "call" and not part.cut]
 
     def text(self, kind: Kind) -> str:
         return "".join(part.text for part in self.parts if part.kind == kind)
 
     def message(self) -> Message:
-        calls = [Call(call.call_id, call.name, read_arguments(call.text)) for call in self.calls]
+        calls = [FunctionCall(call.call_id, call.name, read_arguments(call.text)) for call in self.calls]
         return Message("assistant", self.text("content"), self.text("reasoning") or None, calls)
 
     def absorb(self, delta: Delta) -> list[Event]:
@@ -99,7 +99,7 @@ class Choice:
                 case "reasoning":
                     self._write("reasoning", piece.reasoning, events)
                 case "call_name":
-                    call = Part("call", [], piece.call_name, new_id("call_"), self._calls, cut=True)
+                    call = ReplyPart("call", [], piece.call_name, new_id("call_"), self._calls, cut=True)
                     self._calls += 1
                     self._switch_to(call, events)
                 case "call_arguments":
@@ -118,11 +118,11 @@ class Choice:
     def _write(self, kind: Kind, text: str, events: list[Event]) -> None:
         if text:
             if self._open is None or self._open.kind != kind:
-                self._switch_to(Part(kind), events)
+                self._switch_to(ReplyPart(kind), events)
             self.parts[-1].fragments.append(text)
             events.append(Event("grow", self.parts[-1], text))
 
-    def _switch_to(self, part: Part | None, events: list[Event]) -> None:
+    def _switch_to(self, part: ReplyPart | None, events: list[Event]) -> None:
         if self._open:
             events.append(Event("close", self._open))
         if part:

@@ -8,8 +8,8 @@ from time import monotonic
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from fourstroke.gateway.engine.client import Engine
-from fourstroke.gateway.engine.jobs import Generation, Rejected, Unavailable
+from fourstroke.gateway.engine.client import EngineClient
+from fourstroke.gateway.engine.jobs import OutputCollector, Rejected, Unavailable
 from fourstroke.gateway.engine.reply import Choice, Event, Reply
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import Json, dump_json
@@ -35,7 +35,7 @@ def named_event(name: str, fields: Json) -> bytes:
     return b"event: %b\ndata: %b\n\n" % (name.encode(), dump_json({"type": name, **fields}))
 
 
-class Writer(ABC):
+class ReplyWriter(ABC):
     """One wire format's way to write a reply. All methods but the last two give events for a stream."""
 
     def __init__(self, reply: Reply) -> None:
@@ -64,10 +64,12 @@ class Writer(ABC):
         """Called once the reply is complete, before the client can know that."""
 
 
-class Exchange(Response):
+class ReplyResponse(Response):
     """The jobs live exactly as long as this response is being sent, so a disconnect aborts them."""
 
-    def __init__(self, engine: Engine, writer: Writer, stream: bool, keep_alive_interval: float) -> None:
+    def __init__(
+        self, engine: EngineClient, writer: ReplyWriter, stream: bool, keep_alive_interval: float
+    ) -> None:
         super().__init__()
         self._engine = engine
         self._writer = writer
@@ -105,24 +107,24 @@ class Exchange(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            generation = await self._engine.start(self._writer.reply.jobs)
+            outputs = await self._engine.start(self._writer.reply.jobs)
         except Unavailable as error:
             raise ApiError(str(error), status=503) from None
         except Rejected as error:
             raise ApiError(str(error)) from None
         try:
             if self._stream:
-                await self._send_events(generation, send)
+                await self._send_events(outputs, send)
             else:
-                response = await self._collect(generation)
+                response = await self._collect(outputs)
                 await response(scope, receive, send)
         finally:
-            generation.close()
+            outputs.close()
 
-    async def _collect(self, generation: Generation) -> Response:
+    async def _collect(self, outputs: OutputCollector) -> Response:
         writer, choices = self._writer, self._writer.reply.choices
-        while not generation.exhausted:
-            for count, (index, delta) in enumerate(await generation.read(), 1):
+        while not outputs.exhausted:
+            for count, (index, delta) in enumerate(await outputs.read(), 1):
                 choices[index].absorb(delta)
                 if count % _DELTAS_PER_TURN == 0:
                     await asyncio.sleep(0)
@@ -131,19 +133,19 @@ class Exchange(Response):
             return json_response(await asyncio.to_thread(writer.whole))
         return json_response(writer.whole())
 
-    async def _send_events(self, generation: Generation, send: Send) -> None:
+    async def _send_events(self, outputs: OutputCollector, send: Send) -> None:
         writer, choices = self._writer, self._writer.reply.choices
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         self._streaming = True
         self._unsent.append(writer.opening())
         due = monotonic() + self._interval
-        while not generation.exhausted:
+        while not outputs.exhausted:
             if monotonic() >= due and not any(self._unsent):
                 self._unsent.append(writer.keep_alive())
             if any(self._unsent):
                 await self._flush(send)
                 due = monotonic() + self._interval
-            for count, (index, delta) in enumerate(await generation.read(max(due - monotonic(), 0.001)), 1):
+            for count, (index, delta) in enumerate(await outputs.read(max(due - monotonic(), 0.001)), 1):
                 choice = choices[index]
                 if chunk := writer.advance(choice, delta.progress, choice.absorb(delta)):
                     self._unsent.append(chunk)

@@ -42,12 +42,12 @@ class _Stated(Shape):
 
 
 @dataclass(frozen=True)
-class Defaults:
+class GenerationDefaults:
     sampling: dict[str, Any]  # by the names of SamplingFields
     stated: _Stated
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint) -> "Defaults":
+    def read(cls, checkpoint: Checkpoint) -> "GenerationDefaults":
         config, file = checkpoint.generation_config, checkpoint.generation_file
         for name, neutral in _UNSUPPORTED.items():
             if config.get(name) not in (None, [], {}, neutral):

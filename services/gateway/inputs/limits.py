@@ -5,28 +5,28 @@ from collections.abc import Collection
 from fourstroke.common.settings import flag_name
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import dump_json
-from fourstroke.gateway.protocol.request import Conversation, Inference
+from fourstroke.gateway.protocol.request import Conversation, GenerationRequest
 from fourstroke.gateway.settings import GatewaySettings
 
 
-def check_limits(inference: Inference, settings: GatewaySettings) -> None:
+def check_limits(request: GenerationRequest, settings: GatewaySettings) -> None:
     def check(amount: int, what: str, param: str, setting: str) -> None:
         if amount > (limit := getattr(settings, setting)):
             raise ApiError(f"{what} is {amount}, and the limit is {limit} ({flag_name(setting)}).", param)
 
-    source, fields = inference.source, inference.sampling
+    source, fields = request.source, request.sampling
     prompts, tools = (1, source.tools) if isinstance(source, Conversation) else (len(source), ())
     stops = fields.stop_strings
-    check(inference.n, "n", "n", "max_n")
-    check(prompts * inference.n, "The number of prompts times n", "prompt", "max_sequences")
+    check(request.n, "n", "n", "max_n")
+    check(prompts * request.n, "The number of prompts times n", "prompt", "max_sequences")
     scored = "top_logprobs" if isinstance(source, Conversation) else "logprobs"
-    check(inference.logprobs or 0, scored, scored, "max_logprobs")
-    check(inference.prompt_logprobs or 0, "prompt_logprobs", "prompt_logprobs", "max_logprobs")
+    check(request.logprobs or 0, scored, scored, "max_logprobs")
+    check(request.prompt_logprobs or 0, "prompt_logprobs", "prompt_logprobs", "max_logprobs")
     check(len(stops), "The number of stop strings", "stop", "max_stop_strings")
     check(max(map(len, stops), default=0), "The length of a stop string", "stop", "max_stop_length")
     check(len(tools), "The number of tools", "tools", "max_tools")
     schemas = [
-        ("response_format", inference.response_format),
+        ("response_format", request.response_format),
         ("structured_outputs", fields.structured_outputs),
     ]
     for param, schema in [*schemas, *(("tools", tool.get("parameters")) for tool in tools)]:
@@ -34,8 +34,8 @@ def check_limits(inference: Inference, settings: GatewaySettings) -> None:
             check(
                 len(dump_json(schema)), f"The size in bytes of a schema in {param}", param, "max_schema_bytes"
             )
-    if inference.max_tokens is not None and fields.min_tokens > inference.max_tokens:
-        raise ApiError(f"min_tokens cannot exceed max_tokens, which is {inference.max_tokens}.", "min_tokens")
+    if request.max_tokens is not None and fields.min_tokens > request.max_tokens:
+        raise ApiError(f"min_tokens cannot exceed max_tokens, which is {request.max_tokens}.", "min_tokens")
 
 
 def check_expansion(size: int, settings: GatewaySettings) -> None:

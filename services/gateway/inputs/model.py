@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.rpc.identity import identify
-from fourstroke.gateway.inputs.defaults import Defaults
+from fourstroke.gateway.inputs.defaults import GenerationDefaults
 from fourstroke.gateway.inputs.prompts.template import ChatTemplate
 from fourstroke.gateway.inputs.prompts.turns import TurnMarkers
-from fourstroke.gateway.inputs.prompts.vocabulary import Vocabulary
+from fourstroke.gateway.inputs.prompts.vocabulary import PromptVocabulary
 from fourstroke.gateway.protocol.errors import ApiError, quote
 from fourstroke.gateway.settings import GatewaySettings
 from fourstroke.v1.identity_pb2 import Identity
@@ -16,18 +16,18 @@ from fourstroke.v1.identity_pb2 import Identity
 @dataclass(frozen=True)
 class ServedModel:
     names: tuple[str, ...]
-    vocabulary: Vocabulary
+    vocabulary: PromptVocabulary
     template: ChatTemplate | None
     tool_template: ChatTemplate | None  # for conversations with tools, if the checkpoint has a second one
     end_tokens: tuple[int, ...]
     turns: TurnMarkers
-    defaults: Defaults
+    defaults: GenerationDefaults
     identity: Identity
 
     @classmethod
     def load(cls, settings: GatewaySettings) -> "ServedModel":
         checkpoint = Checkpoint.open(settings)
-        vocabulary = Vocabulary(checkpoint)
+        vocabulary = PromptVocabulary(checkpoint)
         template = ChatTemplate.load(checkpoint, vocabulary, settings)
         for_tools = ChatTemplate.load(checkpoint, vocabulary, settings, "tool_use")
         return cls(
@@ -37,7 +37,7 @@ class ServedModel:
             tool_template=for_tools if for_tools and for_tools.shows_tools else None,
             end_tokens=_end_tokens(checkpoint, vocabulary),
             turns=TurnMarkers.find(template, vocabulary) if template else TurnMarkers(),
-            defaults=Defaults.read(checkpoint),
+            defaults=GenerationDefaults.read(checkpoint),
             identity=identify(checkpoint),
         )
 
@@ -55,7 +55,7 @@ class ServedModel:
         return self.template
 
 
-def _end_tokens(checkpoint: Checkpoint, vocabulary: Vocabulary) -> tuple[int, ...]:
+def _end_tokens(checkpoint: Checkpoint, vocabulary: PromptVocabulary) -> tuple[int, ...]:
     """Each file may name only some: GLM-5.2's tokenizer config has one of three."""
     found: list[int | None] = []
     for config in (checkpoint.generation_config, checkpoint.config):

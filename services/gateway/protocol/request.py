@@ -14,7 +14,7 @@ Prompt = str | list[int]
 
 
 @dataclass(frozen=True)
-class Call:
+class FunctionCall:
     id: str
     name: str
     arguments: Json
@@ -25,7 +25,7 @@ class Message:
     role: Role
     content: str = ""
     reasoning: str | None = None
-    calls: list[Call] = field(default_factory=list)
+    calls: list[FunctionCall] = field(default_factory=list)
     call_id: str = ""  # of the call that a tool message answers
     revealed_tools: Sequence[str] = ()  # deferred tools that a tool message brings into view
     name: str = ""  # of the speaker
@@ -52,7 +52,7 @@ class Script:
 
 
 @dataclass(frozen=True)
-class Inference:
+class GenerationRequest:
     source: Conversation | Sequence[Prompt]
     sampling: SamplingFields
     max_tokens: int | None  # None: the checkpoint's default, or as many as fit

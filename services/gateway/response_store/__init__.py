@@ -13,7 +13,7 @@ from typing import Any
 from fourstroke.common.redis_client import open_redis
 from fourstroke.gateway.protocol.errors import ApiError, quote
 from fourstroke.gateway.protocol.jsontext import Json, dump_json, parse_json
-from fourstroke.gateway.protocol.request import Call, Message
+from fourstroke.gateway.protocol.request import FunctionCall, Message
 from fourstroke.gateway.response_store.purge import Purger
 from fourstroke.gateway.response_store.records import PATIENCE_SECONDS, Operation, Records
 from fourstroke.gateway.settings import GatewaySettings
@@ -90,7 +90,7 @@ class ResponseStore:
 
 def _read_messages(turns: Sequence[bytes]) -> list[Message]:
     return [
-        Message(**fields | {"calls": [Call(**call) for call in fields["calls"]]})
+        Message(**fields | {"calls": [FunctionCall(**call) for call in fields["calls"]]})
         for turn in turns
         for fields in parse_json(turn)
     ]

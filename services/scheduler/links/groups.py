@@ -16,9 +16,9 @@ from fourstroke.common.rpc.dialer import Dialer, Refused
 from fourstroke.common.rpc.identity import mismatch
 from fourstroke.scheduler.policy.journal import BlockNote
 from fourstroke.scheduler.policy.lane import Lane
-from fourstroke.scheduler.policy.scheduler import Core
+from fourstroke.scheduler.policy.scheduler import Scheduler
 from fourstroke.scheduler.store.committer import Committer
-from fourstroke.scheduler.store.redis_store import Deposed, Store, Unreachable
+from fourstroke.scheduler.store.redis_store import Deposed, RedisStore, Unreachable
 from fourstroke.v1.worker_pb2 import (
     DescribeRequest,
     DescribeResponse,
@@ -51,14 +51,14 @@ class Group:
     @property
     def has_room(self) -> bool:
         """For a step in each pipeline stage, and one that waits at the worker."""
-        return len(self.lanes[0].flights) <= self.lanes[0].stages
+        return len(self.lanes[0].in_flight) <= self.lanes[0].stages
 
 
 class Groups:
     def __init__(
         self,
-        core: Core,
-        store: Store,
+        scheduler: Scheduler,
+        store: RedisStore,
         committer: Committer,
         dialer: Dialer,
         fence: int,
@@ -67,7 +67,7 @@ class Groups:
         self.joined: list[Group] = []
         self.loading = 0
         self.dialer = dialer
-        self._core = core
+        self._scheduler = scheduler
         self._store = store
         self._committer = committer
         self._fence = fence
@@ -81,11 +81,11 @@ class Groups:
         while sent:
             sent = False
             for group in self.joined:
-                if group.has_room and (batches := self._core.plan(group.lanes, group.trials)):
+                if group.has_room and (batches := self._scheduler.plan(group.lanes, group.trials)):
                     group.step += 1
                     group.outbox.put_nowait(RunRequest(step=group.step, batches=batches))
                     sent = True
-        if self._core.journal:
+        if self._scheduler.journal:
             self._committer.soon()
 
     async def prepare(self, grammar: str) -> str:
@@ -175,7 +175,7 @@ class Groups:
             probation.cancel()
             self.joined.remove(group)
             for lane in lanes:
-                self._core.lose_lane(lane)
+                self._scheduler.lose_lane(lane)
             self._lost_lanes[address] = [lane.name for lane in lanes]
             self._on_change()
 
@@ -188,13 +188,13 @@ class Groups:
         self._check(limits)
         self._committer.identity = limits.identity
         return [
-            self._core.add_lane(name, limits, greeting.step, still_true(stored, assigned_at))
+            self._scheduler.add_lane(name, limits, greeting.step, still_true(stored, assigned_at))
             for name, stored, assigned_at in zip(names, notes, greeting.assigned_at, strict=True)
         ]
 
     def _check(self, limits: DescribeResponse) -> None:
         """The model may change only while nothing depends on it."""
-        if self.joined or self._core.sequences:
+        if self.joined or self._scheduler.sequences:
             bound_to = "the other workers" if self.joined else "the requests in Redis"
             if problem := mismatch(self._committer.identity, limits.identity, bound_to, "The worker"):
                 raise Refused(problem)

@@ -9,7 +9,7 @@ import numpy as np
 from fourstroke.common.logs import log_request
 from fourstroke.common.rpc.link import Outbox
 from fourstroke.scheduler.links.groups import Groups
-from fourstroke.scheduler.policy.scheduler import Core
+from fourstroke.scheduler.policy.scheduler import Scheduler
 from fourstroke.scheduler.settings import SchedulerSettings
 from fourstroke.scheduler.store.committer import Committer
 from fourstroke.v1.request_pb2 import Request
@@ -32,10 +32,12 @@ class GatewayLink:
 
 
 class Intake:
-    def __init__(self, core: Core, committer: Committer, groups: Groups, settings: SchedulerSettings) -> None:
+    def __init__(
+        self, scheduler: Scheduler, committer: Committer, groups: Groups, settings: SchedulerSettings
+    ) -> None:
         self.max_model_len = 0  # these two outlast the worker that they came from
         self.vocab_size = 0
-        self._core = core
+        self._scheduler = scheduler
         self._committer = committer
         self._groups = groups
         self._settings = settings
@@ -45,7 +47,7 @@ class Intake:
     def handle(self, link: GatewayLink, message: SubmitRequest) -> None:
         for claim in message.claims:
             self.owners[claim.request.id] = link
-            self._core.submit(self._adopt(claim.request), claim.output)
+            self._scheduler.submit(self._adopt(claim.request), claim.output)
         for submission in message.submissions:
             self._consider(link, [self._adopt(request) for request in submission.requests])
         for request_id in message.released:
@@ -68,7 +70,7 @@ class Intake:
     def _release(self, link: GatewayLink, request_id: str) -> None:
         if self.owners.get(request_id) is link:
             del self.owners[request_id]
-            self._core.release(request_id)
+            self._scheduler.release(request_id)
 
     def _consider(self, link: GatewayLink, requests: list[Request]) -> None:
         if not requests:
@@ -89,7 +91,7 @@ class Intake:
 
     def _decide(self, link: GatewayLink, requests: list[Request], fault: str = "") -> None:
         verdict = Verdict(id=requests[0].id)
-        repeated = verdict.id in self._core.sequences  # its verdict was lost with a link
+        repeated = verdict.id in self._scheduler.sequences  # its verdict was lost with a link
         if not repeated and (fault := fault or self._fault(requests)):
             verdict.refusal, verdict.reason = REFUSAL_INVALID, fault
         elif not repeated and (shortage := self._shortage(requests)):
@@ -100,9 +102,9 @@ class Intake:
             link.outbox.next.verdicts.append(verdict)
             return
         for request in requests:
-            self._core.submit(request)
+            self._scheduler.submit(request)
         log_request(
-            requests[0].trace_id, "Queued; %d requests are waiting", len(self._core.waiting.sequences)
+            requests[0].trace_id, "Queued; %d requests are waiting", len(self._scheduler.waiting.sequences)
         )
         self._committer.room -= _record_bytes(requests)
         self._committer.then(lambda: link.outbox.next.verdicts.append(verdict))
@@ -128,12 +130,13 @@ class Intake:
     def _shortage(self, requests: Sequence[Request]) -> str:
         if not self.max_model_len:
             return "No worker has joined yet."
-        if len(self._core.sequences) + len(requests) > self._settings.max_queued_requests:
+        queued = len(self._scheduler.sequences)
+        if queued + len(requests) > self._settings.max_queued_requests:
+            return f"The queue is full: it holds {queued} requests (--max-queued-requests)."
+        if self._scheduler.prompt_tokens + _prompt_tokens(requests) > self._settings.max_queued_tokens:
             return (
-                f"The queue is full: it holds {len(self._core.sequences)} requests (--max-queued-requests)."
+                f"The queue is full: it holds {self._scheduler.prompt_tokens} tokens (--max-queued-tokens)."
             )
-        if self._core.prompt_tokens + _prompt_tokens(requests) > self._settings.max_queued_tokens:
-            return f"The queue is full: it holds {self._core.prompt_tokens} tokens (--max-queued-tokens)."
         if _record_bytes(requests) > self._committer.room:
             return "Redis is near its maxmemory."
         return ""

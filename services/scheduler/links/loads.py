@@ -4,12 +4,12 @@ from collections import Counter
 
 from fourstroke.scheduler.links.intake import GatewayLink, Intake
 from fourstroke.scheduler.policy.lane import add_speculation
-from fourstroke.scheduler.policy.scheduler import Core
+from fourstroke.scheduler.policy.scheduler import Scheduler
 from fourstroke.v1.scheduler_pb2 import Events, Load
 
 
-def report_loads(core: Core, intake: Intake, gateways: set[GatewayLink]) -> None:
-    lanes = core.lanes.values()
+def report_loads(scheduler: Scheduler, intake: Intake, gateways: set[GatewayLink]) -> None:
+    lanes = scheduler.lanes.values()
     running = Counter(
         intake.owners.get(each.id) for lane in lanes for each in lane.running if not each.finish
     )

@@ -1,10 +1,10 @@
-"""The waiting line: who gets a seat next, and in which lane."""
+"""The waiting queue decides who is admitted next, and in which lane."""
 
 from bisect import bisect_left, insort
 from collections.abc import Collection
 from typing import NamedTuple
 
-from fourstroke.scheduler.policy.lane import BY_RANK, Lane
+from fourstroke.scheduler.policy.lane import BY_PRIORITY, Lane
 from fourstroke.scheduler.policy.sequence import Sequence
 
 WINDOW = 16  # how many that do not fit are looked past, so that the line's length costs nothing
@@ -17,24 +17,24 @@ class Offer(NamedTuple):
     known: list[int]  # the blocks of its cached prefix
 
 
-class WaitingLine:
+class WaitingQueue:
     def __init__(self) -> None:
-        self.sequences: list[Sequence] = []  # by rank
-        self._tried: object = None  # the state of the lanes when nobody could be seated
+        self.sequences: list[Sequence] = []  # by priority key
+        self._tried: object = None  # the state of the lanes when nobody could be admitted
 
     def add(self, sequence: Sequence) -> None:
-        insort(self.sequences, sequence, key=BY_RANK)
-        if len(self.sequences) <= WINDOW or sequence.rank <= self.sequences[WINDOW].rank:
+        insort(self.sequences, sequence, key=BY_PRIORITY)
+        if len(self.sequences) <= WINDOW or sequence.priority_key <= self.sequences[WINDOW].priority_key:
             self._tried = None
 
     def discard(self, sequence: Sequence) -> None:
-        place = bisect_left(self.sequences, sequence.rank, key=BY_RANK)
+        place = bisect_left(self.sequences, sequence.priority_key, key=BY_PRIORITY)
         if self.sequences[place : place + 1] == [sequence]:
             del self.sequences[place]
             self._tried = None
 
     def admit(self, lanes: Collection[Lane]) -> list[Sequence]:
-        """Seat whoever fits. Returns, and drops, those that are too long for every lane."""
+        """Admit whoever fits. Returns, and drops, those that are too long for every lane."""
         state = [(lane, lane.vacancies) for lane in lanes]
         if not self.sequences or not lanes or state == self._tried:
             return []
@@ -69,14 +69,14 @@ def _follow_a_leader(sequence: Sequence, lanes: Collection[Lane]) -> bool:
     for lane in lanes:
         own = sequence.digests(lane.shape)
         most = lane.blocks_for(sequence.reusable)
-        for leader, seat in lane.seats():
-            theirs, next_block = leader.digests(lane.shape), seat.computed // lane.block_size
+        for leader, allocation in lane.allocations():
+            theirs, next_block = leader.digests(lane.shape), allocation.computed // lane.block_size
             common = range(min(len(own), len(theirs), most))
             if next_block in common and own[next_block] == theirs[next_block]:
-                if seat.leaving or leader.suspect or leader.rank > sequence.rank:
+                if allocation.leaving or leader.suspect or leader.priority_key > sequence.priority_key:
                     continue
                 shared = bisect_left(common, True, key=lambda depth: own[depth] != theirs[depth])
-                seat.followers.append((shared * lane.block_size, sequence))
+                allocation.followers.append((shared * lane.block_size, sequence))
                 return True
     return False
 
@@ -107,5 +107,5 @@ def _headroom(sequence: Sequence, lane: Lane) -> int:
 def _cost(offer: Offer) -> int:
     """Rows of work, less what the lane's cache saves."""
     lane = offer.lane
-    backlog = sum(max(len(each.tokens) - seat.computed, 0) for each, seat in lane.seats())
+    backlog = sum(max(len(each.tokens) - allocation.computed, 0) for each, allocation in lane.allocations())
     return backlog + ROWS_PER_RUNNING * len(lane.running) - len(offer.known) * lane.block_size

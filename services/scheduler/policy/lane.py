@@ -1,4 +1,4 @@
-"""One block pool and the sequences that run on it: their seats, their blocks, and the steps in flight."""
+"""One block pool and the sequences that run on it: their slots, their blocks, and the steps in flight."""
 
 from bisect import insort
 from collections import Counter, deque
@@ -10,26 +10,26 @@ from typing import NamedTuple
 from fourstroke.common.tokens import pack_ids
 from fourstroke.scheduler.policy.block_pool import BlockPool
 from fourstroke.scheduler.policy.journal import BlockNote, Journal
-from fourstroke.scheduler.policy.sequence import BlockShape, Seat, Sequence
+from fourstroke.scheduler.policy.sequence import Allocation, BlockShape, Sequence
 from fourstroke.v1.request_pb2 import FINISH_LENGTH, Speculation
 from fourstroke.v1.scheduler_pb2 import Events
 from fourstroke.v1.worker_pb2 import Batch, BatchResult, DescribeResponse
 
-BY_RANK = attrgetter("rank")
+BY_PRIORITY = attrgetter("priority_key")
 
 
-class Span(NamedTuple):
+class ScheduledSpan(NamedTuple):
     sequence: Sequence
-    seat: Seat
+    allocation: Allocation
     rows: int
     drafts: int  # of those rows
 
 
 @dataclass
-class Flight:
+class InFlightStep:
     """What a step that has not come back yet is working on."""
 
-    spans: dict[int, Span] = field(default_factory=dict)  # by slot
+    spans: dict[int, ScheduledSpan] = field(default_factory=dict)  # by slot
     copied: list[int] = field(default_factory=list)  # sources and targets, held until then
     trial: bool = False
 
@@ -47,9 +47,9 @@ class Lane:
         self.lookahead = limits.lookahead
         self.stages = max(limits.pipeline_stages, 1)
         self.pool = BlockPool(limits.num_blocks)
-        self.running: list[Sequence] = []  # by rank
-        self.flights: deque[Flight] = deque()
-        self.next_flight = Flight()
+        self.running: list[Sequence] = []  # by priority key
+        self.in_flight: deque[InFlightStep] = deque()
+        self.next_step = InFlightStep()
         self.last_step = 0  # that came back
         self.vacancies = 0  # how often room was made: admission tries again when this changes
         self.events = Events()  # not reported yet
@@ -73,8 +73,8 @@ class Lane:
     def hit_length(self, sequence: Sequence, known: list[int]) -> int:
         return min(len(known) * self.block_size, sequence.reusable)
 
-    def seats(self) -> Iterator[tuple[Sequence, Seat]]:
-        return ((sequence, sequence.seat) for sequence in self.running if sequence.seat)
+    def allocations(self) -> Iterator[tuple[Sequence, Allocation]]:
+        return ((sequence, sequence.allocation) for sequence in self.running if sequence.allocation)
 
     def idle_notes(self) -> list[BlockNote]:
         newest_first = ((block, self.pool.digest_of[block]) for block in reversed(self.pool.idle))
@@ -85,7 +85,7 @@ class Lane:
         ]
 
     def admit(self, sequence: Sequence, known: list[int]) -> None:
-        """Seat a sequence with blocks for its whole log. `known` is what the pool matched of it."""
+        """Admit a sequence with blocks for its whole log. `known` is what the pool matched of it."""
         computed = self.hit_length(sequence, known)
         shared, needed = computed // self.block_size, self.blocks_to_admit(sequence)
         # Going on inside a shared block takes a copy of it.
@@ -97,155 +97,158 @@ class Lane:
         blocks = known[:shared] + [self.pool.take() for _ in range(needed - shared)]
         if source:
             self.pool.hold([blocks[shared]])
-            self.next_flight.copied += (*source, blocks[shared])
+            self.next_step.copied += (*source, blocks[shared])
             self._batch.copy_sources.extend(source)
             self._batch.copy_targets.append(blocks[shared])
         limit = self._limit(sequence)
         end = max(limit - 1, sequence.prompt_length)
-        sequence.take_seat(
-            Seat(self.name, self.free_slots.pop(), blocks, computed, limit, end, indexed=shared)
+        sequence.allocate(
+            Allocation(self.name, self.free_slots.pop(), blocks, computed, limit, end, indexed=shared)
         )
-        insort(self.running, sequence, key=BY_RANK)
+        insort(self.running, sequence, key=BY_PRIORITY)
         self._journal.changed.add(sequence.id)
 
     def dismiss(self, sequence: Sequence) -> None:
-        """The one way out of a seat. Blocks that a step in flight still uses are not handed on."""
-        seat = sequence.seat
-        assert seat is not None
-        seat.leaving = True
-        self._release_followers(seat, everyone=True)
-        if seat.rows_in_flight:
+        """The one way out of a lane. Blocks that a step in flight still uses are not handed on."""
+        allocation = sequence.allocation
+        assert allocation is not None
+        allocation.leaving = True
+        self._release_followers(allocation, everyone=True)
+        if allocation.rows_in_flight:
             return
         self.running.remove(sequence)
-        if seat.announced:
-            self._batch.vacated_slots.append(seat.slot)
-        self.free_slots.append(seat.slot)
-        digests = sequence.digests(self.shape)[: seat.filled // self.block_size]
-        self._journal.note_blocks(self.name, seat.blocks, digests, seat.step)
-        self.pool.release(seat.blocks)
+        if allocation.announced:
+            self._batch.vacated_slots.append(allocation.slot)
+        self.free_slots.append(allocation.slot)
+        digests = sequence.digests(self.shape)[: allocation.filled // self.block_size]
+        self._journal.note_blocks(self.name, allocation.blocks, digests, allocation.step)
+        self.pool.release(allocation.blocks)
         self.vacancies += 1
-        sequence.seat = None
+        sequence.allocation = None
         self._requeue(sequence)
 
-    def grow(self, seat: Seat, positions: int) -> bool:
-        """Whether the seat has blocks for this many. May preempt another sequence, or this one."""
-        while len(seat.blocks) * self.block_size < min(positions + self.lookahead, seat.limit):
+    def grow(self, allocation: Allocation, positions: int) -> bool:
+        """Whether the sequence has blocks for this many. May preempt another sequence, or this one."""
+        while len(allocation.blocks) * self.block_size < min(positions + self.lookahead, allocation.limit):
             if self.pool.available:
-                seat.blocks.append(self.pool.take())
-            elif not self._preempt() or seat.leaving:
+                allocation.blocks.append(self.pool.take())
+            elif not self._preempt() or allocation.leaving:
                 return False
         return True
 
-    def add_rows(self, sequence: Sequence, seat: Seat, rows: int, drafts: int = 0) -> None:
-        if not seat.announced:
+    def add_rows(self, sequence: Sequence, allocation: Allocation, rows: int, drafts: int = 0) -> None:
+        if not allocation.announced:
             self._batch.arrivals.add(
-                slot=seat.slot,
+                slot=allocation.slot,
                 request=sequence.request,
                 output=pack_ids(sequence.tokens[sequence.prompt_length :]),
-                computed_tokens=seat.computed,
+                computed_tokens=allocation.computed,
                 scored_tokens=sequence.prompt_length if sequence.generated else len(sequence.prompt_scores),
-                blocks=seat.blocks,
+                blocks=allocation.blocks,
             )
         else:
-            for block in seat.blocks[seat.announced :]:
-                self._batch.growing_slots.append(seat.slot)
+            for block in allocation.blocks[allocation.announced :]:
+                self._batch.growing_slots.append(allocation.slot)
                 self._batch.new_blocks.append(block)
-        seat.announced = len(seat.blocks)
-        self._batch.slots.append(seat.slot)
+        allocation.announced = len(allocation.blocks)
+        self._batch.slots.append(allocation.slot)
         self._batch.counts.append(rows)
-        seat.computed += rows
-        seat.rows_in_flight += rows
-        seat.drafts_in_flight += drafts
-        seat.planned = self._launched
-        self.next_flight.spans[seat.slot] = Span(sequence, seat, rows, drafts)
-        self._index(sequence, seat)  # steps run in order, so later ones can count on these blocks
-        if seat.followers:
-            self._release_followers(seat)
+        allocation.computed += rows
+        allocation.rows_in_flight += rows
+        allocation.drafts_in_flight += drafts
+        allocation.planned = self._launched
+        self.next_step.spans[allocation.slot] = ScheduledSpan(sequence, allocation, rows, drafts)
+        self._index(sequence, allocation)  # steps run in order, so later ones can count on these blocks
+        if allocation.followers:
+            self._release_followers(allocation)
 
     def launch(self) -> Batch:
         """What has been planned, which is in flight from now on."""
         batch = self._batch
-        self.flights.append(self.next_flight)
-        self._batch, self.next_flight = Batch(), Flight()
+        self.in_flight.append(self.next_step)
+        self._batch, self.next_step = Batch(), InFlightStep()
         self._launched += 1
         return batch
 
     def absorb(self, step: int, result: BatchResult) -> None:
-        flight = self.flights.popleft()
+        returned = self.in_flight.popleft()
         self.last_step = step
-        self._extend_logs(flight.spans, result)
+        self._extend_logs(returned.spans, result)
         if result.speculation.drafts:
             add_speculation(self.events.speculation, result.speculation)
         sampled = Counter(result.slots) if self.drafts else Counter()
-        for sequence, seat, rows, drafts in flight.spans.values():
-            seat.rows_in_flight -= rows
+        for sequence, allocation, rows, drafts in returned.spans.values():
+            allocation.rows_in_flight -= rows
             if drafts:
-                seat.drafts_in_flight -= drafts
-                seat.computed -= rows - max(sampled[seat.slot], 1)
-            done = seat.computed - seat.rows_in_flight
-            seat.filled, seat.step = min(done, len(sequence.tokens), seat.end), step
-            self._index(sequence, seat)
+                allocation.drafts_in_flight -= drafts
+                allocation.computed -= rows - max(sampled[allocation.slot], 1)
+            done = allocation.computed - allocation.rows_in_flight
+            allocation.filled, allocation.step = min(done, len(sequence.tokens), allocation.end), step
+            self._index(sequence, allocation)
             if sequence.crashes and done >= sequence.crash_site.stop:
                 sequence.crashes = 0
-            if done >= seat.limit and not sequence.finish:  # it only wanted its prompt read
+            if done >= allocation.limit and not sequence.finish:  # it only wanted its prompt read
                 sequence.finish = FINISH_LENGTH
             self._journal.changed.add(sequence.id)
-            if sequence.finish or seat.leaving:
+            if sequence.finish or allocation.leaving:
                 self.dismiss(sequence)
-        if flight.copied:
-            self.pool.release(flight.copied)
+        if returned.copied:
+            self.pool.release(returned.copied)
             self.vacancies += 1
 
     def abandon(self) -> None:
         """The worker is lost, and its steps in flight with it."""
-        for sequence, seat in list(self.seats()):
-            if seat.rows_in_flight:
-                sequence.blame(range(seat.filled, seat.computed))
-            seat.rows_in_flight = 0
+        for sequence, allocation in list(self.allocations()):
+            if allocation.rows_in_flight:
+                sequence.blame(range(allocation.filled, allocation.computed))
+            allocation.rows_in_flight = 0
             self.dismiss(sequence)
 
     def _limit(self, sequence: Sequence) -> int:
         return min(sequence.max_length, self.max_model_len)
 
     @staticmethod
-    def _extend_logs(spans: dict[int, Span], result: BatchResult) -> None:
+    def _extend_logs(spans: dict[int, ScheduledSpan], result: BatchResult) -> None:
         for scores in result.scores:
             if not (sequence := spans[scores.slot].sequence).finish:
                 sequence.prompt_scores += scores.prompt
                 sequence.scores += scores.output
         for slot, token in zip(result.slots, result.tokens, strict=True):
             if not (sequence := spans[slot].sequence).finish:
-                sequence.append(token, spans[slot].seat.limit)
+                sequence.append(token, spans[slot].allocation.limit)
         for failure in result.failures:
             spans[failure.slot].sequence.fail(failure.error)
 
     def _preempt(self) -> bool:
-        """Take the last in rank's blocks, unless some are about to come free anyway."""
-        copying = any(flight.copied for flight in (*self.flights, self.next_flight))
-        if copying or any(seat.leaving for _, seat in self.seats()):
+        """Take the blocks of the last in priority, unless some are about to come free anyway."""
+        copying = any(step.copied for step in (*self.in_flight, self.next_step))
+        if copying or any(allocation.leaving for _, allocation in self.allocations()):
             return False
         victim = self.running[-1]
-        if victim.seat and victim.seat.announced:
+        if victim.allocation and victim.allocation.announced:
             victim.preemptions += 1
             self.events.preemptions += 1
         self.dismiss(victim)
         return True
 
-    def _index(self, sequence: Sequence, seat: Seat) -> None:
-        full = min(seat.computed, len(sequence.tokens) - self.shape.overlap, seat.end) // self.block_size
-        if seat.indexed < full:
+    def _index(self, sequence: Sequence, allocation: Allocation) -> None:
+        full = (
+            min(allocation.computed, len(sequence.tokens) - self.shape.overlap, allocation.end)
+            // self.block_size
+        )
+        if allocation.indexed < full:
             digests = sequence.digests(self.shape)
-            for depth in range(seat.indexed, full):
-                self.pool.index(seat.blocks[depth], digests[depth])
-            seat.indexed = full
+            for depth in range(allocation.indexed, full):
+                self.pool.index(allocation.blocks[depth], digests[depth])
+            allocation.indexed = full
 
-    def _release_followers(self, seat: Seat, everyone: bool = False) -> None:
-        followers, seat.followers = seat.followers, []
+    def _release_followers(self, allocation: Allocation, everyone: bool = False) -> None:
+        followers, allocation.followers = allocation.followers, []
         for position, follower in followers:
-            if everyone or position <= seat.computed:
+            if everyone or position <= allocation.computed:
                 self._requeue(follower)
             else:
-                seat.followers.append((position, follower))
+                allocation.followers.append((position, follower))
 
 
 def add_speculation(total: Speculation, more: Speculation) -> None:

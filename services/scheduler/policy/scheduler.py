@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from fourstroke.scheduler.policy.admission import WaitingLine
+from fourstroke.scheduler.policy.admission import WaitingQueue
 from fourstroke.scheduler.policy.journal import BlockNote, Journal
 from fourstroke.scheduler.policy.lane import Lane
 from fourstroke.scheduler.policy.planner import find_suspect, plan_step, plan_trial
@@ -11,12 +11,12 @@ from fourstroke.v1.request_pb2 import FINISH_ABORTED, Request
 from fourstroke.v1.worker_pb2 import Batch, DescribeResponse
 
 
-class Core:
+class Scheduler:
     def __init__(self) -> None:
         self.sequences: dict[str, Sequence] = {}  # until released, also when finished
         self.prompt_tokens = 0  # of all those
         self.unclaimed: set[str] = set()  # read from Redis; their gateways may have seen more of them
-        self.waiting = WaitingLine()
+        self.waiting = WaitingQueue()
         self.lanes: dict[str, Lane] = {}
         self.journal = Journal()
         self._next_number = 0
@@ -43,8 +43,8 @@ class Core:
         self.journal.released.add(request_id)
         sequence.finish = sequence.finish or FINISH_ABORTED
         self.waiting.discard(sequence)
-        if sequence.seat:
-            self.lanes[sequence.seat.lane].dismiss(sequence)
+        if sequence.allocation:
+            self.lanes[sequence.allocation.lane].dismiss(sequence)
 
     def add_lane(self, name: str, limits: DescribeResponse, step: int, notes: Iterable[BlockNote]) -> Lane:
         """`notes` say what the blocks hold once `step` has run."""
@@ -67,12 +67,12 @@ class Core:
         """One worker group's next step, or None if it has nothing to do. Suspects wait for `trials`."""
         self.admit()
         suspects = [(lane, suspect) for lane in lanes if trials and (suspect := find_suspect(lane))]
-        if any(flight.trial for lane in lanes for flight in lane.flights):
+        if any(step.trial for lane in lanes for step in lane.in_flight):
             return None
         if not suspects:
             for lane in lanes:
                 plan_step(lane)
-        elif not lanes[0].flights:
+        elif not lanes[0].in_flight:
             lane, suspect = suspects[0]
             plan_trial(lane, *suspect)
         return [lane.launch() for lane in lanes] if any(lane.has_work for lane in lanes) else None

@@ -29,7 +29,7 @@ class BlockShape(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Seat:
+class Allocation:
     """A running sequence's place in a lane."""
 
     lane: str
@@ -45,7 +45,7 @@ class Seat:
     drafts_in_flight: int = 0  # of those rows
     planned: int = 0  # when it last got rows, in the lane's steps
     announced: int = 0  # blocks that the worker has been told of; 0 until the first step
-    leaving: bool = False  # it gives the seat up when its last step comes back
+    leaving: bool = False  # it gives its place up when its last step comes back
     followers: list[tuple[int, "Sequence"]] = field(default_factory=list)  # each waits for a position
 
 
@@ -54,17 +54,17 @@ class Sequence:
         self.request = request
         self.id = request.id
         self.number = number  # in order of arrival
-        self.rank = (request.priority, number)  # lower runs first and is preempted last
+        self.priority_key = (request.priority, number)  # lower runs first and is preempted last
         self.tokens = unpack_ids(request.prompt)
         self.prompt_length = len(self.tokens)
         self.max_length = self.prompt_length + request.max_tokens
         self.scores: list[Score] = []
         self.prompt_scores: list[Score] = []
-        self.cached_tokens: int | None = None  # set when it first takes a seat
+        self.cached_tokens: int | None = None  # set when it is first admitted
         self.queued_seconds = 0.0
         self.finish: Finish.ValueType = FINISH_UNSPECIFIED
         self.error = ""
-        self.seat: Seat | None = None
+        self.allocation: Allocation | None = None
         self.preemptions = 0
         self.overtaken = 0
         self.crashes = 0  # of workers, in a row, while they computed `crash_site`
@@ -102,13 +102,13 @@ class Sequence:
                 digests.append(parent)
         return digests
 
-    def take_seat(self, seat: Seat) -> None:
-        self.seat = seat
+    def allocate(self, allocation: Allocation) -> None:
+        self.allocation = allocation
         if self.cached_tokens is None:
-            self.cached_tokens = min(seat.computed, self.prompt_length)
+            self.cached_tokens = min(allocation.computed, self.prompt_length)
             self.queued_seconds = time.monotonic() - self._queued_at
         elif not self.generated:  # the hit may have been lost with a worker
-            self.cached_tokens = min(seat.computed, self.cached_tokens)
+            self.cached_tokens = min(allocation.computed, self.cached_tokens)
 
     def append(self, token: int, limit: int) -> None:
         self.tokens.append(token)

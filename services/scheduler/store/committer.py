@@ -1,4 +1,4 @@
-"""Keeps Redis equal to the core, one commit at a time, and lets tokens out only after theirs."""
+"""Keeps Redis equal to the scheduler, one commit at a time, and lets tokens out only after theirs."""
 
 import asyncio
 import contextlib
@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable
 
 from fourstroke.common.metrics import RECOVERIES, STAGE_SECONDS
-from fourstroke.scheduler.policy.scheduler import Core
+from fourstroke.scheduler.policy.scheduler import Scheduler
 from fourstroke.scheduler.store import layout
-from fourstroke.scheduler.store.recorder import Command, Commit, Recorder
-from fourstroke.scheduler.store.redis_store import Stale, Store, Unreachable
+from fourstroke.scheduler.store.recorder import Command, Commit, JournalRecorder
+from fourstroke.scheduler.store.redis_store import RedisStore, Stale, Unreachable
 from fourstroke.v1.identity_pb2 import Identity
 from fourstroke.v1.request_pb2 import Progress
 
@@ -26,8 +26,8 @@ _COMMIT_SECONDS = STAGE_SECONDS.labels("commit")
 class Committer:
     def __init__(
         self,
-        core: Core,
-        store: Store,
+        scheduler: Scheduler,
+        store: RedisStore,
         fence: int,
         publish: Callable[[list[Progress]], None],
         on_change: Callable[[], None],
@@ -35,12 +35,12 @@ class Committer:
         self.identity = Identity()
         self.trouble: str | None = "The scheduler is starting."
         self.room = float("inf")  # bytes in Redis for new requests
-        self._core = core
+        self._scheduler = scheduler
         self._store = store
         self._fence = fence
         self._publish = publish
         self._on_change = on_change  # called when `trouble` or `keeps_up` changes
-        self._recorder = Recorder(core)
+        self._recorder = JournalRecorder(scheduler)
         self._due = asyncio.Event()
         self._extra: list[Command] = []
         self._callbacks: list[Callable[[], None]] = []
@@ -59,7 +59,7 @@ class Committer:
         self._due.set()
 
     def then(self, callback: Callable[[], None]) -> None:
-        """Call back once the core, as it is now, is in Redis."""
+        """Call back once the scheduler, as it is now, is in Redis."""
         self._callbacks.append(callback)
         self.soon()
 
@@ -84,12 +84,12 @@ class Committer:
                 await self._measure_room()
             except Stale:
                 log.warning("Redis has lost commits; writing everything back")
-                RECOVERIES.labels("redis").inc(len(self._core.sequences))
+                RECOVERIES.labels("redis").inc(len(self._scheduler.sequences))
                 continue
             except Unreachable as error:
                 if self.trouble is None:
                     log.warning("Redis is out of reach, so generation pauses: %s", error)
-                    RECOVERIES.labels("redis").inc(len(self._core.sequences))
+                    RECOVERIES.labels("redis").inc(len(self._scheduler.sequences))
                 self._set_trouble("Redis is out of reach.")
                 await asyncio.sleep(RETRY_SECONDS)
                 continue
@@ -134,13 +134,13 @@ class Committer:
             commit.progress += filter(None, map(self._whole_log, self._resend))
         if renew:
             commit.commands += [
-                ("PEXPIRE", layout.CACHED + name, layout.LIFE_MS) for name in self._core.lanes
+                ("PEXPIRE", layout.CACHED + name, layout.LIFE_MS) for name in self._scheduler.lanes
             ]
         self._extra, self._resend = [], set()
         return commit
 
     def _whole_log(self, request_id: str) -> Progress | None:
-        sequence = self._core.sequences.get(request_id)
+        sequence = self._scheduler.sequences.get(request_id)
         if sequence is None or not (sequence.generated or sequence.finish):
             return None
         progress = Progress(id=request_id)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import grpc
 
 from fourstroke.common.rpc.dialer import Dialer, Peer
-from fourstroke.scheduler.store.redis_store import Store, Unreachable
+from fourstroke.scheduler.store.redis_store import RedisStore, Unreachable
 from fourstroke.v1.worker_pb2 import DescribeRequest, DescribeResponse
 from fourstroke.v1.worker_pb2_grpc import WorkerServiceStub
 
@@ -25,7 +25,7 @@ class Victory(NamedTuple):
 
 
 class Election:
-    def __init__(self, store: Store, workers: Dialer) -> None:
+    def __init__(self, store: RedisStore, workers: Dialer) -> None:
         self.trouble: str | None = None  # with Redis
         self._store = store
         self._workers = workers

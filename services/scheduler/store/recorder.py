@@ -1,12 +1,12 @@
-"""Turns what changed in the core into Redis commands, and into the progress to publish after them."""
+"""Turns what changed in the scheduler into Redis commands, and into the progress to publish after them."""
 
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
 from fourstroke.common.tokens import pack_ids
 from fourstroke.scheduler.policy.journal import Notes
-from fourstroke.scheduler.policy.scheduler import Core
-from fourstroke.scheduler.policy.sequence import Seat, Sequence
+from fourstroke.scheduler.policy.scheduler import Scheduler
+from fourstroke.scheduler.policy.sequence import Allocation, Sequence
 from fourstroke.scheduler.store import layout
 from fourstroke.v1.record_pb2 import Record
 from fourstroke.v1.request_pb2 import Progress
@@ -29,19 +29,19 @@ class _Mark:
 
     generated: int = 0
     finished: bool = False
-    seat: Seat | None = None
+    allocation: Allocation | None = None
     blocks: int = 0
     step: int = 0
 
 
-class Recorder:
-    def __init__(self, core: Core) -> None:
-        self._core = core
+class JournalRecorder:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
         self._marks: dict[str, _Mark] = {}
 
     def changes(self) -> Commit:
         """Costs as much as has changed, however long the logs and the queue are."""
-        commit, journal = Commit(whole=False), self._core.journal.take()
+        commit, journal = Commit(whole=False), self._scheduler.journal.take()
         for request_id in journal.released:
             if self._marks.pop(request_id, None):
                 commit.commands += [
@@ -50,40 +50,46 @@ class Recorder:
                     ("HDEL", layout.RUNNING, request_id),
                 ]
         for request_id in journal.changed:
-            if sequence := self._core.sequences.get(request_id):
+            if sequence := self._scheduler.sequences.get(request_id):
                 self._record(sequence, commit)
         for lane, notes in journal.notes.items():
             _record_notes(lane, notes, commit)
         return commit
 
     def everything(self) -> Commit:
-        commit, journal = Commit(whole=True), self._core.journal.take()
+        commit, journal = Commit(whole=True), self._scheduler.journal.take()
         self._marks.clear()
-        for sequence in self._core.sequences.values():
+        for sequence in self._scheduler.sequences.values():
             self._record(sequence, commit)
         for name, notes in journal.notes.items():
             _record_notes(name, notes, commit)
-        for name, lane in self._core.lanes.items():
+        for name, lane in self._scheduler.lanes.items():
             _record_notes(name, [lane.idle_notes()], commit)
         return commit
 
     def _record(self, sequence: Sequence, commit: Commit) -> None:
-        commands, record, seat = commit.commands, Record(), sequence.seat
+        commands, record, allocation = commit.commands, Record(), sequence.allocation
         if is_new := (mark := self._marks.get(sequence.id)) is None:
             mark = self._marks[sequence.id] = _Mark()
             record.request.CopyFrom(sequence.request)
             commands.append(("ZADD", layout.QUEUE, sequence.number, sequence.id))
         assert mark is not None
 
-        if seat is not mark.seat:
-            self._record_seat(sequence.id, seat, commands)
+        if allocation is not mark.allocation:
+            self._record_allocation(sequence.id, allocation, commands)
             record.filled = 0
-            mark.seat, mark.blocks, mark.step = seat, len(seat.blocks) if seat else 0, 0
-        elif seat and len(seat.blocks) > mark.blocks:
-            commands.append(("APPEND", layout.BLOCKS + sequence.id, pack_ids(seat.blocks[mark.blocks :])))
-            mark.blocks = len(seat.blocks)
-        if seat and seat.step != mark.step:
-            record.filled, record.step, mark.step = seat.filled, seat.step, seat.step
+            mark.allocation, mark.blocks, mark.step = (
+                allocation,
+                len(allocation.blocks) if allocation else 0,
+                0,
+            )
+        elif allocation and len(allocation.blocks) > mark.blocks:
+            commands.append(
+                ("APPEND", layout.BLOCKS + sequence.id, pack_ids(allocation.blocks[mark.blocks :]))
+            )
+            mark.blocks = len(allocation.blocks)
+        if allocation and allocation.step != mark.step:
+            record.filled, record.step, mark.step = allocation.filled, allocation.step, allocation.step
 
         advanced = not mark.finished and (sequence.generated > mark.generated or sequence.finish)
         if advanced:
@@ -100,13 +106,13 @@ class Recorder:
             mark.generated, mark.finished = sequence.generated, bool(sequence.finish)
 
     @staticmethod
-    def _record_seat(request_id: str, seat: Seat | None, commands: list[Command]) -> None:
-        if seat is None:
+    def _record_allocation(request_id: str, allocation: Allocation | None, commands: list[Command]) -> None:
+        if allocation is None:
             commands += [("HDEL", layout.RUNNING, request_id), ("DEL", layout.BLOCKS + request_id)]
         else:
             commands += [
-                ("HSET", layout.RUNNING, request_id, seat.lane),
-                ("SET", layout.BLOCKS + request_id, pack_ids(seat.blocks), "PX", layout.LIFE_MS),
+                ("HSET", layout.RUNNING, request_id, allocation.lane),
+                ("SET", layout.BLOCKS + request_id, pack_ids(allocation.blocks), "PX", layout.LIFE_MS),
             ]
 
 

@@ -52,7 +52,7 @@ class Stored:
     requests: list[StoredRequest]
 
 
-class Store:
+class RedisStore:
     def __init__(self, url: str, password_file: str | None = None) -> None:
         self._redis: Any = open_redis(url, password_file)
         self._commit, self._acquire = (

@@ -24,7 +24,7 @@ def _break_parsing(module):
         if "fault in parsing" in decoder._decoding.stop and decoder._tokens >= 3:
             raise RuntimeError("injected")
 
-    _wrap(module.Decoder, "feed", before)
+    _wrap(module.IncrementalDetokenizer, "feed", before)
 
 
 def _break_sampling(module):

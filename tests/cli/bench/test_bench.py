@@ -10,9 +10,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from fourstroke.cli.bench import BenchSettings, run
-from fourstroke.cli.bench.client import Reply
+from fourstroke.cli.bench.client import TimedReply
 from fourstroke.cli.bench.report import summarise
-from fourstroke.cli.bench.workloads import STANDARD, WARM_UP, Workload
+from fourstroke.cli.bench.workloads import STANDARD, WARM_UP, BenchWorkload
 from fourstroke.common.errors import StartupError
 from tests.support.checkpoints import write_checkpoint
 from tests.support.server import FOURSTROKE, clean_environment, free_port, running_server
@@ -95,13 +95,13 @@ def test_prompts_share_only_their_prefix_and_arrivals_keep_the_rate():
     first, second, *_ = STANDARD["agent"].prompts(1, range(1000, 30001))
     assert first[:1536] == second[:1536] and first[1536:] != second[1536:] and len(first) == 1600
     assert first != STANDARD["agent"].prompts(2, range(1000, 30001))[0]
-    arrivals = Workload("own", 1, 4000, 1, 1, request_rate=8).arrivals(0)
+    arrivals = BenchWorkload("own", 1, 4000, 1, 1, request_rate=8).arrivals(0)
     assert statistics.mean(arrivals) == pytest.approx(4000 / 8 / 2, rel=0.05)
 
 
 def test_figures():
-    replies = [Reply(0.0, [0.1, 0.2, 0.5], 16), Reply(1.0, [1.3, 1.4], None)]
-    assert summarise(Workload("own", 1, 2, 10, 3, shared_tokens=20), replies, 2.0) == {
+    replies = [TimedReply(0.0, [0.1, 0.2, 0.5], 16), TimedReply(1.0, [1.3, 1.4], None)]
+    assert summarise(BenchWorkload("own", 1, 2, 10, 3, shared_tokens=20), replies, 2.0) == {
         "wall_s": 2.0, "output_tok_s": 3.0, "total_tok_s": 33.0, "ttft_p50_ms": 100.0, "ttft_p99_ms": 300.0,
         "itl_p50_ms": 100.0, "itl_p99_ms": 300.0, "chunks_per_token": 0.83, "cached_tokens": 16,
     }  # fmt: skip

@@ -1,4 +1,4 @@
-"""E4 and E22: what an operator sees of a server, and that it shows a client's leaving."""
+"""An operator sees what a server does, and that a client has left."""
 
 import json
 import socket

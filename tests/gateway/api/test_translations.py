@@ -40,11 +40,11 @@ def text(content):
 
 
 def from_messages(front, **fields):
-    return front.text(front.parse(MessagesBody, {"max_tokens": 1, **fields}).inference())
+    return front.text(front.parse(MessagesBody, {"max_tokens": 1, **fields}).to_request())
 
 
 def from_responses(front, **fields):
-    return front.text(front.parse(ResponsesBody, fields).inference([]))
+    return front.text(front.parse(ResponsesBody, fields).to_request([]))
 
 
 def test_messages_mean_what_chat_means(front):

@@ -30,8 +30,8 @@ def front_with(folder, file="generation_config.json", **config):
 
 def job_of(front, shape=ChatBody, **fields):
     body = front.parse(shape, BODIES[shape] | fields)
-    inference = body.inference([]) if shape is ResponsesBody else body.inference()
-    return front.admission.admit(inference, "id", CONTEXT).jobs[0]
+    request = body.to_request([]) if shape is ResponsesBody else body.to_request()
+    return front.processor.process(request, "id", CONTEXT).jobs[0]
 
 
 @pytest.mark.parametrize("shape", BODIES)

@@ -12,7 +12,7 @@ from fourstroke.gateway.engine.reply import new_id
 from fourstroke.gateway.owners import current_owner
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import dump_json
-from fourstroke.gateway.protocol.request import Call, Message
+from fourstroke.gateway.protocol.request import FunctionCall, Message
 from fourstroke.gateway.response_store import ResponseStore
 from fourstroke.gateway.settings import GatewaySettings
 from tests.scheduler.conftest import answers
@@ -180,7 +180,7 @@ async def test_responses_of_format_v1_open_whole(cluster, home, deleted):
         answer = Message("assistant", "\ufffd" * 4)
         expected = [
             *(Message("user", "The root says Grüße."), answer),
-            Message("assistant", calls=[Call("c1", "read_file", {"path": "a.txt"})]),
+            Message("assistant", calls=[FunctionCall("c1", "read_file", {"path": "a.txt"})]),
             *(Message("tool", "The middle holds a call.", call_id="c1"), answer),
             *(Message("user", "The leaf ends it."), answer),
         ]

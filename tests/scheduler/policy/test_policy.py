@@ -169,12 +169,12 @@ def test_requests_go_to_their_cached_prefix_or_else_to_the_least_loaded_lane():
     rig = Rig(limits(blocks=300, budget=1000), workers=2)
     firsts = [rig.submit(f"first{n}", prompt(600, n), 3) for n in range(2)]
     rig.send()
-    lanes = [sequence.seat.lane for sequence in firsts]
+    lanes = [sequence.allocation.lane for sequence in firsts]
     assert lanes[0] != lanes[1]
     rig.run()
     seconds = [rig.submit(f"second{n}", prompt(610, n), 3) for n in (1, 0)]
     rig.send()
-    assert [sequence.seat.lane for sequence in seconds] == lanes[::-1]
+    assert [sequence.allocation.lane for sequence in seconds] == lanes[::-1]
 
 
 def test_a_request_that_no_remaining_worker_can_hold_fails_by_name():
@@ -218,7 +218,7 @@ def test_kills_right_after_each_start_do_not_reach_a_suspect():
     sequence = rig.submit("a", prompt(5), 3)
     for _ in range(4 * CRASHES_BEFORE_FAILURE):
         [lane] = rig.workers
-        rig.core.plan([lane], trials=False)
+        rig.scheduler.plan([lane], trials=False)
         rig.crash(lane)
     rig.run()
     assert output_of(sequence) == expected_output(sequence.request)

@@ -57,11 +57,11 @@ def test_any_mix_of_arrivals_aborts_and_crashes_gives_right_logs_and_frees_every
         lane, chance = rng.choice(list(rig.workers)), rng.random()
         if chance < 0.1:
             submit_random(rig, rng, f"r{event}")
-        elif chance < 0.13 and rig.core.sequences:
-            released = rig.core.sequences[rng.choice(list(rig.core.sequences))]
-            rig.core.release(released.id)
+        elif chance < 0.13 and rig.scheduler.sequences:
+            released = rig.scheduler.sequences[rng.choice(list(rig.scheduler.sequences))]
+            rig.scheduler.release(released.id)
             if rng.random() < 0.5:  # its gateway comes back
-                rig.core.submit(released.request)
+                rig.scheduler.submit(released.request)
         elif chance < 0.135:
             rig.crash(lane)
         elif rig.queues[lane]:
@@ -71,13 +71,13 @@ def test_any_mix_of_arrivals_aborts_and_crashes_gives_right_logs_and_frees_every
         rig.audit()
     rig.run()
 
-    for sequence in rig.core.sequences.values():
+    for sequence in rig.scheduler.sequences.values():
         assert sequence.finish != FINISH_ERROR
         check_result(sequence)
     for lane, worker in rig.workers.items():
         assert lane.pool.available == lane.pool.size
         assert not lane.running and not worker.residents
-    assert not rig.core.waiting.sequences
+    assert not rig.scheduler.waiting.sequences
 
 
 @pytest.mark.parametrize("seed", range(30))

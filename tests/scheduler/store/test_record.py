@@ -17,7 +17,7 @@ from fourstroke.scheduler.links.groups import still_true
 from fourstroke.scheduler.settings import SchedulerSettings
 from fourstroke.scheduler.store import layout
 from fourstroke.scheduler.store.recorder import Commit
-from fourstroke.scheduler.store.redis_store import Deposed, Stale, Store
+from fourstroke.scheduler.store.redis_store import Deposed, RedisStore, Stale
 from fourstroke.scheduler.term import Term
 from fourstroke.v1.identity_pb2 import Identity
 from fourstroke.v1.record_pb2 import Record
@@ -40,7 +40,7 @@ class Succession(Rig):
 
     def __init__(self, shape, redis_url, client):
         super().__init__(shape, workers=0)
-        self.store, self.client = Store(redis_url), client
+        self.store, self.client = RedisStore(redis_url), client
         self.worker, self.inbox = PaperWorker(shape), Inbox(shape)
         self.published = {}
 
@@ -61,8 +61,8 @@ class Succession(Rig):
         greeting = self.replies.get()
         self.run_worker()  # the steps of the last scheduler still run
         notes = still_true(await self.store.notes(LANE), greeting.assigned_at[0])
-        self.core, self.steps = term.core, greeting.step
-        self.lane = self.core.add_lane(LANE, self.limits, greeting.step, notes)
+        self.scheduler, self.steps = term.scheduler, greeting.step
+        self.lane = self.scheduler.add_lane(LANE, self.limits, greeting.step, notes)
 
     def run_worker(self):
         while not self.inbox.steps.empty():
@@ -70,10 +70,10 @@ class Succession(Rig):
             step.reply(self.worker.execute(step.batch))
 
     def step(self):
-        while len(self.lane.flights) < 2 and (batches := self.core.plan([self.lane])):
+        while len(self.lane.in_flight) < 2 and (batches := self.scheduler.plan([self.lane])):
             self.steps += 1
             self.inbox._queue(batches, self.steps, self.replies)
-        if not self.lane.flights:
+        if not self.lane.in_flight:
             return False
         self.run_worker()
         reply = self.replies.get()
@@ -106,16 +106,16 @@ async def test_a_scheduler_may_die_between_execution_and_commit_under_eviction(s
         elif chance < 0.29:
             await rig.take_over()
             for name, each in requests.items():
-                rig.core.submit(each, pack_ids(rig.published.get(name, [])))
+                rig.scheduler.submit(each, pack_ids(rig.published.get(name, [])))
         else:
             rig.step()
     rig.run()
     await rig.term.committer.commit()
 
     for name, each in requests.items():
-        check_result(rig.core.sequences[name])
+        check_result(rig.scheduler.sequences[name])
         assert rig.published[name] == expected_output(each)
-        rig.core.release(name)
+        rig.scheduler.release(name)
     await rig.term.committer.commit()
     assert set(client.keys()) <= {b"fourstroke:meta", b"fourstroke:lease", b"fourstroke:cached:paper/0"}
     await rig.store.close()
@@ -131,15 +131,15 @@ async def test_a_successor_finds_the_queue_the_logs_and_the_block_tables(redis_u
     await rig.term.committer.commit()
     assert client.zrange(layout.QUEUE, 0, -1) == [b"running", b"waiting"]
     assert client.hgetall(layout.RUNNING) == {b"running": LANE.encode()}
-    assert list(unpack_ids(client.get(layout.BLOCKS + "running"))) == running.seat.blocks
+    assert list(unpack_ids(client.get(layout.BLOCKS + "running"))) == running.allocation.blocks
     assert all(key.startswith(b"fourstroke:") and 0 < client.pttl(key) < 60_000 for key in client.scan_iter())
 
     await rig.take_over()
-    assert rig.core.sequences["running"].tokens == running.tokens
+    assert rig.scheduler.sequences["running"].tokens == running.tokens
     assert not rig.step(), "Nothing runs until its gateway has said how far it got."
     rows = rig.worker.rows
     for sequence in (waiting, running):
-        rig.core.submit(sequence.request)
+        rig.scheduler.submit(sequence.request)
     rig.run()
     assert rig.worker.rows - rows == 20 + 50 % 4 + 3  # only a partly filled block is computed again
     await rig.store.close()
@@ -164,7 +164,7 @@ async def test_a_commit_does_not_grow_with_the_history_or_the_queue(redis_url, c
 
 @on_a_loop
 async def test_fences_rise_and_keep_an_old_leader_out(redis_url, client):
-    store = Store(redis_url)
+    store = RedisStore(redis_url)
     first = await store.acquire(0)
     assert await store.acquire(0) == 0
     await store.commit(Commit(whole=False), first, 1, renew=False)
@@ -214,7 +214,7 @@ async def test_past_maxmemory_admitted_requests_finish(redis_url, client):
 @on_a_loop
 async def test_a_newer_layout_is_refused_and_left_alone(redis_url, client):
     client.hset(layout.META, "layout", layout.VERSION + 1)
-    store = Store(redis_url)
+    store = RedisStore(redis_url)
     with pytest.raises(StartupError, match="records in layout 2, and this fourstroke knows layout 1"):
         await store.look()
     assert client.keys() == [layout.META.encode()]
@@ -235,12 +235,12 @@ async def test_a_saved_record_in_layout_1_opens_whole(redis_url, client):
     assert await rig.store.look() == (False, True)
     await rig.take_over()
 
-    finished, running, waiting = sequences = list(rig.core.sequences.values())
+    finished, running, waiting = sequences = list(rig.scheduler.sequences.values())
     assert [each.id for each in sequences] == ["finished", "running", "waiting"]
     assert finished.request == request("finished", range(9), 3, logprobs=0, prompt_logprobs=0)
     assert (finished.finish, len(finished.scores), len(finished.prompt_scores)) == (FINISH_LENGTH, 3, 8)
     assert running.request == request("running", range(18), 30, cache_salt="salt")
-    assert (running.generated, running.finish, waiting.generated, waiting.rank[0]) == (6, 0, 0, 7)
+    assert (running.generated, running.finish, waiting.generated, waiting.priority_key[0]) == (6, 0, 0, 7)
     assert output_of(running) == expected_output(running.request)[:6]
     assert [len(rig.lane.pool.match(each.digests(rig.lane.shape))) for each in (finished, running)] == [2, 5]
     await rig.store.close()

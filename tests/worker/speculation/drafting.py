@@ -55,13 +55,13 @@ class Engine(Rig):
         settings = WorkerSettings(model=str(folder), speculative_config=config, **flags)
         self.runner, description = start(Checkpoint.open(settings), settings)
         super().__init__(description, workers=0)
-        self.lane = self.core.add_lane("real/0", description, 0, [])
+        self.lane = self.scheduler.add_lane("real/0", description, 0, [])
         self.workers[self.lane], self.queues[self.lane] = self.runner, deque()
 
     def generate(self, *requests):
         """Each request is the arguments of `submit` after the name."""
         sequences = [
-            self.submit(f"r{len(self.core.sequences)}", prompt, count, **fields)
+            self.submit(f"r{len(self.scheduler.sequences)}", prompt, count, **fields)
             for prompt, count, fields in requests
         ]
         self.run()

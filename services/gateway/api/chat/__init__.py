@@ -14,7 +14,7 @@ routes = Routes()
 @routes.takes("/v1/chat/completions", ChatBody)
 async def chat(gateway: Gateway, body: ChatBody) -> Response:
     """Write the next assistant message."""
-    reply = await gateway.admit(body.inference, new_id("chatcmpl-"))
+    reply = await gateway.admit(body.to_request, new_id("chatcmpl-"))
     return gateway.answer(ChatWriter(reply, body, gateway.model), body.stream)
 
 

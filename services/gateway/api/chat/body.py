@@ -10,10 +10,10 @@ from fourstroke.gateway.inputs.constraints import ToolChoice
 from fourstroke.gateway.protocol.errors import ApiError, quote
 from fourstroke.gateway.protocol.jsontext import Json
 from fourstroke.gateway.protocol.request import (
-    Call,
     Conversation,
     Effort,
-    Inference,
+    FunctionCall,
+    GenerationRequest,
     Message,
     Script,
     describe_tool,
@@ -76,7 +76,7 @@ class ChatMessage(Shape):
         if role == "assistant":
             message.reasoning = self.reasoning_content or self.reasoning or self.reasoning_content
             message.calls = [
-                Call(call.id, call.function.name, read_arguments(call.function.arguments))
+                FunctionCall(call.id, call.function.name, read_arguments(call.function.arguments))
                 for call in self.tool_calls
             ]
         return message
@@ -171,10 +171,10 @@ class ChatBody(ChoicesBody, ConversationFields):
     add_special_tokens: bool = False
     include_reasoning: bool = True
 
-    def inference(self) -> Inference:
+    def to_request(self) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true.", "top_logprobs")
-        inference = Inference(
+        request = GenerationRequest(
             self.conversation(),
             self,
             self.max_tokens,
@@ -187,20 +187,20 @@ class ChatBody(ChoicesBody, ConversationFields):
         )
         match self.tool_choice:
             case NamedChoice(function=function):
-                return replace(inference, tool_choice="required", named_tool=function.name)
+                return replace(request, tool_choice="required", named_tool=function.name)
             case AllowedChoice(allowed_tools=allowed):
                 names = frozenset(tool.function.name for tool in allowed.tools)
-                return replace(inference, tool_choice=allowed.mode, allowed_tools=names)
+                return replace(request, tool_choice=allowed.mode, allowed_tools=names)
             case mode:
-                return replace(inference, tool_choice=mode)
+                return replace(request, tool_choice=mode)
 
 
 class ReplayBody(ChatBody):
     output: str | Many[Count]
     ended_by: Literal["eos", "length"] = "eos"
 
-    def inference(self) -> Inference:
+    def to_request(self) -> GenerationRequest:
         if self.logprobs or self.prompt_logprobs is not None:
             param = "logprobs" if self.logprobs else "prompt_logprobs"
             raise ApiError(f"A replay runs no model, so it has no {param}.", param)
-        return replace(super().inference(), script=Script(self.output, self.ended_by))
+        return replace(super().to_request(), script=Script(self.output, self.ended_by))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fourstroke.gateway.api.chat.body import ChatBody
 from fourstroke.gateway.api.choices import ChoicesWriter
-from fourstroke.gateway.engine.reply import Choice, Event, Part, Reply
+from fourstroke.gateway.engine.reply import Choice, Event, Reply, ReplyPart
 from fourstroke.gateway.inputs.model import ServedModel
 from fourstroke.gateway.protocol.jsontext import Json
 from fourstroke.v1.request_pb2 import Progress, Score
@@ -44,7 +44,7 @@ class ChatWriter(ChoicesWriter):
         return self._scored(self.entry(choice, message=message), choice.tokens, choice.scores)
 
     def _delta(self, events: list[Event]) -> Json:
-        texts: dict[Part, list[str]] = {}
+        texts: dict[ReplyPart, list[str]] = {}
         opened = set()
         for action, part, text in events:
             if action == "open":
@@ -78,5 +78,5 @@ class ChatWriter(ChoicesWriter):
         return {"prompt_token_ids": list(choice.prompt)} if self._body.return_token_ids else {}
 
 
-def _call(part: Part, arguments: str) -> Json:
+def _call(part: ReplyPart, arguments: str) -> Json:
     return {"id": part.call_id, "type": "function", "function": {"name": part.name, "arguments": arguments}}

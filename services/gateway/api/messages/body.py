@@ -12,10 +12,10 @@ from fourstroke.gateway.inputs.constraints import ToolChoice
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import Json
 from fourstroke.gateway.protocol.request import (
-    Call,
     Conversation,
     Effort,
-    Inference,
+    FunctionCall,
+    GenerationRequest,
     Message,
     order_results,
     read_arguments,
@@ -80,7 +80,7 @@ class Turn(Shape):
                 "assistant",
                 "".join(block.text for block in blocks if isinstance(block, TextBlock)),
                 "".join(thoughts) if thoughts else None,
-                [Call(use.id, use.name, read_arguments(use.input)) for use in uses],
+                [FunctionCall(use.id, use.name, read_arguments(use.input)) for use in uses],
             )
             return
         results = [block for block in blocks if isinstance(block, ToolResultBlock)]
@@ -157,11 +157,11 @@ class MessagesBody(SamplingFields, CountTokensBody):
     tool_choice: ToolPolicy = Field(default_factory=ToolPolicy)
     output_format: OutputFormat | None = None
 
-    def inference(self) -> Inference:
+    def to_request(self) -> GenerationRequest:
         policy, shape = self.tool_choice, self.output_config.format or self.output_format
         if policy.type == "tool" and policy.name is None:
             raise ApiError("tool_choice.name is missing; it says which tool to call.", "tool_choice.name")
-        return Inference(
+        return GenerationRequest(
             self.conversation(),
             self,
             self.max_tokens,

@@ -2,8 +2,8 @@
 
 import hashlib
 
-from fourstroke.gateway.engine.reply import Choice, Event, Part, Reply
-from fourstroke.gateway.http.streaming import Writer, named_event
+from fourstroke.gateway.engine.reply import Choice, Event, Reply, ReplyPart
+from fourstroke.gateway.http.streaming import ReplyWriter, named_event
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import Json
 from fourstroke.gateway.protocol.request import read_arguments
@@ -17,7 +17,7 @@ _DELTAS = {
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use", None: None}
 
 
-class MessagesWriter(Writer):
+class MessagesWriter(ReplyWriter):
     def __init__(self, reply: Reply) -> None:
         super().__init__(reply)
         self._choice = reply.choices[0]
@@ -83,7 +83,7 @@ class MessagesWriter(Writer):
         }
 
 
-def _block(part: Part, text: str) -> Json:
+def _block(part: ReplyPart, text: str) -> Json:
     if part.kind == "reasoning":
         return {"type": "thinking", "thinking": text, "signature": text and _signature(text)}
     if part.kind == "content":

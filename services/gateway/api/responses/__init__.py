@@ -21,7 +21,7 @@ async def create_response(gateway: Gateway, body: ResponsesBody) -> Response:
     previous, reply_id = body.previous_response_id, new_id("resp_")
     history = await gateway.responses.history(previous) if previous else None
     try:
-        reply = await gateway.admit(lambda: body.inference(history.messages if history else ()), reply_id)
+        reply = await gateway.admit(lambda: body.to_request(history.messages if history else ()), reply_id)
     except ApiError as error:
         error.param = _OWN_NAMES.get(error.param or "", error.param)
         if not (body.stream and isinstance(error, ContextOverflow)):

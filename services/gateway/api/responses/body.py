@@ -13,10 +13,10 @@ from fourstroke.gateway.inputs.constraints import ToolChoice
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import Json
 from fourstroke.gateway.protocol.request import (
-    Call,
     Conversation,
     Effort,
-    Inference,
+    FunctionCall,
+    GenerationRequest,
     Message,
     order_results,
     read_arguments,
@@ -51,10 +51,10 @@ class CallItem(Shape):
     arguments: Any = None
     input: str = ""
 
-    def call(self) -> Call:
+    def call(self) -> FunctionCall:
         plain = self.type == "function_call"
         arguments = read_arguments(self.arguments) if plain else custom_arguments(self.input)
-        return Call(self.call_id, flat_name(self.name, self.namespace), arguments)
+        return FunctionCall(self.call_id, flat_name(self.name, self.namespace), arguments)
 
 
 class ResultItem(Shape):
@@ -142,7 +142,7 @@ class ResponsesBody(SamplingFields):
                     raise ApiError(problem, "input")
         return messages
 
-    def inference(self, history: Sequence[Message]) -> Inference:
+    def to_request(self, history: Sequence[Message]) -> GenerationRequest:
         if "message.output_text.logprobs" in self.include:
             raise ApiError("Responses carry no logprobs here; chat completions do.", "include")
         if not (history or self.messages):
@@ -155,7 +155,7 @@ class ResponsesBody(SamplingFields):
             template_variables=self.chat_template_kwargs,
         )
         shape = self.text.format
-        inference = Inference(
+        request = GenerationRequest(
             conversation,
             self,
             self.max_output_tokens,
@@ -166,12 +166,12 @@ class ResponsesBody(SamplingFields):
         )
         match self.tool_choice:
             case ChosenTool(name=name, namespace=namespace):
-                return replace(inference, tool_choice="required", named_tool=flat_name(name, namespace))
+                return replace(request, tool_choice="required", named_tool=flat_name(name, namespace))
             case ToolSubset(mode=mode, tools=tools):
                 names = (flat_name(t.name, t.namespace) for t in tools if isinstance(t, ChosenTool))
-                return replace(inference, tool_choice=mode, allowed_tools=frozenset(names))
+                return replace(request, tool_choice=mode, allowed_tools=frozenset(names))
             case mode:
-                return replace(inference, tool_choice=mode)
+                return replace(request, tool_choice=mode)
 
     @property
     def _items(self) -> Sequence[Item]:

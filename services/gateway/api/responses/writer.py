@@ -5,8 +5,8 @@ from typing import Any
 
 from fourstroke.gateway.api.responses.body import ResponsesBody
 from fourstroke.gateway.api.responses.tools import InputReader, custom_input
-from fourstroke.gateway.engine.reply import Choice, Event, Part, Reply, new_id
-from fourstroke.gateway.http.streaming import Writer, named_event
+from fourstroke.gateway.engine.reply import Choice, Event, Reply, ReplyPart, new_id
+from fourstroke.gateway.http.streaming import ReplyWriter, named_event
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import Json
 from fourstroke.gateway.protocol.schema import OtherType
@@ -27,7 +27,7 @@ _ECHOED = {
 
 
 class _Item:
-    def __init__(self, part: Part, body: ResponsesBody) -> None:
+    def __init__(self, part: ReplyPart, body: ResponsesBody) -> None:
         self.part = part
         self._origin = body.toolbox.origin(part.name)
         call_type = "custom_tool_call" if self._origin.custom else "function_call"
@@ -56,7 +56,7 @@ class _Item:
         return item | {"role": "assistant"} if self.type == "message" else item | {"summary": []}
 
 
-class ResponsesWriter(Writer):
+class ResponsesWriter(ReplyWriter):
     def __init__(
         self, reply: Reply, body: ResponsesBody, store: ResponseStore, history: History | None = None
     ) -> None:
@@ -65,7 +65,7 @@ class ResponsesWriter(Writer):
         self._store = store
         self._history = history
         self._stored = body.store and store.enabled
-        self._items: dict[Part, _Item] = {}
+        self._items: dict[ReplyPart, _Item] = {}
         self._sequence = -1
         self._final: Json = {}
 
@@ -144,12 +144,12 @@ class ResponsesWriter(Writer):
             "truncation": "disabled",
         }
 
-    def _item(self, part: Part) -> _Item:
+    def _item(self, part: ReplyPart) -> _Item:
         if part not in self._items:
             self._items[part] = _Item(part, self._body)
         return self._items[part]
 
-    def _finished(self, part: Part) -> Json:
+    def _finished(self, part: ReplyPart) -> Json:
         choice = self.reply.choices[0]
         cut = choice.finish_reason == "length" and part is choice.parts[-1] and part.kind != "call"
         return self._item(part).describe("incomplete" if cut else "completed")

@@ -16,13 +16,13 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from fourstroke.gateway.inputs.prompts.vocabulary import Segment, Vocabulary
+from fourstroke.gateway.inputs.prompts.vocabulary import PromptVocabulary, Segment
 
 
 class Sandbox:
     """Raises jinja2.TemplateSyntaxError for a bad `source`."""
 
-    def __init__(self, source: str, vocabulary: Vocabulary, named_tokens: Mapping[str, str]) -> None:
+    def __init__(self, source: str, vocabulary: PromptVocabulary, named_tokens: Mapping[str, str]) -> None:
         self._vocabulary = vocabulary
         self._mark = f"#{secrets.randbits(96)}#"  # no filter changes digits
         self._beginnings = {name[:end] for name in vocabulary.specials for end in range(2, len(name))}

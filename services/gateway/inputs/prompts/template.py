@@ -12,7 +12,7 @@ from fourstroke.common.checkpoint import TOOL_TEMPLATE, Checkpoint
 from fourstroke.common.errors import StartupError
 from fourstroke.gateway.inputs.prompts.sandbox import Sandbox
 from fourstroke.gateway.inputs.prompts.tool_text import spell_out_tools
-from fourstroke.gateway.inputs.prompts.vocabulary import Segment, Vocabulary
+from fourstroke.gateway.inputs.prompts.vocabulary import PromptVocabulary, Segment
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import Json
 from fourstroke.gateway.protocol.request import Conversation, Effort, Message
@@ -38,7 +38,11 @@ class Rendering:
 
 class ChatTemplate:
     def __init__(
-        self, source: str, vocabulary: Vocabulary, named_tokens: dict[str, str], settings: GatewaySettings
+        self,
+        source: str,
+        vocabulary: PromptVocabulary,
+        named_tokens: dict[str, str],
+        settings: GatewaySettings,
     ) -> None:
         try:
             self._sandbox = Sandbox(source, vocabulary, named_tokens)
@@ -55,7 +59,11 @@ class ChatTemplate:
 
     @classmethod
     def load(
-        cls, checkpoint: Checkpoint, vocabulary: Vocabulary, settings: GatewaySettings, name: str = "default"
+        cls,
+        checkpoint: Checkpoint,
+        vocabulary: PromptVocabulary,
+        settings: GatewaySettings,
+        name: str = "default",
     ) -> "ChatTemplate | None":
         source = _find_sources(checkpoint, settings.chat_template).get(name)
         named_tokens = checkpoint.tokenizer_files.named_tokens

@@ -7,10 +7,10 @@ from itertools import groupby
 from typing import Any
 
 from fourstroke.gateway.protocol.jsontext import Json
-from fourstroke.gateway.protocol.request import Call, Message
+from fourstroke.gateway.protocol.request import FunctionCall, Message
 from fourstroke.v1.detok_pb2 import CALL_FORMAT_TAGS, CallFormat
 
-_EXAMPLE = Call("", "TOOL_NAME", {"ARGUMENT_NAME": "VALUE"})
+_EXAMPLE = FunctionCall("", "TOOL_NAME", {"ARGUMENT_NAME": "VALUE"})
 
 
 def spell_out_tools(
@@ -43,7 +43,7 @@ def _list_tools(tools: Sequence[Json], call_format: CallFormat.ValueType) -> str
     )
 
 
-def _write_call(call: Call, call_format: CallFormat.ValueType) -> str:
+def _write_call(call: FunctionCall, call_format: CallFormat.ValueType) -> str:
     if call_format != CALL_FORMAT_TAGS:
         return f"<tool_call>\n{_json({'name': call.name, 'arguments': call.arguments})}\n</tool_call>"
     arguments = "".join(

@@ -10,9 +10,9 @@ from itertools import zip_longest
 
 from fourstroke.common.markup import TAGS
 from fourstroke.gateway.inputs.prompts.template import ChatTemplate
-from fourstroke.gateway.inputs.prompts.vocabulary import Vocabulary
+from fourstroke.gateway.inputs.prompts.vocabulary import PromptVocabulary
 from fourstroke.gateway.protocol.errors import ApiError
-from fourstroke.gateway.protocol.request import Call, Conversation, Message
+from fourstroke.gateway.protocol.request import Conversation, FunctionCall, Message
 
 _RULES, _QUESTION, _THOUGHT, _ANSWER, _VALUE, _NEXT = (f"sample{letter}text" for letter in "ABCDEF")
 _CALL_ID = "call00001"  # some templates insist on nine characters
@@ -25,11 +25,14 @@ class TurnMarkers:
     assistant: int | None = None  # the one that opens an answer
 
     @classmethod
-    def find(cls, template: ChatTemplate, vocabulary: Vocabulary) -> "TurnMarkers":
+    def find(cls, template: ChatTemplate, vocabulary: PromptVocabulary) -> "TurnMarkers":
         probe = _Probe(template, vocabulary)
         asked = [Message("user", _QUESTION)]
         answered = [*asked, Message("assistant", _ANSWER)]
-        calling = [*asked, Message("assistant", _ANSWER, _THOUGHT, [Call(_CALL_ID, "f", {"key": _VALUE})])]
+        calling = [
+            *asked,
+            Message("assistant", _ANSWER, _THOUGHT, [FunctionCall(_CALL_ID, "f", {"key": _VALUE})]),
+        ]
 
         prompted = probe.between(asked, _QUESTION, prompted=True)
         closing = probe.between(answered, _ANSWER)
@@ -63,7 +66,7 @@ class TurnMarkers:
 @dataclass(frozen=True)
 class _Probe:
     template: ChatTemplate
-    vocabulary: Vocabulary
+    vocabulary: PromptVocabulary
 
     def between(
         self, messages: list[Message], start: str, end: str = "", prompted: bool = False

@@ -24,7 +24,7 @@ class TooManyTokens(Exception):
         self.count = count  # an estimate, if the text is far past the limit
 
 
-class Vocabulary:
+class PromptVocabulary:
     def __init__(self, checkpoint: Checkpoint) -> None:
         described = checkpoint.tokenizer_files.describe()
         self._tokenizer = tokenizer = _load_plain(checkpoint, described)

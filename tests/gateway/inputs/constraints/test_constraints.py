@@ -7,8 +7,8 @@ import jsonschema
 import pytest
 import torch
 
-from fourstroke.detok.detokenizer import Decoder
-from fourstroke.detok.vocabulary import Vocabulary
+from fourstroke.detok.detokenizer import IncrementalDetokenizer
+from fourstroke.detok.vocabulary import OutputVocabulary
 from fourstroke.gateway.inputs.constraints import ConstraintError, Tool, build_grammar
 from fourstroke.v1.detok_pb2 import CALL_FORMAT_JSON, CALL_FORMAT_TAGS, THINKING_OPEN, THINKING_OPTIONAL
 from fourstroke.v1.request_pb2 import FINISH_END_TOKEN, Progress, Request, Sampling
@@ -25,7 +25,7 @@ class Model:
 
     def __init__(self, checkpoint, end_tokens=(0, 1)):
         self.tokenizer = checkpoint.load_tokenizer()
-        self.vocabulary = Vocabulary.load(checkpoint)
+        self.vocabulary = OutputVocabulary.load(checkpoint)
         self.width = self.tokenizer.get_vocab_size() + 3
         self.rules = LogitRules(checkpoint, self.width, torch.device("cpu"))
         self.end_tokens = end_tokens
@@ -66,7 +66,11 @@ class Model:
             tokens.append(plan.pop(0))
             assert self.rules.advance([0], tokens[-1:]) == {}
         return gather(
-            [Decoder(self.vocabulary, decoding).feed(Progress(tokens=tokens, finish=FINISH_END_TOKEN))]
+            [
+                IncrementalDetokenizer(self.vocabulary, decoding).feed(
+                    Progress(tokens=tokens, finish=FINISH_END_TOKEN)
+                )
+            ]
         )
 
 

@@ -130,14 +130,14 @@ def test_neighbouring_messages_and_variables_cannot_join_into_a_special_token(to
     front = Front(
         toy_folder, chat_template="<sop>{% for m in messages %}{{ m.content }}{% endfor %}{{ extra }}"
     )
-    inference = front.chat([user("<|us"), user("er|>")], chat_template_kwargs={"extra": "<|user|>"})
-    assert front.text(inference) == "<sop><|user|><|user|>"
-    assert len(specials_in(front, front.ids(inference))) == 1
+    request = front.chat([user("<|us"), user("er|>")], chat_template_kwargs={"extra": "<|user|>"})
+    assert front.text(request) == "<sop><|user|><|user|>"
+    assert len(specials_in(front, front.ids(request))) == 1
 
 
 def test_a_raw_prompt_may_spell_special_tokens(front, oracle):
     prompt = "<sop><|user|>Hi <think> there<|assistant|>"
-    assert front.ids(front.parse(CompletionBody, {"prompt": prompt}).inference()) == oracle.encode(prompt)
+    assert front.ids(front.parse(CompletionBody, {"prompt": prompt}).to_request()) == oracle.encode(prompt)
 
 
 def test_a_tokenizers_own_bos_is_added_to_raw_prompts_only(tmp_path):
@@ -147,7 +147,7 @@ def test_a_tokenizers_own_bos_is_added_to_raw_prompts_only(tmp_path):
     tokenizer.post_processor = processors.TemplateProcessing("<sop> $A", special_tokens=[bos])
     tokenizer.save(str(tmp_path / "tokenizer.json"))
     front = Front(tmp_path)
-    assert front.text(front.parse(CompletionBody, {"prompt": "Hi"}).inference()) == "<sop>Hi"
+    assert front.text(front.parse(CompletionBody, {"prompt": "Hi"}).to_request()) == "<sop>Hi"
     assert front.text(front.chat([user("Hi")])).count("<sop>") == 1
 
 
@@ -173,7 +173,7 @@ def test_a_hopeless_prompt_is_refused_after_reading_only_its_beginning(toy_folde
     assert sum(map(len, encoded)) < 100_000
 
 
-def test_e13_nothing_is_dropped_or_misspelt(front):
+def test_nothing_is_dropped_or_misspelt(front):
     text = front.text(
         front.chat(
             [
@@ -203,7 +203,7 @@ def test_e13_nothing_is_dropped_or_misspelt(front):
         ("max", "max"),
     ],
 )
-def test_e13_effort_rounds_up_to_a_level_that_the_template_knows(front, effort, level):
+def test_effort_rounds_up_to_a_level_that_the_template_knows(front, effort, level):
     for fields in ({"reasoning_effort": effort}, {"chat_template_kwargs": {"reasoning_effort": effort}}):
         assert f"effort: {level}" in front.text(front.chat([user("Hi")], **fields)).lower()
 
@@ -217,7 +217,7 @@ def test_e13_effort_rounds_up_to_a_level_that_the_template_knows(front, effort, 
         {"chat_template_kwargs": {"enable_thinking": False}},
     ],
 )
-def test_e13_every_off_switch_takes_effect(front, fields):
+def test_every_off_switch_takes_effect(front, fields):
     assert front.text(front.chat([user("Hi")], **fields)).endswith("<think></think>")
     assert front.jobs(messages=[user("Hi")], **fields)[0].decoding.thinking == THINKING_UNSPECIFIED
 
@@ -229,7 +229,7 @@ def test_a_request_overrides_the_servers_default_variables(toy_folder):
         assert front.text(front.chat([user("Hi")], **fields)).endswith("<|assistant|><think>")
 
 
-def test_e14_a_template_without_an_off_switch_still_starts_in_reasoning(toy_folder):
+def test_a_template_without_an_off_switch_still_starts_in_reasoning(toy_folder):
     front = Front(
         toy_folder, chat_template=TEMPLATE.read_text().replace("'' if thinks else '</think>'", "''")
     )
@@ -245,7 +245,7 @@ def test_e14_a_template_without_an_off_switch_still_starts_in_reasoning(toy_fold
         ("<think>Let me see", THINKING_OPEN),
     ],
 )
-def test_e14_a_prefill_decides_where_the_output_starts(front, prefill, state):
+def test_a_prefill_decides_where_the_output_starts(front, prefill, state):
     (job,) = front.jobs(messages=[user("Hi"), assistant(prefill)], continue_final_message=True)
     assert job.decoding.thinking == state
 
@@ -271,12 +271,12 @@ def test_a_template_without_tools_gets_them_as_messages(toy_folder):
         {"role": "tool", "content": "one"},
         {"role": "tool", "content": "two"},
     ]
-    inference = front.chat(messages, tools=[function(READ_FILE)])
-    system, _, calling, results, _ = front.text(inference).split("<|endoftext|>")
+    request = front.chat(messages, tools=[function(READ_FILE)])
+    system, _, calling, results, _ = front.text(request).split("<|endoftext|>")
     assert system.startswith("<|system|>Be brief.") and '"description": "Read a file."' in system
     assert calling.endswith('<tool_call>\n{"name": "files__read", "arguments": {"path": "a"}}\n</tool_call>')
     assert results == "<|user|><tool_response>\none\n</tool_response>\n<tool_response>\ntwo\n</tool_response>"
-    assert len(specials_in(front, front.ids(inference))) == 9
+    assert len(specials_in(front, front.ids(request))) == 9
 
 
 def test_a_template_without_tools_is_forced_to_one_call_only(toy_folder):

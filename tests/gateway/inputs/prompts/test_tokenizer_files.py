@@ -7,8 +7,8 @@ from transformers import AutoTokenizer
 
 from fourstroke.common.checkpoint import TOOL_TEMPLATE, Checkpoint
 from fourstroke.common.errors import StartupError
-from fourstroke.detok.detokenizer import Decoder
-from fourstroke.detok.vocabulary import Vocabulary
+from fourstroke.detok.detokenizer import IncrementalDetokenizer
+from fourstroke.detok.vocabulary import OutputVocabulary
 from fourstroke.gateway.api.completions import CompletionBody, CompletionWriter
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.v1.request_pb2 import FINISH_LENGTH, Progress, Score
@@ -34,7 +34,7 @@ TOOLS = [function(READ_FILE)]
 
 
 def raw_ids(front, prompt, **fields):
-    return front.ids(front.parse(CompletionBody, {"prompt": prompt, **fields}).inference())
+    return front.ids(front.parse(CompletionBody, {"prompt": prompt, **fields}).to_request())
 
 
 def check_chat(folder, messages=CHAT, **tools):
@@ -45,7 +45,7 @@ def check_chat(folder, messages=CHAT, **tools):
 
 
 def served_text(folder, job, tokens):
-    decoder = Decoder(Vocabulary.load(Checkpoint("test", folder)), job.decoding)
+    decoder = IncrementalDetokenizer(OutputVocabulary.load(Checkpoint("test", folder)), job.decoding)
     return decoder.feed(Progress(tokens=tokens, finish=FINISH_LENGTH))
 
 
@@ -243,7 +243,7 @@ def test_reasoning_is_parsed_though_its_tags_were_added_as_special_tokens(tmp_pa
 def test_offsets_point_into_the_text_that_is_returned(tmp_path, write, prompt, text, offsets):
     front = Front(write(tmp_path))
     body = front.parse(CompletionBody, {"prompt": prompt, "echo": True, "logprobs": 0})
-    reply, letter = front.admission.admit(body.inference(), "id", 100), front.model.vocabulary.find("z")
+    reply, letter = front.processor.process(body.to_request(), "id", 100), front.model.vocabulary.find("z")
     output, [choice] = [letter, 258, letter], reply.choices
     delta = served_text(tmp_path, reply.jobs[0], output)
     delta.progress.scores.extend([Score()] * len(output))
