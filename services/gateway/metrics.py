@@ -5,9 +5,9 @@ once, whatever crashes. So sums over gateways are right.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 
 from fourstroke.common.failures import LOGITS_NOT_FINITE
 from fourstroke.common.logs import log_request
@@ -33,7 +33,8 @@ _TOKENS = [base * 10**power for power in range(7) for base in (1, 2, 5)][:-1]
 
 class Metrics:
     def __init__(self, model_name: str) -> None:
-        registry = self.registry = CollectorRegistry()
+        registry = self._registry = CollectorRegistry()
+        self._reported_running = 0
 
         def counter(name: str, description: str) -> Counter:
             return Counter(f"vllm:{name}", description, ["model_name"], registry=registry).labels(model_name)
@@ -100,7 +101,15 @@ class Metrics:
             registry=registry,
         )
 
+    def collect(self, open_requests: int, ready: bool) -> Iterable[Metric]:
+        # The scheduler's report is a little older than the count of open requests.
+        self.running.set(min(self._reported_running, open_requests))
+        self.waiting.set(max(open_requests - self._reported_running, 0))
+        self.ready.set(ready)
+        return self._registry.collect()
+
     def show(self, load: Load) -> None:
+        self._reported_running = load.running
         self.preemptions.inc(load.events.preemptions)
         self.drafts.inc(load.events.speculation.drafts)
         self.draft_tokens.inc(load.events.speculation.draft_tokens)

@@ -3,15 +3,8 @@
 import json
 from collections.abc import Mapping
 
-from fourstroke.common.markup import (
-    CALL_CLOSE,
-    KEY_CLOSE,
-    KEY_OPEN,
-    TOOL_NAME,
-    VALUE_CLOSE,
-    VALUE_OPEN,
-    ArgumentTypes,
-)
+from fourstroke.common.markup import CALL_CLOSE, KEY_CLOSE, KEY_OPEN, TOOL_NAME, VALUE_CLOSE, VALUE_OPEN
+from fourstroke.common.schema_types import ArgumentTypes
 from fourstroke.detok.parsing.scanner import SPACE, Read, Scanner, Sink
 from fourstroke.detok.parsing.values import ValueWriter, quote
 

@@ -3,7 +3,7 @@
 import json
 import re
 
-from fourstroke.common.markup import ANY_TYPE, Types, type_of
+from fourstroke.common.schema_types import ANY_TYPE, Types, type_of
 from fourstroke.detok.parsing.scanner import Sink
 
 _JSON_SPACE = " \t\r\n"

@@ -1,9 +1,11 @@
 """What the HTTP side hands to the engine, and what it gets back."""
 
 import asyncio
+from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from fourstroke.gateway.metrics import RequestStats
 from fourstroke.v1.detok_pb2 import Decoding, Delta
 from fourstroke.v1.request_pb2 import Progress, Request
 
@@ -66,3 +68,15 @@ class OutputCollector:
     def _ring(self) -> None:
         self._alarm = None
         self._arrived.set()
+
+
+@dataclass
+class OpenJob:
+    """The gateway keeps this of a job until its release, to let another scheduler or detok go on with it."""
+
+    job: Job
+    outputs: OutputCollector
+    index: int  # among the jobs that were started together
+    stats: RequestStats | None  # none for a replay
+    delivered: "array[int]" = field(default_factory=lambda: array("i"))
+    accepted: bool = False

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from fourstroke.gateway.inputs.constraints import ToolChoice
 from fourstroke.gateway.protocol.jsontext import Json, parse_json
 from fourstroke.gateway.protocol.schema import SamplingFields
 
 Role = Literal["system", "user", "assistant", "tool"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+ToolChoice = Literal["auto", "none", "required"]
 Prompt = str | list[int]
 
 

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
 
 from fourstroke.gateway.api.choices import ChoicesBody
-from fourstroke.gateway.inputs.constraints import ToolChoice
 from fourstroke.gateway.protocol.errors import ApiError, quote
 from fourstroke.gateway.protocol.jsontext import Json
 from fourstroke.gateway.protocol.request import (
@@ -16,6 +15,7 @@ from fourstroke.gateway.protocol.request import (
     GenerationRequest,
     Message,
     Script,
+    ToolChoice,
     describe_tool,
     read_arguments,
 )

@@ -8,7 +8,6 @@ from pydantic import Field
 
 from fourstroke.gateway.api.chat.body import ThinkingSwitch
 from fourstroke.gateway.api.messages.tools import AnyTool, ToolChangeBlock, describe_tools
-from fourstroke.gateway.inputs.constraints import ToolChoice
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import Json
 from fourstroke.gateway.protocol.request import (
@@ -17,6 +16,7 @@ from fourstroke.gateway.protocol.request import (
     FunctionCall,
     GenerationRequest,
     Message,
+    ToolChoice,
     order_results,
     read_arguments,
     unseen,

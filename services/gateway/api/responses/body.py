@@ -9,7 +9,6 @@ from pydantic import Field
 
 from fourstroke.gateway.api.chat.body import RefusalPart, TextPart
 from fourstroke.gateway.api.responses.tools import AnyTool, Toolbox, custom_arguments, flat_name
-from fourstroke.gateway.inputs.constraints import ToolChoice
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import Json
 from fourstroke.gateway.protocol.request import (
@@ -18,6 +17,7 @@ from fourstroke.gateway.protocol.request import (
     FunctionCall,
     GenerationRequest,
     Message,
+    ToolChoice,
     order_results,
     read_arguments,
     unseen,

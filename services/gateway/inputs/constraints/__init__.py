@@ -2,6 +2,6 @@
 
 from fourstroke.gateway.inputs.constraints.calls import Tool
 from fourstroke.gateway.inputs.constraints.errors import ConstraintError
-from fourstroke.gateway.inputs.constraints.turn import ToolChoice, build_grammar
+from fourstroke.gateway.inputs.constraints.turn import build_grammar
 
-__all__ = ["ConstraintError", "Tool", "ToolChoice", "build_grammar"]
+__all__ = ["ConstraintError", "Tool", "build_grammar"]

@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fourstroke.common.markup import CALL_CLOSE, TOOL_NAME, Schema, own_types
+from fourstroke.common.markup import CALL_CLOSE, TOOL_NAME
+from fourstroke.common.schema_types import Schema, own_types
 from fourstroke.gateway.inputs.constraints.errors import Unenforceable, blame
 from fourstroke.gateway.inputs.constraints.lark import Grammar, literal
 from fourstroke.gateway.inputs.constraints.schemas import json_rule

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from fourstroke.common.markup import follow_ref
+from fourstroke.common.schema_types import follow_ref
 from fourstroke.gateway.inputs.constraints.errors import Unenforceable
 from fourstroke.gateway.inputs.constraints.lark import MAX_CHARACTERS, MAX_DEPTH, Grammar
 

@@ -8,18 +8,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from fourstroke.common.markup import (
-    ANY_TYPE,
-    CALL_CLOSE,
-    KEY_CLOSE,
-    KEY_OPEN,
-    VALUE_CLOSE,
-    VALUE_OPEN,
-    ArgumentTypes,
-    Schema,
-    Types,
-    own_types,
-)
+from fourstroke.common.markup import CALL_CLOSE, KEY_CLOSE, KEY_OPEN, VALUE_CLOSE, VALUE_OPEN
+from fourstroke.common.schema_types import ANY_TYPE, ArgumentTypes, Schema, Types, own_types
 from fourstroke.gateway.inputs.constraints.errors import Unenforceable
 from fourstroke.gateway.inputs.constraints.lark import (
     ANY_BYTES,

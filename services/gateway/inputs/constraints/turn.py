@@ -1,13 +1,14 @@
 """The grammar of a whole turn: reasoning, then an answer or tool calls."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from fourstroke.common.markup import CALL_OPEN, THINK_CLOSE, THINK_OPEN
 from fourstroke.gateway.inputs.constraints.answers import read_answer
 from fourstroke.gateway.inputs.constraints.calls import Tool, write_call
 from fourstroke.gateway.inputs.constraints.errors import ConstraintError, blame
 from fourstroke.gateway.inputs.constraints.lark import Grammar, either, literal, text_without
+from fourstroke.gateway.protocol.request import ToolChoice
 from fourstroke.v1.detok_pb2 import (
     CALL_FORMAT_TAGS,
     THINKING_OPEN,
@@ -16,8 +17,6 @@ from fourstroke.v1.detok_pb2 import (
     CallFormat,
     Thinking,
 )
-
-ToolChoice = Literal["auto", "none", "required"]
 
 _GAP = r"/\n{1,2}/?"  # what Qwen writes after </think> and between calls
 
