@@ -12,24 +12,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from http.client import HTTPException
 from typing import Any
-from urllib.parse import urlsplit
 
 from fourstroke.common.errors import StartupError
-from fourstroke.common.settings import integer, keys, option, switch
+from fourstroke.common.settings import http_url, integer, keys, option, switch
 
 _SILENCE_SECONDS = 120  # a live server sends keep-alives far more often
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model must not drive the terminal
 
 
-def _server_url(text: str) -> str:
-    if urlsplit(text).scheme not in ("http", "https"):
-        raise ValueError("expected an http:// or https:// URL")
-    return text
-
-
 @dataclass(frozen=True)
 class ChatSettings:
-    url: str = option("http://127.0.0.1:8000/v1", _server_url, "the server")
+    url: str = option("http://127.0.0.1:8000/v1", http_url, "the server")
     api_key: tuple[str, ...] = option((), keys, "the server's API key", secret=True)
     model_name: str | None = option(None, str, "the model to ask for; the one being served if absent")
     system_prompt: str | None = option(None, str, "a system message to start with")

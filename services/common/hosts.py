@@ -1,8 +1,14 @@
-"""Which host names and addresses mean this machine alone."""
+"""These functions read addresses, and say which of them mean this machine alone."""
 
 import ipaddress
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+
+def split_address(address: str) -> tuple[str, str]:
+    """HOST:PORT splits into its host, without the brackets of IPv6, and its port."""
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), port
 
 
 def ip_address(host: str) -> Address | None:

@@ -19,6 +19,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from fourstroke.common.errors import StartupError
+from fourstroke.common.hosts import split_address
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -99,8 +100,8 @@ def export_metrics(service: str, open_requests: Callable[[], int], address: str 
         if address.startswith("unix:"):
             _serve_privately(Path(address.removeprefix("unix:")))
         else:
-            host, _, port = address.rpartition(":")
-            start_http_server(int(port), host.strip("[]"), REGISTRY)
+            host, port = split_address(address)
+            start_http_server(int(port), host, REGISTRY)
     except (OSError, ValueError, OverflowError) as error:
         raise StartupError(f"Cannot serve metrics on {address}: {error}.") from None
 

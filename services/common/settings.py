@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from fourstroke.common.errors import StartupError
 
@@ -82,6 +83,13 @@ def keys(text: str) -> tuple[str, ...]:
 def is_list(field: dataclasses.Field[Any]) -> bool:
     """Whether its flag takes all the words that follow."""
     return field.metadata["parse"] in (several, keys)
+
+
+def http_url(text: str) -> str:
+    url = urlsplit(text)
+    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+        raise ValueError("expected an http:// or https:// URL")
+    return text
 
 
 def redis_address(text: str) -> str:

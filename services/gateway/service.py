@@ -1,26 +1,23 @@
 """The gateway as a process."""
 
-import contextlib
 import logging
 import os
 import signal
 import socket
-from collections.abc import Iterator
 from types import FrameType
 
 import uvicorn
 
-from fourstroke.common.errors import StartupError
 from fourstroke.common.hosts import is_loopback
 from fourstroke.common.watchdog import PET_SECONDS, Watchdog
 from fourstroke.gateway.api.state import Gateway
 from fourstroke.gateway.app import build_app
 from fourstroke.gateway.inputs.model import ServedModel
+from fourstroke.gateway.listener import BACKLOG, bound_socket, listen
 from fourstroke.gateway.settings import GatewaySettings
 
 log = logging.getLogger(__name__)
 
-_BACKLOG = 4096
 _IDLE_CONNECTION_SECONDS = 75  # longer than clients and load balancers keep theirs, so that they close first
 
 
@@ -49,10 +46,7 @@ def run(settings: GatewaySettings) -> None:
     async def pet() -> None:
         watchdog.pet()
 
-    with socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET) as listener:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        with _explaining(settings):  # before the model's files load, so that a busy port is reported at once
-            listener.bind((settings.host, settings.port))
+    with bound_socket(settings) as listener:  # before the model's files load
         config = uvicorn.Config(
             build_app(Gateway(settings, ServedModel.load(settings)), is_loopback(listener.getsockname()[0])),
             loop="uvloop",
@@ -63,7 +57,7 @@ def run(settings: GatewaySettings) -> None:
             access_log=False,
             server_header=False,
             proxy_headers=False,
-            backlog=_BACKLOG,
+            backlog=BACKLOG,
             timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
             timeout_graceful_shutdown=settings.shutdown_timeout,
             callback_notify=pet,
@@ -73,18 +67,6 @@ def run(settings: GatewaySettings) -> None:
         # uvicorn raises the signal again once it has stopped; with these handlers that is a clean exit.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
-        with _explaining(settings):
-            listener.listen(_BACKLOG)
+        listen(listener, settings)
         log.info("Listening on %s port %d", settings.host, settings.port)
         server.run([listener])
-
-
-@contextlib.contextmanager
-def _explaining(settings: GatewaySettings) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        place = f"{settings.host} port {settings.port}"
-        raise StartupError(
-            f"Cannot listen on {place}: {error.strerror}. Choose another with --host or --port."
-        ) from None

@@ -1,23 +1,15 @@
 """The flags of `fourstroke bench`."""
 
 from dataclasses import dataclass
-from urllib.parse import urlsplit
 
 from fourstroke.cli.bench.workloads import STANDARD, BenchWorkload
 from fourstroke.common.errors import StartupError
-from fourstroke.common.settings import flag_name, integer, keys, option, positive_number, several
-
-
-def _server_url(text: str) -> str:
-    url = urlsplit(text)
-    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
-        raise ValueError("expected an http:// or https:// URL")
-    return text
+from fourstroke.common.settings import flag_name, http_url, integer, keys, option, positive_number, several
 
 
 @dataclass(frozen=True)
 class BenchSettings:
-    url: str = option("http://127.0.0.1:8000/v1", _server_url, "any OpenAI-compatible server")
+    url: str = option("http://127.0.0.1:8000/v1", http_url, "any OpenAI-compatible server")
     api_key: tuple[str, ...] = option((), keys, "the server's API key", secret=True)
     model_name: str | None = option(None, str, "the model to ask for; the first one listed if absent")
     workload: tuple[str, ...] = option(

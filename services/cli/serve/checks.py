@@ -1,24 +1,15 @@
 """What is checked before any child starts, so that a mistake gets one message and costs no loading."""
 
-import socket
-
 from fourstroke.cli.serve.settings import ServeSettings
 from fourstroke.common.checkpoint import Checkpoint, demo_folder
-from fourstroke.common.errors import StartupError
+from fourstroke.gateway.listener import bound_socket, listen
 from fourstroke.worker.blueprint import draw_blueprint
 from fourstroke.worker.demo import fetch_source
 
 
 def check_port(settings: ServeSettings) -> None:
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-    try:
-        socket.create_server((settings.host, settings.port), family=family).close()
-    except OSError as error:
-        cause = (error.strerror or "").partition(" (while")[0]
-        place = f"{settings.host} port {settings.port}"
-        raise StartupError(
-            f"Cannot listen on {place}: {cause}. Choose another with --host or --port."
-        ) from None
+    with bound_socket(settings) as listener:
+        listen(listener, settings)
 
 
 def check_model(settings: ServeSettings) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import grpc
 
+from fourstroke.common.hosts import split_address
 from fourstroke.common.rpc.link import IDENTITY_KEY, SECRET_KEY, link_options, read_pem, secret_proof
 from fourstroke.common.settings import ServiceSettings
 from fourstroke.v1.identity_pb2 import Identity
@@ -106,8 +107,7 @@ class Dialer:
 async def _look_up(address: str) -> set[Peer]:
     if address.startswith("unix:"):
         return {Peer(address, "localhost")}
-    host, _, port = address.rpartition(":")
-    host = host.strip("[]")
+    host, port = split_address(address)
     try:
         found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):

@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from fourstroke.common.errors import StartupError
-from fourstroke.common.hosts import is_loopback
+from fourstroke.common.hosts import is_loopback, split_address
 from fourstroke.common.rpc.identity import PROTOCOL, mismatch
 from fourstroke.common.rpc.link import (
     IDENTITY_KEY,
@@ -92,7 +92,7 @@ class RpcServer:
 
 
 def _is_private(address: str) -> bool:
-    return address.startswith("unix:") or is_loopback(address.rpartition(":")[0])
+    return address.startswith("unix:") or is_loopback(split_address(address)[0])
 
 
 async def answer(
