@@ -1,7 +1,6 @@
 """What the services cost around the model, measured with a worker that computes nothing."""
 
 import argparse
-import asyncio
 import json
 import random
 import statistics
@@ -39,7 +38,7 @@ def pace(cluster: Cluster, seed: int) -> float:
     load = BenchSettings(
         url=cluster.url, num_prompts=STREAMS, input_len=16, output_len=OUTPUT_TOKENS, seed=seed
     )
-    [result] = asyncio.run(measure(load))
+    [result] = measure(load)
     return float(result["output_tok_s"]) * STEP_SECONDS / STREAMS
 
 

@@ -1,6 +1,5 @@
 """Servers for benchmarks, with the default environment."""
 
-import asyncio
 import contextlib
 import platform
 import shlex
@@ -35,7 +34,7 @@ class Server:
 
     def measure(self, workload: str, seed: int) -> Result:
         settings = BenchSettings(url=self.url, workload=(workload,), seed=seed, timeout=TIMEOUT_SECONDS)
-        [result] = asyncio.run(measure(settings))
+        [result] = measure(settings)
         if not result["ok"]:
             raise StartupError(f"The workload {workload} failed: {result['error']}.")
         return result

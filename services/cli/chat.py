@@ -6,12 +6,11 @@ import os
 import re
 import sys
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Iterator
 from dataclasses import dataclass
-from http.client import HTTPException
 from typing import Any
+
+import httpx2
 
 from fourstroke.common.errors import StartupError
 from fourstroke.common.settings import http_url, integer, keys, option, switch
@@ -74,30 +73,31 @@ def _stream(settings: ChatSettings, messages: list[dict[str, str]]) -> Iterator[
     if settings.api_key:
         headers["Authorization"] = f"Bearer {settings.api_key[0]}"
     url = settings.url.rstrip("/").removesuffix("/v1") + "/v1/chat/completions"
+    content = json.dumps(body)  # its escapes also carry input that is not valid UTF-8
     try:
-        request = urllib.request.Request(url, json.dumps(body).encode(), headers)
-        with urllib.request.urlopen(request, timeout=_SILENCE_SECONDS) as response:
-            for line in response:
-                if line.startswith(b"data: [DONE]"):
+        with httpx2.stream(
+            "POST", url, content=content, headers=headers, timeout=_SILENCE_SECONDS
+        ) as response:
+            if not response.is_success:
+                raise _Failure(f"The server answered {response.status_code}: {_explanation(response)}")
+            for event in httpx2.EventSource(response):
+                if event.data == "[DONE]":
                     return
-                if line.startswith(b"data:"):
-                    chunk = json.loads(line[5:])
+                if event.data:
+                    chunk = json.loads(event.data)
                     if "error" in chunk:
                         raise _Failure(f"The answer broke off: {chunk['error']['message']}")
                     yield chunk
-    except urllib.error.HTTPError as error:
-        raise _Failure(f"The server answered {error.code}: {_explanation(error)}") from None
-    except (OSError, HTTPException, ValueError) as error:
-        cause = getattr(error, "reason", error)
-        raise _Failure(f"No answer from {settings.url} ({cause}). Is `fourstroke serve` running?") from None
+    except (httpx2.HTTPError, httpx2.InvalidURL, ValueError) as error:
+        raise _Failure(f"No answer from {settings.url} ({error}). Is `fourstroke serve` running?") from None
     raise _Failure("The answer broke off: the server closed the connection.")
 
 
-def _explanation(error: urllib.error.HTTPError) -> str:
+def _explanation(response: httpx2.Response) -> str:
     try:
-        return str(json.load(error)["error"]["message"])
+        return str(json.loads(response.read())["error"]["message"])
     except (ValueError, LookupError, TypeError):
-        return error.reason
+        return response.reason_phrase
 
 
 def _print_answer(chunks: Iterator[dict[str, Any]]) -> dict[str, str]:

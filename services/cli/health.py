@@ -1,8 +1,6 @@
 """`fourstroke health`: a container's health check, for images that have neither curl nor a gRPC client."""
 
 import sys
-import urllib.error
-import urllib.request
 from dataclasses import dataclass
 
 from fourstroke.common.settings import ServiceSettings, option
@@ -25,15 +23,13 @@ def run(settings: HealthSettings) -> None:
 
 
 def _ask_gateway(url: str) -> str | None:
+    import httpx2
+
     try:
-        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-            url, timeout=_PATIENCE_SECONDS
-        ).close()
-    except urllib.error.HTTPError as error:
-        return error.read().decode(errors="replace")
-    except OSError as error:
-        return str(error)
-    return None
+        response = httpx2.get(url, timeout=_PATIENCE_SECONDS, follow_redirects=True, trust_env=False)
+    except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+        return str(error) or type(error).__name__
+    return None if response.is_success else response.text or f"HTTP {response.status_code}"
 
 
 def _ask_service(settings: HealthSettings) -> str | None:

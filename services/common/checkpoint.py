@@ -1,7 +1,6 @@
 """A checkpoint's files, from a folder or the Hugging Face Hub."""
 
 import logging
-import os
 import time
 from codecs import BOM_UTF8
 from collections.abc import Sequence
@@ -189,7 +188,10 @@ class Checkpoint:
 
 
 def is_offline() -> bool:
-    return os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+    """The Hub's client reads its variables when it is imported, so that waits until logging has set them."""
+    from huggingface_hub import constants
+
+    return constants.HF_HUB_OFFLINE
 
 
 def _wait_for_demo() -> None:

@@ -13,7 +13,7 @@ __all__ = ["BenchSettings", "measure", "run"]
 
 
 def run(settings: BenchSettings) -> None:
-    results = asyncio.run(measure(settings))
+    results = measure(settings)
     as_json = json.dumps(results, indent=2)
     print(as_json if settings.output_json == "-" else table(results))
     if settings.output_json not in (None, "-"):

@@ -1,15 +1,15 @@
-"""A bare HTTP client. It may share its cores with the server, so a chunk has to cost next to nothing."""
+"""The load client may share its cores with the server, so a chunk has to cost next to nothing."""
 
-import asyncio
-import ssl
 import time
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 from urllib.parse import urlsplit
 
+import aiohttp
 import orjson
+from aiohttp.http import HttpProcessingError
 
 ERROR_BYTES = 300
 
@@ -27,11 +27,27 @@ class TimedReply:
 
 class Client:
     def __init__(self, url: str, api_key: str | None) -> None:
-        self.url, self.api_key = urlsplit(url), api_key
-        self.tls = ssl.create_default_context() if self.url.scheme == "https" else None
+        parts = urlsplit(url)
+        self._base = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/') or '/v1'}"
+        self._session = aiohttp.ClientSession(
+            # The workload alone limits concurrency, and each request pays for its own connection.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+            timeout=aiohttp.ClientTimeout(),
+            headers={"Content-Type": "application/json"}
+            | ({"Authorization": f"Bearer {api_key}"} if api_key else {}),
+            skip_auto_headers=["Accept-Encoding"],  # compression would hold chunks back
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
 
     async def first_model(self) -> str:
-        listing = b"".join([part async for part in self._exchange("GET", "models")])
+        async with self._request("GET", "models") as body:
+            listing = await body.read()
         try:
             return str(orjson.loads(listing)["data"][0]["id"])
         except (ValueError, LookupError, TypeError):
@@ -53,16 +69,17 @@ class Client:
         sent_at = time.perf_counter()
         chunk_times: list[float] = []
         usage: dict[str, Any] = {}
-        async with aclosing(self._events(request)) as events:
-            async for event in events:
-                if event.get("error"):
-                    raise RequestFailed(f"the stream ended in an error: {str(event['error'])[:ERROR_BYTES]}")
-                usage = event.get("usage") or usage
-                for choice in event.get("choices") or ():
-                    # A closing chunk that carries only the finish reason is not a token.
-                    if choice.get("text") or not choice.get("finish_reason") or not chunk_times:
-                        chunk_times.append(time.perf_counter())
-                        on_chunk()
+        unfinished = b""
+        async with self._request("POST", "completions", orjson.dumps(request)) as body:
+            while part := await body.readany():
+                *lines, unfinished = (unfinished + part).split(b"\n")
+                for event in _parse_events(lines):
+                    usage = event.get("usage") or usage
+                    for choice in event.get("choices") or ():
+                        # A closing chunk that carries only the finish reason is not a token.
+                        if choice.get("text") or not choice.get("finish_reason") or not chunk_times:
+                            chunk_times.append(time.perf_counter())
+                            on_chunk()
         counted = usage.get("prompt_tokens"), usage.get("completion_tokens")
         if counted != (len(prompt), output_tokens):
             raise RequestFailed(
@@ -75,55 +92,32 @@ class Client:
             sent_at, chunk_times, (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         )
 
-    async def _events(self, request: dict[str, Any]) -> AsyncGenerator[dict[str, Any]]:
-        unfinished = b""
-        async with aclosing(self._exchange("POST", "completions", orjson.dumps(request))) as parts:
-            async for part in parts:
-                *lines, unfinished = (unfinished + part).split(b"\n")
-                for line in lines:
-                    field, _, value = line.partition(b":")
-                    if field == b"data" and value.strip() != b"[DONE]":
-                        yield _parse_event(value)
-
-    async def _exchange(self, method: str, route: str, body: bytes = b"") -> AsyncGenerator[bytes]:
-        """The body of the answer, as it arrives."""
-        headers = [
-            f"{method} {self.url.path.rstrip('/') or '/v1'}/{route} HTTP/1.1",
-            f"Host: {self.url.netloc.rpartition('@')[2]}",
-            "Connection: close",
-            "Content-Type: application/json",
-            f"Content-Length: {len(body)}",
-            *([f"Authorization: Bearer {self.api_key}"] if self.api_key else []),
-        ]
-        writer = None
+    @asynccontextmanager
+    async def _request(
+        self, method: str, route: str, data: bytes | None = None
+    ) -> AsyncIterator[aiohttp.StreamReader]:
+        """Yield the answer's body, to be read as it arrives."""
+        url = f"{self._base}/{route}"
         try:
-            port = self.url.port or (443 if self.tls else 80)
-            reader, writer = await asyncio.open_connection(self.url.hostname, port, ssl=self.tls)
-            writer.write("\r\n".join([*headers, "", ""]).encode() + body)
-            head = await reader.readuntil(b"\r\n\r\n")
-            status = head.partition(b" ")[2][:3].decode()
-            async with aclosing(_body(reader, head)) as parts:
-                if status != "200":
-                    detail = (await anext(parts, b""))[:ERROR_BYTES].decode(errors="replace")
-                    raise RequestFailed(f"HTTP {status}: {detail!r}")
-                async for part in parts:
-                    yield part
+            async with self._session.request(method, url, data=data, allow_redirects=False) as response:
+                if response.status != 200:
+                    detail = (await response.content.read(ERROR_BYTES)).decode(errors="replace")
+                    raise RequestFailed(f"HTTP {response.status}: {detail!r}")
+                yield response.content
         except OSError as error:
             raise RequestFailed(f"the connection failed: {error}") from None
-        except (EOFError, ValueError, asyncio.LimitOverrunError):
+        except (aiohttp.ClientError, HttpProcessingError, ValueError):
             raise RequestFailed("the answer broke off, or is not HTTP") from None
-        finally:
-            if writer:
-                writer.close()
 
 
-async def _body(reader: asyncio.StreamReader, head: bytes) -> AsyncGenerator[bytes]:
-    if b"transfer-encoding:chunked" in head.lower().replace(b" ", b""):
-        while size := int((await reader.readuntil(b"\r\n")).split(b";")[0], 16):
-            yield (await reader.readexactly(size + 2))[:-2]
-    else:
-        while part := await reader.read(1 << 16):
-            yield part
+def _parse_events(lines: list[bytes]) -> Iterator[dict[str, Any]]:
+    for line in lines:
+        field, _, value = line.partition(b":")
+        if field == b"data" and value.strip() != b"[DONE]":
+            event = _parse_event(value)
+            if event.get("error"):
+                raise RequestFailed(f"the stream ended in an error: {str(event['error'])[:ERROR_BYTES]}")
+            yield event
 
 
 def _parse_event(data: bytes) -> dict[str, Any]:

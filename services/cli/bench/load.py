@@ -5,6 +5,7 @@ import dataclasses
 import secrets
 import time
 
+import uvloop
 from tqdm import tqdm
 
 from fourstroke.cli.bench.client import Client, RequestFailed, TimedReply
@@ -14,10 +15,18 @@ from fourstroke.cli.bench.workloads import WARM_UP, BenchWorkload
 from fourstroke.common.errors import StartupError
 
 
-async def measure(settings: BenchSettings) -> list[Result]:
+def measure(settings: BenchSettings) -> list[Result]:
     """One result per workload. One that failed has its error and no figures."""
     workloads = settings.workloads()
-    client = Client(settings.url, next(iter(settings.api_key), None))
+
+    async def connect_and_measure() -> list[Result]:
+        async with Client(settings.url, next(iter(settings.api_key), None)) as client:
+            return await _measure(client, workloads, settings)
+
+    return uvloop.run(connect_and_measure())  # asyncio's own loop would double the cost of a chunk
+
+
+async def _measure(client: Client, workloads: list[BenchWorkload], settings: BenchSettings) -> list[Result]:
     seed = secrets.randbelow(1 << 31) if settings.seed is None else settings.seed
     try:
         model = settings.model_name or await asyncio.wait_for(client.first_model(), settings.timeout)

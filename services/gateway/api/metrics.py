@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Iterable
 
+import httpx2
 from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
@@ -43,10 +44,11 @@ async def metrics(request: Request) -> Response:
 
 async def _fetch(path: str) -> str:
     """Nothing from a service that is down or frozen."""
-    with contextlib.suppress(OSError):
-        async with asyncio.timeout(_PATIENCE_SECONDS):
-            reader, writer = await asyncio.open_unix_connection(path)
-            with contextlib.closing(writer):
-                writer.write(b"GET /metrics HTTP/1.0\r\n\r\n")
-                return (await reader.read()).partition(b"\r\n\r\n")[2].decode()
+    transport = httpx2.AsyncHTTPTransport(uds=path, verify=False)  # no TLS is spoken, so no roots are loaded
+    with contextlib.suppress(httpx2.HTTPError, TimeoutError):
+        async with (
+            asyncio.timeout(_PATIENCE_SECONDS),
+            httpx2.AsyncClient(transport=transport, headers={"Accept-Encoding": "identity"}) as client,
+        ):
+            return (await client.get("http://localhost/metrics")).raise_for_status().text
     return ""
