@@ -1,6 +1,5 @@
 """`fourstroke bench`: a load client for any OpenAI-compatible server."""
 
-import asyncio
 import json
 from pathlib import Path
 

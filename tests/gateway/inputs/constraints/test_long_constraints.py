@@ -23,7 +23,7 @@ from tests.gateway.inputs.constraints.test_constraints import (
     schema_format,
 )
 
-PROSE = re.sub(r"\s+", " ", (Path(__file__).parents[1] / "worker/gpl-3.0.txt").read_text()) * 2
+PROSE = re.sub(r"\s+", " ", (Path(__file__).parents[3] / "worker/gpl-3.0.txt").read_text()) * 2
 
 
 @pytest.fixture(scope="module")
