@@ -10,7 +10,7 @@ from fourstroke.gateway.api.choices import ChoicesBody, ChoicesWriter
 from fourstroke.gateway.api.offsets import locate_output, locate_prompt
 from fourstroke.gateway.api.routing import Routes
 from fourstroke.gateway.api.state import Gateway
-from fourstroke.gateway.engine.reply import Choice, Event, Reply, new_id
+from fourstroke.gateway.engine.reply import Choice, Reply, ReplyEvent, new_id
 from fourstroke.gateway.inputs.model import ServedModel
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import Json
@@ -66,7 +66,7 @@ class CompletionWriter(ChoicesWriter):
         self._vocabulary = model.vocabulary
         self._offsets = [0] * len(reply.choices)
 
-    def advance(self, choice: Choice, progress: Progress, events: list[Event]) -> bytes:
+    def advance(self, choice: Choice, progress: Progress, events: list[ReplyEvent]) -> bytes:
         text = "".join([event.text for event in events])
         return self.chunk(
             choice, self._stretch(choice, text, progress.tokens, progress.scores, choice.deltas == 1)

@@ -41,7 +41,7 @@ class ReplyPart:
         return "".join(self.fragments)
 
 
-class Event(NamedTuple):
+class ReplyEvent(NamedTuple):
     """A part opens, grows by `text`, and closes before the next one opens."""
 
     action: Literal["open", "grow", "close"]
@@ -77,7 +77,7 @@ class Choice:
         calls = [FunctionCall(call.call_id, call.name, read_arguments(call.text)) for call in self.calls]
         return Message("assistant", self.text("content"), self.text("reasoning") or None, calls)
 
-    def absorb(self, delta: Delta) -> list[Event]:
+    def absorb(self, delta: Delta) -> list[ReplyEvent]:
         progress = delta.progress
         finish = progress.finish
         if finish in (FINISH_ERROR, FINISH_ABORTED):
@@ -91,7 +91,7 @@ class Choice:
             self.scores.extend(scores)
         self.reasoning_tokens += delta.reasoning_tokens
 
-        events: list[Event] = []
+        events: list[ReplyEvent] = []
         for piece in delta.pieces:
             match piece.WhichOneof("kind"):
                 case "content":
@@ -115,19 +115,19 @@ class Choice:
             self.finish_reason = "length" if finish == FINISH_LENGTH else "tool_calls" if called else "stop"
         return events
 
-    def _write(self, kind: Kind, text: str, events: list[Event]) -> None:
+    def _write(self, kind: Kind, text: str, events: list[ReplyEvent]) -> None:
         if text:
             if self._open is None or self._open.kind != kind:
                 self._switch_to(ReplyPart(kind), events)
             self.parts[-1].fragments.append(text)
-            events.append(Event("grow", self.parts[-1], text))
+            events.append(ReplyEvent("grow", self.parts[-1], text))
 
-    def _switch_to(self, part: ReplyPart | None, events: list[Event]) -> None:
+    def _switch_to(self, part: ReplyPart | None, events: list[ReplyEvent]) -> None:
         if self._open:
-            events.append(Event("close", self._open))
+            events.append(ReplyEvent("close", self._open))
         if part:
             self.parts.append(part)
-            events.append(Event("open", part))
+            events.append(ReplyEvent("open", part))
         self._open = part
 
 

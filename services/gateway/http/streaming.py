@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from fourstroke.gateway.engine.client import EngineClient
 from fourstroke.gateway.engine.jobs import OutputCollector, Rejected, Unavailable
-from fourstroke.gateway.engine.reply import Choice, Event, Reply
+from fourstroke.gateway.engine.reply import Choice, Reply, ReplyEvent
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import Json, dump_json
 from fourstroke.v1.request_pb2 import Progress
@@ -45,7 +45,7 @@ class ReplyWriter(ABC):
     def opening(self) -> bytes: ...
 
     @abstractmethod
-    def advance(self, choice: Choice, progress: Progress, events: list[Event]) -> bytes:
+    def advance(self, choice: Choice, progress: Progress, events: list[ReplyEvent]) -> bytes:
         """`choice` has just absorbed the delta that holds `progress`."""
 
     @abstractmethod

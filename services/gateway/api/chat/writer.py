@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fourstroke.gateway.api.chat.body import ChatBody
 from fourstroke.gateway.api.choices import ChoicesWriter
-from fourstroke.gateway.engine.reply import Choice, Event, Reply, ReplyPart
+from fourstroke.gateway.engine.reply import Choice, Reply, ReplyEvent, ReplyPart
 from fourstroke.gateway.inputs.model import ServedModel
 from fourstroke.gateway.protocol.jsontext import Json
 from fourstroke.v1.request_pb2 import Progress, Score
@@ -18,7 +18,7 @@ class ChatWriter(ChoicesWriter):
         super().__init__(reply, body, model)
         self._body = body
 
-    def advance(self, choice: Choice, progress: Progress, events: list[Event]) -> bytes:
+    def advance(self, choice: Choice, progress: Progress, events: list[ReplyEvent]) -> bytes:
         # The role waits for the first token, since load clients take the first chunk for its arrival.
         chunks = []
         if choice.deltas == 1:
@@ -43,7 +43,7 @@ class ChatWriter(ChoicesWriter):
             message["tool_calls"] = [_call(call, call.text) for call in calls]
         return self._scored(self.entry(choice, message=message), choice.tokens, choice.scores)
 
-    def _delta(self, events: list[Event]) -> Json:
+    def _delta(self, events: list[ReplyEvent]) -> Json:
         texts: dict[ReplyPart, list[str]] = {}
         opened = set()
         for action, part, text in events:

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from fourstroke.gateway.engine.reply import Choice, Event, Reply, ReplyPart
+from fourstroke.gateway.engine.reply import Choice, Reply, ReplyEvent, ReplyPart
 from fourstroke.gateway.http.streaming import ReplyWriter, named_event
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import Json
@@ -26,7 +26,7 @@ class MessagesWriter(ReplyWriter):
     def opening(self) -> bytes:
         return named_event("message_start", {"message": self.whole()})
 
-    def advance(self, choice: Choice, progress: Progress, events: list[Event]) -> bytes:
+    def advance(self, choice: Choice, progress: Progress, events: list[ReplyEvent]) -> bytes:
         chunks = []
         for action, part, text in events:
             if action == "open":

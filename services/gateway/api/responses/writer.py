@@ -5,7 +5,7 @@ from typing import Any
 
 from fourstroke.gateway.api.responses.body import ResponsesBody
 from fourstroke.gateway.api.responses.tools import InputReader, custom_input
-from fourstroke.gateway.engine.reply import Choice, Event, Reply, ReplyPart, new_id
+from fourstroke.gateway.engine.reply import Choice, Reply, ReplyEvent, ReplyPart, new_id
 from fourstroke.gateway.http.streaming import ReplyWriter, named_event
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import Json
@@ -72,7 +72,7 @@ class ResponsesWriter(ReplyWriter):
     def opening(self) -> bytes:
         return self._event("created", response=self._response("in_progress")) + self.keep_alive()
 
-    def advance(self, choice: Choice, progress: Progress, events: list[Event]) -> bytes:
+    def advance(self, choice: Choice, progress: Progress, events: list[ReplyEvent]) -> bytes:
         chunks = []
         for action, part, text in events:
             item = self._item(part)
