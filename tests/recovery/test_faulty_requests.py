@@ -1,4 +1,4 @@
-"""E2 and E3: requests that make a real worker fail."""
+"""These requests make a real worker fail."""
 
 import signal
 import sys
@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fourstroke.scheduler.sequence import CRASHES_BEFORE_FAILURE
+from fourstroke.scheduler.policy.sequence import CRASHES_BEFORE_FAILURE
 from tests.recovery import faulty_worker
 from tests.support.cluster import Cluster
 from tests.support.server import eventually, is_ready

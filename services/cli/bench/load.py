@@ -5,19 +5,28 @@ import dataclasses
 import secrets
 import time
 
+import uvloop
 from tqdm import tqdm
 
-from fourstroke.cli.bench.client import Client, Reply, RequestFailed
+from fourstroke.cli.bench.client import Client, RequestFailed, TimedReply
 from fourstroke.cli.bench.report import Result, summarise
 from fourstroke.cli.bench.settings import BenchSettings
-from fourstroke.cli.bench.workloads import WARM_UP, Workload
+from fourstroke.cli.bench.workloads import WARM_UP, BenchWorkload
 from fourstroke.common.errors import StartupError
 
 
-async def measure(settings: BenchSettings) -> list[Result]:
+def measure(settings: BenchSettings) -> list[Result]:
     """One result per workload. One that failed has its error and no figures."""
     workloads = settings.workloads()
-    client = Client(settings.url, next(iter(settings.api_key), None))
+
+    async def connect_and_measure() -> list[Result]:
+        async with Client(settings.url, next(iter(settings.api_key), None)) as client:
+            return await _measure(client, workloads, settings)
+
+    return uvloop.run(connect_and_measure())  # asyncio's own loop would double the cost of a chunk
+
+
+async def _measure(client: Client, workloads: list[BenchWorkload], settings: BenchSettings) -> list[Result]:
     seed = secrets.randbelow(1 << 31) if settings.seed is None else settings.seed
     try:
         model = settings.model_name or await asyncio.wait_for(client.first_model(), settings.timeout)
@@ -36,12 +45,14 @@ async def measure(settings: BenchSettings) -> list[Result]:
     return results
 
 
-async def _run(client: Client, model: str, workload: Workload, seed: int, settings: BenchSettings) -> Result:
+async def _run(
+    client: Client, model: str, workload: BenchWorkload, seed: int, settings: BenchSettings
+) -> Result:
     places = asyncio.Semaphore(workload.concurrency)
     total = workload.requests * workload.output_tokens
     progress = tqdm(desc=workload.name, total=total, unit=" tokens", leave=False, disable=None)
 
-    async def send(prompt: list[int], due: float) -> Reply:
+    async def send(prompt: list[int], due: float) -> TimedReply:
         await asyncio.sleep(due)
         async with places:
             reply = await client.complete(model, prompt, workload.output_tokens, progress.update)

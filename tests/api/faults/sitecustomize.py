@@ -24,7 +24,7 @@ def _break_parsing(module):
         if "fault in parsing" in decoder._decoding.stop and decoder._tokens >= 3:
             raise RuntimeError("injected")
 
-    _wrap(module.Decoder, "feed", before)
+    _wrap(module.IncrementalDetokenizer, "feed", before)
 
 
 def _break_sampling(module):
@@ -53,7 +53,7 @@ def _break_grammars(module):
 
 class _Injector:
     faults = {  # noqa: RUF012
-        "fourstroke.detok.decoder": _break_parsing,
+        "fourstroke.detok.detokenizer": _break_parsing,
         "fourstroke.worker.runner.logits_processors.penalties": _break_sampling,
         "fourstroke.worker.runner.logits_processors.grammars": _break_grammars,
     }

@@ -1,0 +1,85 @@
+"""The input processor checks a request against the model and the limits, and turns it into jobs."""
+
+import secrets
+from copy import deepcopy
+from dataclasses import dataclass, replace
+
+from fourstroke.common.tokens import pack_ids
+from fourstroke.gateway.engine.jobs import Job
+from fourstroke.gateway.engine.reply import Choice, Reply
+from fourstroke.gateway.inputs.limits import check_expansion, check_limits
+from fourstroke.gateway.inputs.model import ServedModel
+from fourstroke.gateway.inputs.output_format import decoding_params, request_grammar
+from fourstroke.gateway.inputs.replay import scripted_log
+from fourstroke.gateway.inputs.sampling import sampling_params
+from fourstroke.gateway.inputs.stopping import (
+    end_tokens,
+    is_answer,
+    output_bounds,
+    room_for_output,
+    turn_markers,
+)
+from fourstroke.gateway.inputs.tokenizing import TokenizedPrompts, tokenize_prompts
+from fourstroke.gateway.protocol.request import Conversation, GenerationRequest
+from fourstroke.gateway.settings import GatewaySettings
+from fourstroke.v1.request_pb2 import Request
+
+_CONTEXT_TOKENS = 8  # enough of a prompt to finish a character that it begins
+
+
+@dataclass(frozen=True)
+class InputProcessor:
+    model: ServedModel
+    settings: GatewaySettings
+
+    def process(self, request: GenerationRequest, reply_id: str, context: int) -> Reply:
+        """The reply gets one job for each prompt and choice, in that order. Raises ApiError."""
+        model, settings = self.model, self.settings
+        check_limits(request, settings)
+        request = replace(request, sampling=model.defaults.complete(request.sampling))
+        sampling = sampling_params(model, request.sampling)
+        # A replay runs no model, so the context does not bind it.
+        prompts = tokenize_prompts(model, settings, request, None if request.script else context)
+        decoding = decoding_params(model, request, prompts.thinking)
+        sampling.grammar = request_grammar(model, settings, request, prompts.thinking)
+        plain_ends = end_tokens(model, request.sampling)
+        answer_ends = plain_ends | turn_markers(model, request.sampling, constrained=bool(sampling.grammar))
+        ends = [answer_ends if is_answer(model, request, ids) else plain_ends for ids in prompts.ids]
+        script = scripted_log(model, settings, request.script, ends[0]) if request.script else None
+
+        shared = sum(part.ByteSize() for part in (sampling, decoding, script) if part) + 4 * len(answer_ends)
+        check_expansion(request.n * sum(shared + 4 * len(ids) for ids in prompts.ids), settings)
+
+        jobs: list[Job] = []
+        for ids, own_ends in zip(prompts.ids, ends, strict=True):
+            first = Request(
+                prompt=pack_ids(ids),
+                end_tokens=sorted(own_ends),
+                sampling=sampling,
+                logprobs=request.logprobs,
+                prompt_logprobs=request.prompt_logprobs,
+                priority=request.sampling.priority,
+                cache_salt=request.sampling.cache_salt,
+            )
+            least, most = output_bounds(model, request, len(ids))
+            if not script:
+                first.max_tokens = room_for_output(request, most, len(ids), context)
+                first.sampling.min_tokens = least = min(least, first.max_tokens)
+            seed = request.sampling.seed
+            first.sampling.seed = secrets.randbits(64) if seed is None else seed % 2**64
+            if not isinstance(request.source, Conversation):
+                decoding = deepcopy(decoding)
+                decoding.context[:] = ids[-_CONTEXT_TOKENS:]
+            decoding.min_tokens = least
+            for choice in range(request.n):
+                job = Job(deepcopy(first), decoding, deepcopy(script))
+                job.request.id = f"{reply_id}-{len(jobs)}"
+                job.request.sampling.choice = choice
+                if job.script:
+                    job.script.id = job.request.id
+                jobs.append(job)
+        choices = [Choice(index, prompts.ids[index // request.n]) for index in range(len(jobs))]
+        return Reply(reply_id, model.resolve(request.sampling.model), jobs, choices, request.n)
+
+    def tokenize(self, request: GenerationRequest) -> TokenizedPrompts:
+        return tokenize_prompts(self.model, self.settings, request)

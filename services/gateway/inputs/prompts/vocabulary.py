@@ -1,0 +1,208 @@
+"""Text to token ids and back. The caller says which special tokens are meant; no other text becomes one."""
+
+import re
+import threading
+from array import array
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+
+from tokenizers import Tokenizer
+
+from fourstroke.common.checkpoint import Checkpoint
+from fourstroke.common.spellings import speller
+from fourstroke.common.tokenizer_files import Json, find_steps
+
+Segment = str | int  # plain text, or the id of a special token
+
+_CACHED_CHARACTERS = 32 << 20
+_LEAST_CACHED_CHARACTERS = 64
+_SLICE_CHARACTERS = 1 << 16
+
+
+class TooManyTokens(Exception):
+    def __init__(self, count: int) -> None:
+        self.count = count  # an estimate, if the text is far past the limit
+
+
+class PromptVocabulary:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        described = checkpoint.tokenizer_files.describe()
+        self._tokenizer = tokenizer = _load_plain(checkpoint, described)
+        # SentencePiece may put its space only before the whole text. What follows a special token has none.
+        self._inner: Tokenizer | None = None
+        for step in find_steps(described.get("pre_tokenizer"), "Metaspace"):
+            if step.get("prepend_scheme") == "first":
+                step["prepend_scheme"] = "never"
+                self._inner = _load_plain(checkpoint, described)
+        self._added = tokenizer.get_added_tokens_decoder()
+        self._spell = speller(described.get("decoder"))
+        self._cache, self._inner_cache = _SegmentCache(), _SegmentCache()
+        self.size: int = checkpoint.config.get("vocab_size") or tokenizer.get_vocab_size()
+        self.outgrows_model = tokenizer.get_vocab_size() > self.size  # tokens were added, but no weights
+        self.specials = {added.content: token for token, added in self._added.items() if added.special}
+        longest_first = sorted(self.specials, key=len, reverse=True)
+        self.special_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+        self.opening, self.closing = self._frame(checkpoint)
+
+    def find_specials(self, text: str) -> list[Segment]:
+        """A raw prompt, in which every spelling of a special token means that token."""
+        segments: list[Segment] = []
+        done = 0
+        for match in self.special_pattern.finditer(text):
+            segments += [text[done : match.start()], self.specials[match[0]]]
+            done = match.end()
+        return [*segments, text[done:]]
+
+    def encode(
+        self, segments: Sequence[Segment], limit: int, *, framed: bool = False, salt: str = ""
+    ) -> "array[int]":
+        """`framed` adds what the tokenizer puts around a text, such as BOS. Raises TooManyTokens."""
+        self._refuse_hopeless(segments, limit)
+        segments = self._spell_out_glued(segments)
+        ids = array("i", self.opening if framed else ())
+        for index, segment in enumerate(segments):
+            if isinstance(segment, int):
+                ids.append(segment)
+                continue
+            before, after = segments[max(index - 1, 0)], segments[min(index + 1, len(segments) - 1)]
+            if isinstance(before, int) and self._added[before].rstrip:
+                segment = segment.lstrip()
+            if isinstance(after, int) and self._added[after].lstrip:
+                segment = segment.rstrip()
+            if index and self._inner:
+                ids.extend(self._encode_cached(segment, salt, self._inner_cache, self._encode_inner))
+            else:
+                ids.extend(self._encode_cached(segment, salt, self._cache, self._encode_plain))
+        ids.extend(self.closing if framed else ())
+        if len(ids) > limit:
+            raise TooManyTokens(len(ids))
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode_batch([list(ids)], skip_special_tokens=False)[0])
+
+    def name(self, token: int) -> str:
+        """As tokenizer.json writes it. Ids that only pad the embedding have no name."""
+        return self._tokenizer.id_to_token(token) or ""
+
+    def find(self, name: str) -> int | None:
+        token: int | None = self._tokenizer.token_to_id(name)
+        return token
+
+    def is_added(self, token: int) -> bool:
+        return token in self._added
+
+    def is_special(self, token: int) -> bool:
+        return token in self._added and self._added[token].special
+
+    def token_bytes(self, token: int) -> bytes:
+        return self._spell(self.name(token))
+
+    def _frame(self, checkpoint: Checkpoint) -> tuple[list[int], list[int]]:
+        """What goes around a raw prompt. The config can ask for what tokenizer.json leaves out."""
+        framed, files = self._tokenizer.encode("a"), checkpoint.tokenizer_files
+        marks = framed.special_tokens_mask
+        start = marks.index(0) if 0 in marks else len(marks)
+        ends = {"bos": framed.ids[:start], "eos": framed.ids[start + marks.count(0) :]}
+        for end, present in ends.items():
+            wanted = checkpoint.tokenizer_config.get(f"add_{end}_token")
+            token = self.find(files.named_tokens.get(f"{end}_token", ""))
+            # Only Llama's class ever took a token away or appended one on the config's word.
+            if (
+                token is None
+                or wanted is None
+                or not (files.kind == "LlamaTokenizer" or (wanted and end == "bos"))
+            ):
+                continue
+            if not wanted:
+                ends[end] = [other for other in present if other != token]
+            elif token not in present:
+                present.insert(0, token)
+        return ends["bos"], ends["eos"]
+
+    def _spell_out_glued(self, segments: Sequence[Segment]) -> list[Segment]:
+        """A token that is marked as a single word is plain text where it touches a word."""
+        result: list[Segment] = []
+        for index, segment in enumerate(segments):
+            if isinstance(segment, int) and self._added[segment].single_word:
+                before, after = segments[index - 1], segments[index + 1]  # text always surrounds a token
+                if re.search(r"\w", str(before)[-1:] + str(after)[:1]):
+                    segment = self.name(segment)
+            if isinstance(segment, str) and result and isinstance(result[-1], str):
+                segment = f"{result.pop()}{segment}"
+            result.append(segment)
+        return result
+
+    def _encode_inner(self, text: str) -> list[int]:
+        assert self._inner is not None
+        ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
+
+    def _encode_plain(self, text: str) -> list[int]:
+        # The batch form lets other threads run meanwhile, and tracks no offsets.
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
+
+    @staticmethod
+    def _encode_cached(
+        text: str, salt: str, cache: "_SegmentCache", encode: Callable[[str], list[int]]
+    ) -> Sequence[int]:
+        """An agent resends its history on every turn, so only its last few segments are new."""
+        if len(text) < _LEAST_CACHED_CHARACTERS:
+            return encode(text) if text else ()
+        ids = cache.get(salt, text)
+        if ids is None:
+            ids = array("i", encode(text))
+            cache.put(salt, text, ids)
+        return ids
+
+    def _refuse_hopeless(self, segments: Sequence[Segment], limit: int) -> None:
+        """Give up on a text once its beginning is well past the limit, before it costs minutes."""
+        length = sum(len(segment) if isinstance(segment, str) else 1 for segment in segments)
+        if length <= 6 * limit + 4 * _SLICE_CHARACTERS:
+            return
+        read = count = 0
+        for segment in segments:
+            if isinstance(segment, int):
+                read, count = read + 1, count + 1
+                continue
+            for start in range(0, len(segment), _SLICE_CHARACTERS):
+                piece = segment[start : start + _SLICE_CHARACTERS]
+                read, count = read + len(piece), count + len(self._encode_plain(piece))
+                if count > 1.1 * limit + 100:  # a cut between slices can add a few tokens
+                    raise TooManyTokens(count * length // read)
+
+
+def _load_plain(checkpoint: Checkpoint, described: Json) -> Tokenizer:
+    tokenizer = checkpoint.load_tokenizer(described)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    tokenizer.encode_special_tokens = True  # despite the name: spell them out, as any other text
+    return tokenizer
+
+
+class _SegmentCache:
+    """Least recently used. Keys hold the cache salt, so that timing tells no tenant of another's text."""
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[tuple[str, str], array[int]] = OrderedDict()
+        self._characters = 0
+        self._lock = threading.Lock()
+
+    def get(self, salt: str, text: str) -> "array[int] | None":
+        with self._lock:
+            if (ids := self._entries.get((salt, text))) is not None:
+                self._entries.move_to_end((salt, text))
+            return ids
+
+    def put(self, salt: str, text: str, ids: "array[int]") -> None:
+        with self._lock:
+            if self._entries.setdefault((salt, text), ids) is ids:
+                self._characters += self._weight(salt, text)
+            while self._characters > _CACHED_CHARACTERS:
+                self._characters -= self._weight(*self._entries.popitem(last=False)[0])
+
+    @staticmethod
+    def _weight(salt: str, text: str) -> int:
+        return len(salt) + len(text) + 256  # an entry's own objects take room too

@@ -1,0 +1,162 @@
+"""A request in the scheduler: its token log, and where the log's cache entries are."""
+
+import hashlib
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from fourstroke.common.tokens import pack_ids, unpack_ids
+from fourstroke.v1.request_pb2 import (
+    FINISH_END_TOKEN,
+    FINISH_ERROR,
+    FINISH_LENGTH,
+    FINISH_UNSPECIFIED,
+    Finish,
+    Progress,
+    Request,
+    Score,
+)
+
+DIGEST_BYTES = 16
+CRASHES_BEFORE_ISOLATION = 2
+CRASHES_BEFORE_FAILURE = 5
+_BLOCKS, _SALTS = (hashlib.blake2b(digest_size=DIGEST_BYTES, person=person) for person in (b"", b"salt"))
+
+
+class BlockShape(NamedTuple):
+    size: int
+    overlap: int = 0  # later tokens that a block's contents depend on
+
+
+@dataclass(eq=False, slots=True)
+class Allocation:
+    """A running sequence's place in a lane."""
+
+    lane: str
+    slot: int
+    blocks: list[int]
+    computed: int  # positions that are in the cache once the steps in flight have run, if all drafts hold
+    limit: int  # the log ends at this length
+    end: int  # positions that are ever computed
+    indexed: int  # leading blocks that the prefix cache knows
+    filled: int = 0  # positions that were in the cache after `step`
+    step: int = 0  # the last one that came back
+    rows_in_flight: int = 0
+    drafts_in_flight: int = 0  # of those rows
+    planned: int = 0  # when it last got rows, in the lane's steps
+    announced: int = 0  # blocks that the worker has been told of; 0 until the first step
+    leaving: bool = False  # it gives its place up when its last step comes back
+    followers: list[tuple[int, "Sequence"]] = field(default_factory=list)  # each waits for a position
+
+
+class Sequence:
+    def __init__(self, request: Request, number: int) -> None:
+        self.request = request
+        self.id = request.id
+        self.number = number  # in order of arrival
+        self.priority_key = (request.priority, number)  # lower runs first and is preempted last
+        self.tokens = unpack_ids(request.prompt)
+        self.prompt_length = len(self.tokens)
+        self.max_length = self.prompt_length + request.max_tokens
+        self.scores: list[Score] = []
+        self.prompt_scores: list[Score] = []
+        self.cached_tokens: int | None = None  # set when it is first admitted
+        self.queued_seconds = 0.0
+        self.finish: Finish.ValueType = FINISH_UNSPECIFIED
+        self.error = ""
+        self.allocation: Allocation | None = None
+        self.preemptions = 0
+        self.overtaken = 0
+        self.crashes = 0  # of workers, in a row, while they computed `crash_site`
+        self.crash_site = range(0)
+        self._queued_at = time.monotonic()
+        self._end_tokens = frozenset(request.end_tokens)
+        self._digests: list[bytes] = []
+        self._digest_shape: BlockShape | None = None
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def reusable(self) -> int:
+        """Leading positions that need not be computed again: the later ones' logits are still needed."""
+        if self.request.HasField("prompt_logprobs") and not self.generated:
+            return len(self.prompt_scores)
+        return len(self.tokens) - 1
+
+    @property
+    def suspect(self) -> bool:
+        return self.crashes >= CRASHES_BEFORE_ISOLATION
+
+    def digests(self, shape: BlockShape) -> list[bytes]:
+        """One for each full block of the log. Each covers the salt and all that the block depends on."""
+        if shape != self._digest_shape:
+            self._digests, self._digest_shape = [], shape
+        digests, (size, overlap) = self._digests, shape
+        if len(digests) < (full := (len(self.tokens) - overlap) // size):
+            parent = digests[-1] if digests else _digest(self.request.cache_salt.encode(), _SALTS)
+            data = pack_ids(self.tokens[len(digests) * size :])
+            for offset in range(0, 4 * size * (full - len(digests)), 4 * size):
+                parent = _digest(parent + data[offset : offset + 4 * (size + overlap)], _BLOCKS)
+                digests.append(parent)
+        return digests
+
+    def allocate(self, allocation: Allocation) -> None:
+        self.allocation = allocation
+        if self.cached_tokens is None:
+            self.cached_tokens = min(allocation.computed, self.prompt_length)
+            self.queued_seconds = time.monotonic() - self._queued_at
+        elif not self.generated:  # the hit may have been lost with a worker
+            self.cached_tokens = min(allocation.computed, self.cached_tokens)
+
+    def append(self, token: int, limit: int) -> None:
+        self.tokens.append(token)
+        if token in self._end_tokens:
+            self.finish = FINISH_END_TOKEN
+            del self.scores[self.generated :]  # of accepted drafts that went past the end
+        elif len(self.tokens) >= limit:
+            self.finish = FINISH_LENGTH
+
+    def catch_up(self, output: bytes) -> None:
+        """Take over tokens that were delivered, but are missing here. Nobody reads their scores again."""
+        for token in unpack_ids(output)[self.generated :]:
+            self.append(token, self.max_length)
+            if self.request.HasField("logprobs"):
+                self.scores.append(Score())
+
+    def fail(self, error: str) -> None:
+        if not self.finish:
+            self.finish, self.error = FINISH_ERROR, error
+
+    def blame(self, site: range) -> None:
+        """A worker died with these positions in flight. Only deaths at one place add up."""
+        same_place = max(site.start, self.crash_site.start) < min(site.stop, self.crash_site.stop)
+        self.crashes = self.crashes + 1 if same_place else 1
+        self.crash_site = site
+        if self.crashes >= CRASHES_BEFORE_FAILURE:
+            self.fail(f"A worker crashed on this request {self.crashes} times in a row.")
+
+    def write_log(self, progress: Progress, start: int) -> None:
+        """Fill `progress` with the output from token `start` on."""
+        progress.tokens.extend(self.tokens[self.prompt_length + start :])
+        if self.scores:
+            progress.scores.extend(self.scores[start:])
+        if start == 0:
+            progress.prompt_scores.extend(self.prompt_scores)
+            progress.cached_tokens, progress.queued_seconds = self.cached_tokens or 0, self.queued_seconds
+        if self.finish:
+            progress.finish, progress.error = self.finish, self.error
+
+    def read_log(self, progress: Progress) -> None:
+        if progress.tokens or progress.finish:
+            self.tokens.extend(progress.tokens)
+            self.scores, self.prompt_scores = list(progress.scores), list(progress.prompt_scores)
+            self.cached_tokens, self.queued_seconds = progress.cached_tokens, progress.queued_seconds
+            self.finish, self.error = progress.finish, progress.error
+
+
+def _digest(data: bytes, blank: hashlib.blake2b) -> bytes:
+    hasher = blank.copy()  # faster than making one
+    hasher.update(data)
+    return hasher.digest()
