@@ -162,6 +162,10 @@ class Lane:
         if allocation.followers:
             self._release_followers(allocation)
 
+    def limit_drafts(self, drafts: int) -> None:
+        """The step that is being planned proposes no more than this for each sequence."""
+        self._batch.draft_tokens = drafts
+
     def launch(self) -> Batch:
         """What has been planned, which is in flight from now on."""
         batch = self._batch

@@ -20,6 +20,8 @@ def plan_step(lane: Lane) -> None:
     rows = lane.budget
     spare = (rows - len(decodes)) // (2 if prefills else 1)  # drafts must not starve prefills
     drafts = min(lane.drafts, spare // max(len(decodes), 1))
+    if drafts < lane.drafts:  # the next step will hardly have room for more
+        lane.limit_drafts(drafts)
     for sequence, allocation in decodes:
         if not allocation.leaving:  # it may have been preempted for an earlier one
             rows -= _plan_decode(lane, sequence, allocation, drafts)

@@ -38,7 +38,7 @@ def _break_sampling(module):
 def _break_grammars(module):
     def derail(matcher, tokens):
         if 7 in matcher._end_tokens and tokens:
-            matcher.state.consume_token(matcher._end)  # llguidance fails on an end that comes too soon
+            matcher._state.consume_token(matcher._end)  # llguidance fails on an end that comes too soon
 
     def stall(_grammars, grammar):
         gate = Path(grammar.partition("gate:")[2].partition(":")[0])

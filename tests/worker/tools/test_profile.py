@@ -104,7 +104,7 @@ def test_without_a_card_it_says_how_to_count(tmp_path):
 
 
 def test_the_limit_of_a_decode_is_the_reading_of_its_weights(tmp_path):
-    """A rank reads 6.8 GB for a token: 78 x 36 MB of attention and 75 x (9 x 4.7 + 3.1) MB of experts, and more."""
+    """A rank reads 6.8 GB a token, mostly 78 x 36 MB of attention and 75 x 46 MB of experts."""
     settings = WorkerSettings(**RANK)
     architecture, config = read_model(Checkpoint("glm", write_config(tmp_path, **FP8)), settings)
     shard, formats = ShardSpec(config, ParallelConfig.of(settings)), choose_formats(settings, config)
