@@ -36,7 +36,7 @@ class WorkerService(WorkerServiceServicer):
     """Answers from the start, so that schedulers can tell loading from absence."""
 
     def __init__(self, settings: WorkerSettings) -> None:
-        self.door = RpcServer("worker", settings)
+        self.rpc_server = RpcServer("worker", settings)
         self._description = DescribeResponse(loading=True)
         self._inbox: Inbox | None = None
         self._prepare: Callable[[str], None] | None = None
@@ -44,7 +44,7 @@ class WorkerService(WorkerServiceServicer):
     def start(self, settings: WorkerSettings) -> grpc.Server:
         server = grpc.server(ThreadPoolExecutor(_THREADS), options=SERVER_OPTIONS)
         add_WorkerServiceServicer_to_server(self, server)
-        self.door.open(server, settings.worker_listen)
+        self.rpc_server.open(server, settings.worker_listen)
         export_metrics("worker", lambda: self._inbox.running if self._inbox else 0, settings.metrics_listen)
         server.start()
         return server
@@ -53,7 +53,7 @@ class WorkerService(WorkerServiceServicer):
         gc.freeze()  # a full collection over all that was imported would pause every stream
         description.incarnation = uuid.uuid4().hex[:16]
         self._inbox, self._prepare, self._description = inbox, prepare, description
-        self.door.report(serving=True)
+        self.rpc_server.report(serving=True)
 
     def Describe(self, request: DescribeRequest, context: grpc.ServicerContext) -> DescribeResponse:
         self._check(context)
@@ -83,7 +83,7 @@ class WorkerService(WorkerServiceServicer):
             context.abort(grpc.StatusCode.ABORTED, "A scheduler with a higher fence drives this worker.")
 
     def _check(self, context: grpc.ServicerContext) -> None:
-        if refusal := self.door.refusal(context):
+        if refusal := self.rpc_server.refusal(context):
             context.abort(*refusal)
 
 

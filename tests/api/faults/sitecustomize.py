@@ -39,6 +39,7 @@ def _break_grammars(module):
     def derail(matcher, tokens):
         if 7 in matcher._end_tokens and tokens:
             matcher._state.consume_token(matcher._end)  # llguidance fails on an end that comes too soon
+            matcher._taken.append(matcher._end)  # and again when the matcher is made anew
 
     def stall(_grammars, grammar):
         gate = Path(grammar.partition("gate:")[2].partition(":")[0])

@@ -19,6 +19,7 @@ from fourstroke.scheduler.store import layout
 from fourstroke.scheduler.store.recorder import Commit
 from fourstroke.scheduler.store.redis_store import Deposed, RedisStore, Stale
 from fourstroke.scheduler.term import Term
+from fourstroke.v1.group_pb2 import Report
 from fourstroke.v1.identity_pb2 import Identity
 from fourstroke.v1.record_pb2 import Record
 from fourstroke.v1.request_pb2 import FINISH_LENGTH
@@ -67,7 +68,7 @@ class Succession(Rig):
     def run_worker(self):
         while not self.inbox.steps.empty():
             step = self.inbox.steps.get()
-            step.reply(self.worker.execute(step.batch))
+            step.reply(Report(result=self.worker.execute(step.batch)))
 
     def step(self):
         while len(self.lane.in_flight) < 2 and (batches := self.scheduler.plan([self.lane])):

@@ -1,4 +1,4 @@
-"""What loads, and that whatever does not is refused by name (E7)."""
+"""What loads, and that whatever does not is refused by name."""
 
 import json
 import math

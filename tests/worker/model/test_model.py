@@ -29,7 +29,7 @@ def check(oracle, answers):
 
 @pytest.mark.parametrize("chunk", [1, K - 1, K, 4 * K])
 def test_each_layer_attends_to_the_positions_that_transformers_picks(start, tmp_path, monkeypatch, chunk):
-    """E5 and E7: shared layers too, at every position, wherever K is crossed."""
+    """Shared layers too, at every position, wherever K is crossed."""
     folder, prompt = write_checkpoint(tmp_path, index_topk_pattern="FSFS"), random_tokens(0, 4 * K)
     oracle, driver = Oracle(folder), start(folder)
     expected, actual = [], [[] for _ in driver.runner.model.layers]
@@ -64,7 +64,7 @@ def test_the_oracle_catches_dense_attention_and_the_wrong_rotary_layout(start, t
 
 
 def test_unused_slots_and_topk_indices_are_never_read(start, tmp_path, monkeypatch):
-    """E8: the caches start as NaN, block 0 too; padding top-k indices and unused table entries are junk."""
+    """The caches start as NaN, block 0 too; padding top-k indices and unused table entries are junk."""
 
     def with_junk(*arguments, select=IndexerLayer.__call__):
         if (topk_indices := select(*arguments)) is not None:
@@ -200,7 +200,7 @@ def test_the_yardstick_catches_a_cache_that_loses_its_last_bits(
 
 
 def test_scores_and_prompt_logits_stay_within_their_budget(tmp_path):
-    """E10 and E19. Held whole, one step's indexer scores would take 8 MiB and its logits 16 MiB."""
+    """Held whole, one step's indexer scores would take 8 MiB and its logits 16 MiB."""
     folder = write_checkpoint(tmp_path, num_hidden_layers=2, vocab_size=16384, index_head_dim=16)
     prompts = [random_tokens(seed, CONFIG["max_position_embeddings"]) for seed in range(2)]
 

@@ -5,7 +5,7 @@ from tests.worker.runner.spec_decode.drafting import Engine
 
 
 def test_longest_prompts_with_prefix_hits_stay_within_the_score_budget(tmp_path):
-    """E10. A hit makes a step's first rows see thousands of keys at once: 8 MiB of scores, held whole."""
+    """A hit makes a step's first rows see thousands of keys at once: 8 MiB of scores, held whole."""
     folder = write_checkpoint(tmp_path, num_hidden_layers=2, index_head_dim=16)
     stem, length = random_tokens(0, 3584), CONFIG["max_position_embeddings"] - 1
     requests = [(stem + random_tokens(seed, length - len(stem)), 1, {"logprobs": 0}) for seed in (1, 2, 3)]

@@ -1,8 +1,9 @@
-"""E12 through HTTP: what ends or divides a message may stand inside a run of accepted drafts."""
+"""Through HTTP: what ends or divides a message may stand inside a run of accepted drafts."""
 
 import os
 import signal
 
+from tests.support.chat_files import SPECIALS, write_chat_files
 from tests.support.metrics import Metrics
 from tests.support.server import eventually, running_server
 from tests.support.streams import Stream, results, sixteen_bodies, start_streams
@@ -12,6 +13,9 @@ from tests.worker.runner.spec_decode.drafting import speculative, write_with_dra
 def test_streams_are_the_same_with_mtp_also_across_a_crash(tmp_path):
     folder = write_with_draft(tmp_path, damping=0.05)
     thinking = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 300, "temperature": 1.5}
+    # The reasoning should close soon, and no token that opens a turn should come first.
+    tags = {name: write_chat_files(folder).token_to_id(name) for name in ("</think>", *SPECIALS)}
+    thinking["logit_bias"] = {token: 6 if name == "</think>" else -100 for name, token in tags.items()}
     letters = [*"aeiou", *"AEIOU"]
     bodies = sixteen_bodies(300) + [thinking | {"seed": seed, "stop": letters} for seed in range(12)]
     with running_server(folder) as server:

@@ -1,4 +1,4 @@
-"""E12: drafts follow their formulas, are accepted when right, and never change the output."""
+"""Drafts follow their formulas, are accepted when right, and never change the output."""
 
 import random
 from array import array
