@@ -2,6 +2,7 @@
 
 import json
 import logging
+import textwrap
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from fourstroke.common.settings import one_of, option, switch
 from fourstroke.worker.config.memory import GIB, cache_bytes_per_token, rank_cache_bytes_per_token
 from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.tools.cards import CARDS
+from fourstroke.worker.tools.estimate import CONVERSATION_TOKENS, METHOD
 from fourstroke.worker.tools.plan import Planner
 
 
@@ -54,6 +56,19 @@ def _report(planner: Planner, model: str) -> dict[str, Any]:
             {"ranks": layout.ranks, "flags": _flags(layout), "longest_context": other.longest_context}
             for layout, other in (planner.layouts_that_fit() if fit.problem else ())
         ],
+        "layouts": [
+            {
+                "ranks": each.parallel.ranks,
+                "flags": _flags(each.parallel),
+                "problem": each.fit.problem,
+                "conversations": each.conversations,
+                "estimated_tokens_per_second_alone": each.pace_alone and round(each.pace_alone),
+                "estimated_tokens_per_second_when_full": each.pace_when_full and round(each.pace_when_full),
+            }
+            for each in planner.compare_layouts()
+        ],
+        "conversation_tokens": CONVERSATION_TOKENS,
+        "estimate": METHOD,
     }
 
 
@@ -103,4 +118,24 @@ def _as_text(report: dict[str, Any]) -> str:
                     f"under {bound:,} steps/s for one request: an estimate from bandwidth",
                 )
             )
-    return "\n".join(f"{name:<18}{text}" for name, text in rows)
+    return "\n".join([*(f"{name:<18}{text}" for name, text in rows), *_comparison(report)])
+
+
+def _comparison(report: dict[str, Any]) -> list[str]:
+    if not report["layouts"]:
+        return []
+    width = max(len(layout["flags"]) for layout in report["layouts"])
+    line = f"{{:<{width}}}{{:>8}}{{:>16}}{{:>16}}".format
+    lines = [
+        "",
+        line(
+            f"Conversations of {report['conversation_tokens']:,} tokens",
+            "held",
+            "tokens/s alone",
+            "each, if full",
+        ),
+    ]
+    for layout in report["layouts"]:
+        paces = (layout[f"estimated_tokens_per_second_{case}"] or "-" for case in ("alone", "when_full"))
+        lines.append(line(layout["flags"], layout["conversations"], *paces))
+    return [*lines, "", *textwrap.wrap(f"Paces are estimates: {report['estimate']}.", 100)]

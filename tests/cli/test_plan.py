@@ -65,6 +65,21 @@ def test_a_layout_that_is_named_does_fit(report, flags, words, ranks):
     assert report(*RECIPE[2:], *flags, *found["layouts_that_fit"][0]["flags"].split())["fits"]
 
 
+def test_with_no_layout_it_compares_the_three(report):
+    found = report(*RECIPE[2:], "--gpu", "h200")
+    plain, striped, dispatched = found["layouts"]
+    assert {layout["ranks"] for layout in found["layouts"]} == {8}
+    for layout in found["layouts"]:
+        own = report(*RECIPE[2:], "--gpu", "h200", *layout["flags"].split())
+        assert not own["layouts"]
+        assert 0 <= own["cache_tokens"] / found["conversation_tokens"] - layout["conversations"] < 8
+        assert layout["estimated_tokens_per_second_when_full"] < layout["estimated_tokens_per_second_alone"]
+    assert plain["conversations"] < dispatched["conversations"] < striped["conversations"]
+    paces = [layout["estimated_tokens_per_second_alone"] for layout in (plain, striped, dispatched)]
+    assert paces == sorted(paces, reverse=True)
+    assert paces[0] < report(*RECIPE, "--gpu", "h200")["estimated_decode_bound_tokens_per_second"]
+
+
 def test_an_impossible_layout_is_refused(report):
     with pytest.raises(StartupError, match="does not divide the model's 64 attention heads"):
         report("-tp", "7", "--gpu", "b200")

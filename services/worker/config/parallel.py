@@ -25,6 +25,7 @@ class ParallelConfig:
     data: int = 1  # each has a block pool, and attends over its own requests
     context: int = 1  # of the tensor-parallel ranks, this many share one cache
     expert_parallel: bool = False
+    least_split_rows: int = StepSettings.sequence_parallel_rows
 
     @classmethod
     def of(cls, settings: StepSettings) -> "ParallelConfig":
@@ -34,6 +35,7 @@ class ParallelConfig:
             settings.data_parallel_size,
             settings.decode_context_parallel_size,
             settings.enable_expert_parallel,
+            settings.sequence_parallel_rows,
         )
 
     @property

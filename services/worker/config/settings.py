@@ -76,6 +76,9 @@ class StepSettings(ModelSettings):
         None, read_speculative_config, 'as JSON: {"method": "mtp" or "ngram", "num_speculative_tokens": 5}'
     )
     tensor_parallel_size: int = option(1, integer(1), "ranks that share out each layer's heads and channels")
+    sequence_parallel_rows: int = option(
+        512, integer(1), "fewest rows of a step that tensor-parallel ranks share out by rows"
+    )
     pipeline_parallel_size: int = option(1, integer(1), "stages that share out the layers")
     data_parallel_size: int = option(
         1, integer(1), "copies of attention, each with its own cache and requests"

@@ -46,6 +46,13 @@ class GroupCoordinator:
             self._wire._reduce_scatter_base(own.view(-1), x.contiguous().view(-1)).wait()
         return own
 
+    def all_to_all(self, x: Tensor) -> Tensor:
+        """Gives part r of x [world_size, ...] to rank r, and returns what each rank gave this one."""
+        received = x.new_empty(x.shape)
+        if self._wire is not None:
+            self._wire.alltoall_base(received, x.contiguous(), [], []).wait()
+        return received
+
     def send(self, x: Tensor) -> None:
         """Sends `x` to the next rank."""
         if self._wire is not None:

@@ -61,6 +61,7 @@ class ForwardBatch(Generic[A]):
     longest: int  # no row sees more tokens than this
     widest: int = 0  # the most rows that any DP rank has in this pass, if there are others
     wanted: Sequence[Span] = ()  # if any, only these rows' final states will be read
+    dp_rows: Sequence[int] = ()  # each DP rank's rows, if they differ too much to be padded alike
     # What kernels work out from the rows, once for all layers.
     memo: dict[Hashable, Any] = field(default_factory=dict, init=False, compare=False)
 
@@ -153,6 +154,24 @@ class Attention(ABC, Generic[A]):
 
         A row that sees nothing gets -inf, and any values.
         """
+
+
+class AbsorbingAttention(Attention[A]):
+    """Can also take `attend` in three steps, between which ranks may swap rows for heads."""
+
+    @abstractmethod
+    def absorb(self, queries: A) -> Tensor:
+        """[rows, heads, latent_rank | rope_dim]: each query in the latent space, still unrotated."""
+
+    @abstractmethod
+    def mix(
+        self, absorbed: Tensor, topk_indices: A | None, cos_sin: A, cache: A, rows: ForwardBatch[A]
+    ) -> Tensor:
+        """The attended latents [rows, heads, latent_rank], for any number of heads."""
+
+    @abstractmethod
+    def project(self, mixed: Tensor) -> A:
+        """From this operator's own heads of `mix` to what `attend` gives."""
 
 
 class CacheWriter(Protocol[A]):

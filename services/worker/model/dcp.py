@@ -34,6 +34,20 @@ class DcpTranslator(Generic[A]):
             self._last = rows, self._translate(rows)
         return self._last[1]
 
+    def seen(self, rows: ForwardBatch[A], topk_indices: A | None) -> ForwardBatch[A]:
+        """For attention, in which a row reads as many top-k indices as its position implies."""
+        seen = self.view(rows).seen
+        if topk_indices is None:
+            return seen
+        if seen.memo.get("topk_indices") is not topk_indices:
+            last = (as_tensor(topk_indices) >= 0).sum(dim=1, dtype=torch.int32) - 1
+            positions = like(topk_indices, torch.minimum(last, as_tensor(seen.positions)))
+            seen.memo.update(
+                {"topk_indices": topk_indices, "reading them": replace(seen, positions=positions)}
+            )
+        reading: ForwardBatch[A] = seen.memo["reading them"]
+        return reading
+
     def _translate(self, rows: ForwardBatch[A]) -> DcpView[A]:
         offsets = as_tensor(rows.positions) - self.group.rank_in_group
         places = offsets.div(self.group.world_size, rounding_mode="floor")
@@ -92,16 +106,14 @@ class DcpAttention(Generic[A]):
         self._dcp = dcp
 
     def attend(self, queries: A, topk_indices: A | None, cos_sin: A, cache: A, rows: ForwardBatch[A]) -> A:
-        group, seen = self._dcp.group, self._dcp.view(rows).seen
-        if topk_indices is not None:  # a row reads as many top-k indices as its position implies
-            last = (as_tensor(topk_indices) >= 0).sum(dim=1, dtype=torch.int32) - 1
-            seen = replace(seen, positions=like(topk_indices, torch.minimum(last, as_tensor(seen.positions))))
-        all_queries = like(queries, torch.cat(group.all_gather(as_tensor(queries)).unbind(), dim=1))
+        group, seen = self._dcp.group, self._dcp.seen(rows, topk_indices)
+        all_queries = like(queries, group.all_gather(as_tensor(queries)).transpose(0, 1).flatten(1))
         values, log_sums = self._own.attend_part(all_queries, topk_indices, cos_sin, cache, seen)
 
-        shares = (log_sums - group.all_gather(log_sums).logsumexp(dim=0)).exp()
+        # One collective takes each head's values to its rank, with their log-sum-exp as further columns.
         by_head = as_tensor(values).view(*log_sums.shape, -1)
-        by_head.mul_(shares[..., None]).masked_fill_(log_sums[..., None] == -torch.inf, 0)
-        return like(
-            queries, group.reduce_scatter(by_head.view(len(by_head), group.world_size, -1).transpose(0, 1))
-        )
+        width, packed = by_head.shape[2], torch.cat([by_head, log_sums[..., None].view(by_head.dtype)], dim=2)
+        parts = group.all_to_all(packed.unflatten(1, (group.world_size, -1)).transpose(0, 1))
+        log_sums = parts[..., width:].contiguous().view(torch.float32)
+        weighed = (parts[..., :width] * log_sums.softmax(dim=0)).masked_fill_(log_sums == -torch.inf, 0)
+        return like(queries, weighed.sum(dim=0).flatten(1).to(by_head.dtype))

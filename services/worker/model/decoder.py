@@ -7,8 +7,9 @@ import numpy as np
 
 from fourstroke.worker.config.model import GroupedConfig, ModelConfig
 from fourstroke.worker.config.shard_spec import ShardSpec
+from fourstroke.worker.distributed.group_coordinator import as_tensor
 from fourstroke.worker.distributed.parallel_groups import ALONE, ParallelGroups
-from fourstroke.worker.kernels.interface import A, ForwardBatch, Kernels, Vocabulary
+from fourstroke.worker.kernels.interface import A, AbsorbingAttention, ForwardBatch, Kernels, Vocabulary
 from fourstroke.worker.kernels.weights import Weights
 from fourstroke.worker.model.attention import AttentionLayer, LayerCache
 from fourstroke.worker.model.dcp import DcpTranslator
@@ -18,6 +19,7 @@ from fourstroke.worker.model.kv_cache import KVCache
 from fourstroke.worker.model.mlp import feed_forward
 from fourstroke.worker.model.pipeline_io import PipelineIO
 from fourstroke.worker.model.rope import rotary_frequencies
+from fourstroke.worker.model.sequence_parallel import LEAST_EXCHANGED_HISTORY, RowSplit
 from fourstroke.worker.model.vocab_parallel import VocabParallel
 
 
@@ -51,9 +53,15 @@ class DecoderLayer(Generic[A]):
         cache: LayerCache[A],
         rows: ForwardBatch[A],
         frozen: bool = False,
+        split: RowSplit[A] | None = None,
     ) -> tuple[A, A | None]:
-        """`x`, like the result, is still to be added to `residual`."""
+        """`x`, like the result, is still to be added to `residual`. A `split` cuts down their rows."""
         x = self.attention_norm(residual) if x is None else self.attention_norm.add(x, residual)
+        if split:
+            assert isinstance(self.attention, AttentionLayer) and not frozen
+            x, topk_indices = self.attention.for_own_rows(x, topk_indices, cos_sin, cache, rows, split)
+            x = split.all_gather(self.mlp_norm.add(split.reduce_scatter(x), residual))
+            return split.reduce_scatter(self.mlp(x, rows)), topk_indices
         x, topk_indices = self.attention(x, topk_indices, cos_sin, cache, rows, frozen)
         x = self.mlp(self.mlp_norm.add(self.tp_group.all_reduce(x), residual), rows)
         return self.tp_group.all_reduce(x), topk_indices
@@ -96,6 +104,8 @@ class GlmModel(Generic[A]):
             if self.shard.is_first
             else self.pipeline_io.receive(rows)
         )
+        if split := self._split(rows):
+            return self._forward_split(residual, topk_indices, cos_sin, cache, rows, split)
         for layer, layer_cache in zip(self.layers, cache.layers[: len(self.layers)], strict=True):
             if layer is self.layers[-1] and x is not None and self._may_narrow(rows):
                 return self._finish_wanted(x, residual, topk_indices, cos_sin, layer_cache, rows)
@@ -103,7 +113,8 @@ class GlmModel(Generic[A]):
         assert x is not None
         if self.shard.is_last:
             return self.norm.add(x, residual)
-        return self.pipeline_io.send(x, residual, topk_indices, rows)
+        as_tensor(residual).add_(as_tensor(x))
+        return self.pipeline_io.send(residual, topk_indices, rows)
 
     def forward_draft(
         self, rows: ForwardBatch[A], states: A, cache: KVCache[A], reuse: Reuse[A] | None = None
@@ -112,9 +123,46 @@ class GlmModel(Generic[A]):
         assert self.draft is not None
         topk_indices, positions = reuse or (None, rows.positions)
         embeddings, cos_sin = self.embedding.embed(rows.tokens), self.rotary(positions)
-        return self.draft(
-            embeddings, states, topk_indices, cos_sin, cache.layers[-1], rows, frozen=reuse is not None
+        if reuse or not (split := self._split(rows)):
+            return self.draft(embeddings, states, topk_indices, cos_sin, cache.layers[-1], rows, bool(reuse))
+        own = split.own(embeddings), split.own(states)
+        states, topk_indices = self.draft(*own, None, cos_sin, cache.layers[-1], rows, False, split)
+        return split.all_gather(states), split.all_topk_indices(topk_indices)
+
+    def _split(self, rows: ForwardBatch[A]) -> RowSplit[A] | None:
+        least, attention, indexer = (
+            self.groups.parallel.least_split_rows,
+            self.layers[0].attention,
+            self.config.indexer,
         )
+        if (
+            self.groups.tp.world_size == 1
+            or len(rows.positions) < least
+            or not isinstance(attention, AttentionLayer)
+        ):
+            return None
+        long = indexer is not None and rows.longest > LEAST_EXCHANGED_HISTORY * indexer.top_k
+        return RowSplit(self.groups.tp, rows, long and isinstance(attention.attention, AbsorbingAttention))
+
+    def _forward_split(
+        self,
+        residual: A,
+        topk_indices: A | None,
+        cos_sin: A,
+        cache: KVCache[A],
+        rows: ForwardBatch[A],
+        split: RowSplit[A],
+    ) -> A:
+        x, residual = None, split.own(residual)
+        if topk_indices is not None and split.exchanges:
+            topk_indices = split.own(topk_indices)
+        for layer, layer_cache in zip(self.layers, cache.layers[: len(self.layers)], strict=True):
+            x, topk_indices = layer(x, residual, topk_indices, cos_sin, layer_cache, rows, split=split)
+        assert x is not None
+        if self.shard.is_last:
+            return split.all_gather(self.norm.add(x, residual))
+        as_tensor(residual).add_(as_tensor(x))
+        return self.pipeline_io.send(split.all_gather(residual), split.all_topk_indices(topk_indices), rows)
 
     def _may_narrow(self, rows: ForwardBatch[A]) -> bool:
         latent = isinstance(self.layers[-1].attention, AttentionLayer)

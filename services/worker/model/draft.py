@@ -6,6 +6,7 @@ from fourstroke.worker.config.model import ModelConfig
 from fourstroke.worker.kernels.interface import A, ForwardBatch, Kernels
 from fourstroke.worker.kernels.weights import Weight, Weights
 from fourstroke.worker.model.attention import LayerCache
+from fourstroke.worker.model.sequence_parallel import RowSplit
 
 if TYPE_CHECKING:
     from fourstroke.worker.model.decoder import DecoderLayer
@@ -41,9 +42,10 @@ class DraftLayer(Generic[A]):
         cache: LayerCache[A],
         rows: ForwardBatch[A],
         frozen: bool,
+        split: RowSplit[A] | None = None,
     ) -> tuple[A, A | None]:
         """Gives states for the head, and top-k indices. If `frozen`, it reuses those and caches nothing."""
         residual = self.from_embedding(self.embedding_norm(embeddings))
         x = self.from_state(self.state_norm(states))
-        x, topk_indices = self.layer(x, residual, topk_indices, cos_sin, cache, rows, frozen)
+        x, topk_indices = self.layer(x, residual, topk_indices, cos_sin, cache, rows, frozen, split)
         return self.norm.add(x, residual), topk_indices

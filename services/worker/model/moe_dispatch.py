@@ -1,19 +1,20 @@
 """Experts under data-parallel attention: every DP rank's rows visit the experts of every rank."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Generic
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from fourstroke.worker.distributed.group_coordinator import GroupCoordinator, as_tensor, like
 from fourstroke.worker.kernels.interface import A, ForwardBatch
 
-MOST_ROWS = 8192  # given to the experts at once, unless one DP rank has more
+MOST_ROWS = 8192  # given to the experts at once
 
 
 class DispatchCombineExperts(Generic[A]):
-    """Dispatch is an all-gather and combine a reduce-scatter, so no shape depends on the routing."""
+    """No shape depends on the routing. Padding becomes zeros, which visit no expert."""
 
     def __init__(
         self, routed: Callable[[A], A], shared: Callable[[A], A] | None, dp_group: GroupCoordinator
@@ -23,16 +24,30 @@ class DispatchCombineExperts(Generic[A]):
         self._dp_group = dp_group
 
     def __call__(self, x: A, rows: ForwardBatch[A]) -> A:
-        count, widest = len(x), max(len(x), rows.widest)
-        # Padding becomes zeros, which visit no expert. Otherwise it would all crowd onto the same few.
         own = as_tensor(x).masked_fill(as_tensor(rows.positions)[:, None] < 0, 0)
-        every = self._dp_group.all_gather(functional.pad(own, (0, 0, 0, widest - count)))
-        outputs = [
-            as_tensor(self._routed(like(x, chunk.flatten(0, 1))))
-            for chunk in every.split(max(MOST_ROWS // widest, 1))
-        ]
-        whole = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-        total = self._dp_group.reduce_scatter(whole.view(every.shape))[:count]
+        total = self._uneven(x, own, rows.dp_rows) if rows.dp_rows else self._even(x, own, rows.widest)
         if self._shared is not None:
             total += as_tensor(self._shared(x))
         return like(x, total)
+
+    def _even(self, x: A, own: Tensor, widest: int) -> Tensor:
+        """Dispatch is an all-gather, and combine a reduce-scatter."""
+        if widest > len(own):
+            own = functional.pad(own, (0, 0, 0, widest - len(own)))
+        every = self._dp_group.all_gather(own)
+        return self._dp_group.reduce_scatter(self._run(x, every.flatten(0, 1)).view(every.shape))[: len(x)]
+
+    def _uneven(self, x: A, own: Tensor, dp_rows: Sequence[int]) -> Tensor:
+        """The ranks' rows lie end to end. Both collectives are all-reduces, which take any shares."""
+        before = sum(dp_rows[: self._dp_group.rank_in_group])
+        every = functional.pad(own, (0, 0, before, sum(dp_rows) - before - len(own)))
+        return self._dp_group.all_reduce(self._run(x, self._dp_group.all_reduce(every)))[
+            before : before + len(own)
+        ].clone()
+
+    def _run(self, x: A, every: Tensor) -> Tensor:
+        outputs = [
+            as_tensor(self._routed(like(x, chunk)))
+            for chunk in every.tensor_split(-(-len(every) // MOST_ROWS))
+        ]
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]

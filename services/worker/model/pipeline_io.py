@@ -24,8 +24,8 @@ class PipelineIO(Generic[A]):
             return residual, None
         return residual, like(residual, self._pp_group.recv(new(count, width, dtype=torch.int32)))
 
-    def send(self, x: A, residual: A, topk_indices: A | None, rows: ForwardBatch[A]) -> A:
-        self._pp_group.send(as_tensor(residual).add_(as_tensor(x)))
+    def send(self, residual: A, topk_indices: A | None, rows: ForwardBatch[A]) -> A:
+        self._pp_group.send(as_tensor(residual))
         if self._borrowed_topk(self._layers.stop, rows):
             assert topk_indices is not None
             self._pp_group.send(as_tensor(topk_indices))

@@ -99,7 +99,15 @@ class DeviceStep(Generic[A]):
             self.kernels.wrap, (tokens, positions, slots, self.block_tables)
         )
         return ForwardBatch(
-            tokens_, positions_, slots_, tables, shape.spans, shape.longest, shape.widest, shape.wanted
+            tokens_,
+            positions_,
+            slots_,
+            tables,
+            shape.spans,
+            shape.longest,
+            shape.widest,
+            shape.wanted,
+            shape.dp_rows,
         )
 
     def draw(self, logits: Tensor, settings: Tensor, positions: Tensor) -> Tensor:

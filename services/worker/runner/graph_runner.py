@@ -14,6 +14,7 @@ from fourstroke.worker.kernels.interface import Span
 GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 640, 768, 1024, 1536, 2048)
 # Times top_k. The first needs no indexer, and a shorter bound means fewer rounds of scoring and selecting.
 GRAPH_LENGTHS = (1, 16, 128)
+MOST_PADDED_ROWS = 256  # a data-parallel rank with more takes longer than launching a step from Python does
 
 
 class PhaseShape(NamedTuple):
@@ -24,6 +25,7 @@ class PhaseShape(NamedTuple):
     widest: int = 0  # the most rows that any data-parallel rank has
     spans: Sequence[Span] = ()
     wanted: Sequence[Span] = ()
+    dp_rows: Sequence[int] = ()  # each rank's, if they are not to be padded alike
 
 
 class Phase:
@@ -43,7 +45,7 @@ class Phase:
 
     def __call__(self, shape: PhaseShape) -> None:
         rows = max(shape.rows, shape.widest)  # so that all data-parallel ranks replay one graph, or none
-        if self.graphs and rows <= self.sizes[-1]:
+        if self.graphs and rows <= self.sizes[-1] and not shape.dp_rows:
             self.graphs[self.padded(rows), self.lengths[bisect_left(self.lengths, shape.longest)]]()
         else:
             self.run(shape)
@@ -66,6 +68,7 @@ class Carried:
 class GraphRunner:
     def __init__(self, stream: Stream, enabled: bool, top_k: int | None, context: int) -> None:
         self.enabled = enabled
+        self.most_padded_rows = MOST_PADDED_ROWS if enabled else 1
         self.phases: list[Phase] = []
         self._stream = stream
         self._lengths = _steps_up_to([top_k * times for times in GRAPH_LENGTHS] if top_k else [], context)

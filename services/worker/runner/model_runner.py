@@ -1,7 +1,7 @@
 """Runs steps. Each is launched before the last one's tokens are back, so that the device never idles."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from queue import Empty, SimpleQueue
 from typing import Generic
 
@@ -140,13 +140,18 @@ class ModelRunner(Generic[A]):
         Data-parallel ranks share their experts, so all run the same passes, if need be on a padding row.
         """
         rows, requests = len(plan.tokens), len(plan.draws)
-        most: Iterable[int] = rows, plan.longest, requests, plan.drafts if requests else 0
+        everyone: list[tuple[int, ...]] = [(rows, plan.longest, requests, plan.drafts if requests else 0)]
         if self.model.config.experts and self.model.groups.dp.world_size > 1:
-            most = map(max, zip(*self.model.groups.dp_cpu.compare(*most), strict=True))
-        most_rows, longest, most_requests, drafts = most
+            everyone = self.model.groups.dp_cpu.compare(*everyone[0])
+        most_rows, longest, most_requests, drafts = map(max, zip(*everyone, strict=True))
+        dp_rows = [max(each[0], 1) for each in everyone]
+        # Unpadded rows travel twice as far, and cannot be replayed from a graph.
+        uneven = (
+            2 * sum(dp_rows) <= len(dp_rows) * (most_rows + 1) and most_rows > self.graphs.most_padded_rows
+        )
         narrows = self.kernels.stream.is_host and not self.drafter and rows > len(plan.sample_rows)
         wanted = self._scorer.wanted_rows(plan) if narrows else ()
-        shape = PhaseShape(max(rows, 1), longest, most_rows, plan.spans, wanted)
+        shape = PhaseShape(max(rows, 1), longest, most_rows, plan.spans, wanted, dp_rows if uneven else ())
         return shape, PhaseShape(requests, widest=most_requests), drafts
 
     def _may_stay_pending(self, batch: Batch) -> int:

@@ -13,6 +13,7 @@ from fourstroke.worker.config.model import GroupedConfig
 from fourstroke.worker.kernels.triton.attention import Router
 from fourstroke.worker.kernels.triton.operators import TritonKernels
 from fourstroke.worker.kernels.triton.topk import longest_in_one_round
+from fourstroke.worker.model.sequence_parallel import LEAST_EXCHANGED_HISTORY
 from fourstroke.worker.runner.graph_runner import PhaseShape
 from fourstroke.worker.runner.model_runner import ModelRunner
 from fourstroke.worker.runner.step_plan import StepPlan
@@ -62,6 +63,12 @@ def _dummy_batches(
 
     yield DummyBatch(limits.rows, long if config.indexer else 1)
     yield from (DummyBatch(rows, sparse) for rows in _halvings(limits.rows))
+    if (
+        config.indexer and runner.model.groups.tp.world_size > 1
+    ):  # rows are exchanged, and may be too few to fill the GPU
+        least = min(runner.model.groups.parallel.least_split_rows, limits.rows)
+        sizes = (rows for rows in (*_halvings(limits.rows), least) if rows >= least)
+        yield from (DummyBatch(rows, LEAST_EXCHANGED_HISTORY * top_k + 1) for rows in sizes)
     yield from (DummyBatch(rows, sparse, decode=True) for rows in _halvings(requests))
     yield from (DummyBatch(1, length, decode=True) for length in (1, top_k, long))
     if isinstance(config.attention, GroupedConfig):

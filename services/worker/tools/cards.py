@@ -32,3 +32,13 @@ CARDS = {
     "rtx5090": Card(120, 99, 170, 31.3, 1792),
     "rtxpro6000": Card(120, 99, 188, 95.0, 1792),
 }
+
+
+def card_like(gpu: Gpu) -> Card | None:
+    """The known card of the same generation and size, if there is one."""
+    alike = [
+        card
+        for card in CARDS.values()
+        if (card.capability, card.processors) == (gpu.capability, gpu.processors)
+    ]
+    return min(alike, key=lambda card: abs(card.memory_gib * 2**30 - gpu.memory_bytes), default=None)

@@ -12,7 +12,9 @@ from fourstroke.worker.config.engine import choose_formats, read_model
 from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.probe import Gpu
 from fourstroke.worker.config.settings import WorkerSettings
-from fourstroke.worker.tools.cards import CARDS
+from fourstroke.worker.config.shard_spec import ShardSpec
+from fourstroke.worker.tools.cards import CARDS, Card, card_like
+from fourstroke.worker.tools.estimate import CONVERSATION_TOKENS, decode_pace
 
 # A guess at one step, the graphs, NCCL and CUDA itself. A worker measures this once its weights are loaded.
 GPU_WORKING_BYTES = 4 * memory.GIB
@@ -29,6 +31,15 @@ class Fit:
     longest_context: int = 0
 
 
+@dataclass(frozen=True)
+class Comparison:
+    parallel: ParallelConfig
+    fit: Fit
+    conversations: int
+    pace_alone: float | None  # tokens per second of one conversation
+    pace_when_full: float | None  # of each, while all decode
+
+
 class Planner:
     def __init__(self, checkpoint: Checkpoint, settings: WorkerSettings, card: str | None) -> None:
         """Without a `card`, the plan is for this machine."""
@@ -38,10 +49,10 @@ class Planner:
         self.parallel = ParallelConfig.of(settings)
         self.parallel.check(self.config)
         self._settings = settings
-        self._card = CARDS[card] if card else None
         named = CARDS[card].as_gpu(card, max(*_GROUP_SIZES, self.parallel.ranks)) if card else None
         workload = Workload.of(self.config, self.formats, self.parallel)
         self.backend = choose_backend(settings.attention_backend, workload, named)
+        self._card = CARDS[card] if card else card_like(self.backend.gpu) if self.backend.gpu else None
 
     @property
     def parameters(self) -> int:
@@ -100,6 +111,22 @@ class Planner:
             if found := [(parallel, fit) for parallel, fit in fits if fit.problem is None]:
                 return found
         return []
+
+    def compare_layouts(self) -> list[Comparison]:
+        """If no layout was given and one card is too small: the three usual ones, on the fewest cards."""
+        if self._card is None or self.parallel.ranks > 1 or not self.fit().problem:
+            return []
+        ranks = next((parallel.ranks for parallel, _ in self.layouts_that_fit()), None)
+        return [self._compare(parallel, self._card) for parallel in (self._layouts(ranks) if ranks else ())]
+
+    def _compare(self, parallel: ParallelConfig, card: Card) -> Comparison:
+        fit = self.fit(_with_parallel(self._settings, parallel))
+        held = min(fit.cache_tokens // CONVERSATION_TOKENS, self._settings.max_num_seqs) * parallel.data
+        if not held:
+            return Comparison(parallel, fit, 0, None, None)
+        shard = ShardSpec(self.config, replace(parallel, pipeline=1))  # stages take turns
+        alone, full = (decode_pace(shard, self.tensors, self.formats, card, count) for count in (1, held))
+        return Comparison(parallel, fit, held, alone, full)
 
     def _layouts(self, ranks: int) -> Iterator[ParallelConfig]:
         tensor = min(ranks, GPUS_PER_MACHINE)

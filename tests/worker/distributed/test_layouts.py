@@ -7,6 +7,9 @@ import pytest
 from fourstroke.common.tokens import pack_ids
 from fourstroke.v1.request_pb2 import Request
 from fourstroke.v1.worker_pb2 import Arrival, Batch
+from fourstroke.worker.kernels.reference.experts import ReferenceExperts
+from fourstroke.worker.model.attention import IndexerLayer
+from fourstroke.worker.model.sequence_parallel import RowSplit
 from tests.support.checkpoints import (
     CONFIG,
     random_tokens,
@@ -59,6 +62,58 @@ def folder(tmp_path_factory):
 )
 def test_a_layout_gives_what_one_rank_gives(folder, ranks, layout, backend):
     assert_alike(generate(folder, backend, start=ranks.start, **settings_of(layout)), alone(folder, backend))
+
+
+@pytest.mark.parametrize(
+    ("layout", "backend"),
+    [
+        ("tp4", "reference"),
+        ("tp2 pp3", "reference"),
+        ("tp4 dcp2 ep", "reference"),
+        ("tp2 dp2 pp2 ep", "reference"),
+        ("tp4 pp2", "cpu"),
+        ("tp2 dcp2 dp2", "cpu"),
+    ],
+)
+def test_steps_that_are_split_by_rows(folder, ranks, monkeypatch, layout, backend):
+    """Even steps of two rows are split, so some ranks have only padding."""
+    selected, attended = [], set()
+    select, attend = IndexerLayer.__call__, RowSplit.attend
+    monkeypatch.setattr(
+        IndexerLayer, "__call__", lambda *given: (selected.append(len(given[1])), select(*given))[1]
+    )
+    monkeypatch.setattr(RowSplit, "attend", lambda *given: (attended.add(len(given[2])), attend(*given))[1])
+    answers = generate(folder, backend, start=ranks.start, sequence_parallel_rows=2, **settings_of(layout))
+    assert (max(selected) < 61) == ("dcp" not in layout)
+    assert bool(attended) == (backend == "reference" and "dcp" not in layout)
+    assert_alike(answers, alone(folder, backend))
+
+
+def test_rows_are_split_in_the_draft_layer(tmp_path, ranks):
+    flags = {"attention_backend": "reference", "dtype": "float32"}
+    folder, requests = write_with_draft(tmp_path / "drafting", damping=0.1), [(PROMPTS[2], 20, {})]
+    one = Engine(folder, speculative("mtp", 3), **flags)
+    group = Engine(
+        folder, speculative("mtp", 3), ranks.start, sequence_parallel_rows=2, **flags, **settings_of("tp2")
+    )
+    assert group.generate(*requests)[0].tokens == one.generate(*requests)[0].tokens
+    assert group.counts.accepted_tokens == one.counts.accepted_tokens > 0
+
+
+def test_a_model_without_query_latents_is_split_by_rows(tmp_path, ranks):
+    folder = write_relative(tmp_path, "DeepSeek-V2-Lite")
+    answers = generate(folder, "reference", start=ranks.start, sequence_parallel_rows=2, **settings_of("tp2"))
+    assert_alike(answers, generate(folder, "reference"))
+
+
+def test_idle_ranks_are_not_padded_to_a_prefill(folder, ranks, monkeypatch):
+    seen, run = set(), ReferenceExperts.__call__
+    monkeypatch.setattr(
+        ReferenceExperts, "__call__", lambda experts, x: (seen.add(len(x)), run(experts, x))[1]
+    )
+    driver = Driver(folder, start=ranks.start, attention_backend="reference", **settings_of("dp4 ep"))
+    driver.generate(PROMPTS[2:], 1)
+    assert max(seen) == len(PROMPTS[2]) + 3
 
 
 def test_ranks_agree_on_the_rows_that_the_last_layer_leaves_out(folder, ranks):

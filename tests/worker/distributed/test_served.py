@@ -49,6 +49,14 @@ def test_a_layout_matches_transformers(folder, layout):
         check(server, folder)
 
 
+@slow
+@pytest.mark.parametrize(("layout", "backend"), [("tp4 pp2", "reference"), ("tp2 dcp2 dp2 ep", "cpu")])
+def test_steps_that_are_split_by_rows_match_transformers(folder, layout, backend):
+    flags = "--attention-backend", backend, "--sequence-parallel-rows", 8
+    with running_server(folder, *EXACT, *flags, *flags_of(layout)) as server:
+        check(server, folder)
+
+
 def test_a_mixed_layout_with_drafts(tmp_path):
     folder = write_with_draft(tmp_path / "model", damping=0.2, index_topk_pattern="FS")
     flags = *flags_of("tp2 dcp2 pp2 ep"), "--speculative-config", speculative("mtp", 3)

@@ -13,9 +13,9 @@ from fourstroke.worker.config.settings import WorkerSettings
 from fourstroke.worker.config.shard_spec import ShardSpec
 from fourstroke.worker.config.speculative import SpeculativeConfig
 from fourstroke.worker.runner.graph_runner import GRAPH_ROWS
+from fourstroke.worker.tools.limit import Peaks, Scene, StepLimit
 from fourstroke.worker.tools.profile.counting import StepCounter
-from fourstroke.worker.tools.profile.limit import Peaks, StepLimit
-from fourstroke.worker.tools.profile.scenes import Scene, scenes
+from fourstroke.worker.tools.profile.scenes import scenes
 from tests.support.server import FOURSTROKE, clean_environment
 from tests.worker.distributed.ranks import flags_of
 from tests.worker.kernels.triton.glm import FP8, write_config
@@ -109,6 +109,6 @@ def test_the_limit_of_a_decode_is_the_reading_of_its_weights(tmp_path):
     architecture, config = read_model(Checkpoint("glm", write_config(tmp_path, **FP8)), settings)
     shard, formats = ShardSpec(config, ParallelConfig.of(settings)), choose_formats(settings, config)
     limit = StepLimit(shard, architecture.tensors(config), formats, fp8=True)
-    assert limit.seconds(Scene("decode", 1, 1, 8192), Peaks(1e9, 1e15)) == pytest.approx(6.8, rel=0.05)
+    assert limit.seconds(Scene("decode", 1, 1, 8192), Peaks(1e9, 1e15), 1) == pytest.approx(6.8, rel=0.05)
     # A row multiplies those weights, less the head, once: in FP8, which counts as half.
-    assert limit.seconds(Scene("prefill", 1, 512, 0), Peaks(1e30, 512e9)) == pytest.approx(6.6, rel=0.1)
+    assert limit.seconds(Scene("prefill", 1, 512, 0), Peaks(1e30, 512e9), 512) == pytest.approx(6.6, rel=0.1)

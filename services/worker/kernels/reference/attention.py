@@ -5,11 +5,11 @@ from torch import Tensor
 
 from fourstroke.worker.config.formats import FP8_GROUP, LATENT_SCALE_FLOOR, PackedLatent
 from fourstroke.worker.config.model import AttentionConfig
-from fourstroke.worker.kernels.interface import Attention, ForwardBatch, Norm
+from fourstroke.worker.kernels.interface import AbsorbingAttention, ForwardBatch, Norm
 from fourstroke.worker.kernels.reference import basics
 
 
-class ReferenceAttention(Attention[Tensor]):
+class ReferenceAttention(AbsorbingAttention[Tensor]):
     def __init__(self, config: AttentionConfig, norm: Norm[Tensor], up: Tensor, budget: int) -> None:
         self.config = config
         self.norm = norm
@@ -45,16 +45,44 @@ class ReferenceAttention(Attention[Tensor]):
         cache: Tensor,
         rows: ForwardBatch[Tensor],
     ) -> tuple[Tensor, Tensor]:
+        mixed, log_sums = self._mix(self.absorb(queries), topk_indices, cos_sin, cache, rows)
+        return self.project(mixed), log_sums
+
+    def absorb(self, queries: Tensor) -> Tensor:
         config = self.config
         nope, rope = queries.unflatten(1, (config.heads, -1)).split([config.nope_dim, config.rope_dim], dim=2)
-        absorbed = torch.einsum("rhn,hnl->rhl", nope, self.key_up)
+        return torch.cat([torch.einsum("rhn,hnl->rhl", nope, self.key_up), rope], dim=2)
+
+    def mix(
+        self,
+        absorbed: Tensor,
+        topk_indices: Tensor | None,
+        cos_sin: Tensor,
+        cache: Tensor,
+        rows: ForwardBatch[Tensor],
+    ) -> Tensor:
+        return self._mix(absorbed, topk_indices, cos_sin, cache, rows)[0]
+
+    def project(self, mixed: Tensor) -> Tensor:
+        return torch.einsum("rhl,hvl->rhv", mixed, self.value_up).flatten(1)
+
+    def _mix(
+        self,
+        absorbed: Tensor,
+        topk_indices: Tensor | None,
+        cos_sin: Tensor,
+        cache: Tensor,
+        rows: ForwardBatch[Tensor],
+    ) -> tuple[Tensor, Tensor]:
+        config = self.config
+        absorbed, rope = absorbed.split([config.latent_rank, config.rope_dim], dim=2)
         wide = torch.cat([absorbed.float(), basics.rotate(rope, cos_sin, config.interleaved)], dim=2)
 
-        mixed, log_sums = torch.zeros_like(absorbed), torch.full(absorbed.shape[:2], -torch.inf)
+        mixed, log_sums = absorbed.new_zeros(absorbed.shape), torch.full(absorbed.shape[:2], -torch.inf)
         for span in basics.runs(rows):
             history = torch.arange(span.first_position + span.rows)
             seen = len(history) if topk_indices is None else topk_indices.shape[1]
-            row_bytes = 4 * seen * (3 * config.heads + (0 if topk_indices is None else 2 * wide.shape[2]))
+            row_bytes = 4 * seen * (3 * wide.shape[1] + (0 if topk_indices is None else 2 * wide.shape[2]))
             for chunk in basics.chunks(span, row_bytes, self.budget):
                 unseen = torch.arange(seen) > rows.positions[chunk, None]
                 # Padding is replaced by a position that exists, because NaN survives a weight of zero.
@@ -66,7 +94,7 @@ class ReferenceAttention(Attention[Tensor]):
                 )
                 mixed[chunk] = scores.softmax(dim=2) @ keys[..., : config.latent_rank]
                 log_sums[chunk] = scores.logsumexp(dim=2)
-        return torch.einsum("rhl,hvl->rhv", mixed, self.value_up).flatten(1), log_sums
+        return mixed, log_sums
 
 
 def pack_latents(latent: Tensor, rope_key: Tensor, config: AttentionConfig) -> Tensor:

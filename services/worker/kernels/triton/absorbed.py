@@ -71,6 +71,7 @@ def absorbed_attention(
     tables: tl.tensor,
     table_width: int,
     first_row: int,
+    ABSORBED_STRIDE: tl.constexpr,
     QUERY_STRIDE: tl.constexpr,
     TOP_K: tl.constexpr,
     C: tl.constexpr,
@@ -104,7 +105,7 @@ def absorbed_attention(
     end = tl.minimum(first + share, length)
     table = tables + tl.load(slots + row).to(tl.int64) * table_width
 
-    absorbed += (row * C.heads + heads[:, None]) * C.latent_rank
+    absorbed += (row * C.heads + heads[:, None]) * ABSORBED_STRIDE
     query: tl.tuple = ()
     mixed: tl.tuple = ()
     for piece in tl.static_range(PIECES):
@@ -225,6 +226,6 @@ class AbsorbedAttention:
         device.launch(
             absorbed_attention, (programs, parts), tile,
             absorbed, queries, cos_sin, entries, cache, mixed, log_sums, *paging(rows), run.start,
-            queries.stride(0), top_k, config, self.entry, tile,
+            absorbed.stride(0) // config.heads, queries.stride(0), top_k, config, self.entry, tile,
         )  # fmt: skip
         return mixed, log_sums

@@ -14,7 +14,7 @@ from torch import Tensor
 from fourstroke.worker.config.formats import Formats, round_up
 from fourstroke.worker.config.model import AttentionConfig
 from fourstroke.worker.device.device import Device
-from fourstroke.worker.kernels.interface import Attention, ForwardBatch, Span
+from fourstroke.worker.kernels.interface import AbsorbingAttention, ForwardBatch, Span
 from fourstroke.worker.kernels.triton.absorbed import AbsorbedAttention
 from fourstroke.worker.kernels.triton.activations import Output
 from fourstroke.worker.kernels.triton.cache_writer import TritonCacheWriter
@@ -98,7 +98,7 @@ class Router:
         return span.rows > 1 and expanded < absorbed
 
 
-class TritonAttention(Attention[Tensor]):
+class TritonAttention(AbsorbingAttention[Tensor]):
     def __init__(
         self,
         router: Router,
@@ -127,6 +127,7 @@ class TritonAttention(Attention[Tensor]):
         self.key_up = HeadProduct(device, Matrices(by_head[:, : config.nope_dim].mT), query_dim)
         self.value_up = HeadProduct(device, Matrices(by_head[:, config.nope_dim :]), config.latent_rank)
         self.absorbed = AbsorbedAttention(device, config, entry)
+        self._by_heads: dict[int, AbsorbedAttention] = {}  # for `mix`
         self.expanded = ExpandedAttention(device, config, entry, Linear(device, self.up))
 
         tile = device.tiles.merged_values
@@ -176,6 +177,58 @@ class TritonAttention(Attention[Tensor]):
         out = Output.of(self.device, len(run), self.config.heads * self.config.value_dim, group=0)
         return out.values, self._absorb(queries, topk_indices, cos_sin, cache, rows, run, out)
 
+    def absorb(self, queries: Tensor) -> Tensor:
+        config, count = self.config, queries.shape[0]
+        latents = self.device.empty(count, config.heads, config.latent_rank)
+        self.key_up(queries, latents, range(count))
+        return torch.cat([latents, queries.view(count, config.heads, -1)[..., config.nope_dim :]], dim=2)
+
+    def mix(
+        self,
+        absorbed: Tensor,
+        topk_indices: Tensor | None,
+        cos_sin: Tensor,
+        cache: Tensor,
+        rows: ForwardBatch[Tensor],
+    ) -> Tensor:
+        (count, heads, _), device, rank = absorbed.shape, self.device, self.config.latent_rank
+        if heads not in self._by_heads:  # to the kernel, the absorbed query is the part that does not rotate
+            self._by_heads[heads] = AbsorbedAttention(
+                device, replace(self.config, heads=heads, nope_dim=rank), self.absorbed.entry
+            )
+        entries = None if topk_indices is None else self.locator(topk_indices, rows)
+        parts = self._by_heads[heads](
+            absorbed, absorbed, entries, cos_sin, device.as_codes(cache), rows, range(count)
+        )
+        if parts[0].shape[1] == 1:
+            return parts[0][:, 0]
+        mixed = device.empty(count, heads, rank)
+        self._merge(parts, mixed, device.empty(count, heads, dtype=torch.float32), range(count))
+        return mixed
+
+    def project(self, mixed: Tensor) -> Tensor:
+        count = mixed.shape[0]
+        values = self.device.empty(count, self.config.heads * self.config.value_dim)
+        self.value_up(mixed, values, range(count))
+        return values
+
+    def _merge(self, parts: tuple[Tensor, Tensor], mixed: Tensor, log_sums: Tensor, run: range) -> None:
+        _, split, heads, rank = parts[0].shape
+        grid = len(run) * heads, ceil_div(rank, MERGE_TILE.columns)
+        self.device.launch(
+            merge_attention,
+            grid,
+            MERGE_TILE,
+            *parts,
+            mixed,
+            log_sums,
+            run.start,
+            split,
+            heads,
+            rank,
+            MERGE_TILE,
+        )
+
     def _room_for(self, queries: Tensor, routes: list[Route]) -> Output:
         """A route of few rows quantises them even beside other routes, so its kernel has one variant."""
         few = any(isinstance(route, range) and len(route) <= self.few_rows for route in routes)
@@ -212,10 +265,6 @@ class TritonAttention(Attention[Tensor]):
                 out.scale_stride, run.start, split, out.group, self.prefetch_bytes, config, tile,
             )  # fmt: skip
             return log_sums
-        grid = len(run) * config.heads, ceil_div(config.latent_rank, MERGE_TILE.columns)
-        device.launch(
-            merge_attention, grid, MERGE_TILE,
-            *parts, latents, log_sums, run.start, split, config.heads, config.latent_rank, MERGE_TILE,
-        )  # fmt: skip
+        self._merge(parts, latents, log_sums, run)
         self.value_up(latents, out.values, run)
         return log_sums

@@ -17,8 +17,9 @@ from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.settings import StepSettings
 from fourstroke.worker.device.stream import Event, T
 from fourstroke.worker.kernels.triton.meta_device import Launch, MetaDevice
+from fourstroke.worker.tools.limit import Scene
 from fourstroke.worker.tools.profile.loopback import lone_rank
-from fourstroke.worker.tools.profile.scenes import Scene, play
+from fourstroke.worker.tools.profile.scenes import play
 from fourstroke.worker.tools.survey import meta_runner
 
 # Operations that return a tensor without running anything.

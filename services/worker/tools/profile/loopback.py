@@ -38,6 +38,9 @@ class Loopback:
             own.copy_(every[: len(own)])
         return self
 
+    def alltoall_base(self, received: Tensor, sent: Tensor, *sizes: object) -> "Loopback":
+        return self._reduce_scatter_base(received, sent)
+
     def recv(self, tensors: list[Tensor], source: int, tag: int) -> "Loopback":
         """Gives a random residual stream, and top-k indices of the first positions."""
         self._at_collective()

@@ -11,10 +11,10 @@ from fourstroke.worker.config.memory import wanted_context
 from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.probe import Gpu
 from fourstroke.worker.config.settings import WorkerSettings
+from fourstroke.worker.tools.limit import Scene, StepLimit
 from fourstroke.worker.tools.profile.counting import StepCounter
-from fourstroke.worker.tools.profile.limit import StepLimit
 from fourstroke.worker.tools.profile.loopback import lone_rank
-from fourstroke.worker.tools.profile.scenes import Scene, scenes
+from fourstroke.worker.tools.profile.scenes import rows_elsewhere, scenes
 from fourstroke.worker.tools.profile.timing import StepTimer
 
 
@@ -29,6 +29,7 @@ class Profiler:
             settings.enable_pdl
         )
         assert backend.family is not None
+        self._dp_size = parallel.data
         context, self.timer = wanted_context(config, settings), None
         if timed:
             engine_config = make_engine_config(
@@ -63,9 +64,10 @@ class Profiler:
 
     def _time(self, scene: Scene, timer: StepTimer) -> dict[str, Any]:
         seconds = timer.seconds(scene)
+        all_rows = scene.rows + (self._dp_size - 1) * rows_elsewhere(scene)
         return {
             "milliseconds": round(seconds * 1000, 3),
-            "share_of_limit": round(self._limit.seconds(scene, timer.peaks) / seconds, 3),
+            "share_of_limit": round(self._limit.seconds(scene, timer.peaks, all_rows) / seconds, 3),
             "kernels": [
                 {"name": name, "launches": launches, "milliseconds": round(spent * 1000, 3)}
                 for name, launches, spent in timer.kernels(scene)

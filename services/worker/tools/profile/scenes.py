@@ -1,8 +1,8 @@
 """The steps that are profiled, as the messages that a scheduler would send."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from queue import SimpleQueue
-from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -11,8 +11,10 @@ from fourstroke.common.tokens import pack_ids
 from fourstroke.v1.request_pb2 import Request
 from fourstroke.v1.worker_pb2 import Arrival, Batch
 from fourstroke.worker.config.engine import StepLimits
+from fourstroke.worker.distributed.group_coordinator import GroupCoordinator
 from fourstroke.worker.runner.model_runner import ModelRunner
 from fourstroke.worker.runner.step import Step
+from fourstroke.worker.tools.limit import Scene
 
 K = 1024
 # Requests, and the length of each.
@@ -25,17 +27,6 @@ DECODES = (
 SHORT_PREFILLS = ((300, 0), (300, 30 * K), (600, 30 * K), (2048, 30 * K), (600, 120 * K))
 CHUNK_HISTORIES = (0, 8 * K, 120 * K)
 MOST_DECODE_STEPS = 16
-
-
-class Scene(NamedTuple):
-    kind: str  # decode or prefill
-    requests: int
-    rows_each: int
-    history: int  # of each request
-
-    @property
-    def rows(self) -> int:
-        return self.requests * self.rows_each
 
 
 def scenes(limits: StepLimits, context: int) -> list[Scene]:
@@ -57,12 +48,30 @@ def _room_to_grow(rows_each: int) -> int:
     return (MOST_DECODE_STEPS + 2) * rows_each
 
 
+def rows_elsewhere(scene: Scene) -> int:
+    """The other data-parallel ranks decode as many requests as this one or, beside a prefill, one each."""
+    return scene.rows if scene.kind == "decode" else 1
+
+
+class _OtherRanks(GroupCoordinator):
+    """Answers for the other data-parallel ranks when they agree on a step, whose rows come first."""
+
+    def __init__(self, scene: Scene, group: GroupCoordinator) -> None:
+        super().__init__(group.rank_in_group, group.world_size)
+        self._rows = rows_elsewhere(scene)
+
+    def compare(self, *numbers: int) -> list[tuple[int, ...]]:
+        return [numbers, *[(min(numbers[0], self._rows), *numbers[1:])] * (self.world_size - 1)]
+
+
 def play(runner: ModelRunner[Tensor], scene: Scene, steps: int, at_reply: Callable[[], None]) -> None:
     """Queue the scene's step several times, and run them as a worker does.
 
     From one reply to the next is one step's cost, with all that overlaps it. A decode's first step is not
     typical, because its requests arrive in it.
     """
+    if runner.model.groups.dp.world_size > 1:
+        runner.model.groups = replace(runner.model.groups, dp_cpu=_OtherRanks(scene, runner.model.groups.dp))
     arrivals = list(_arrivals(runner, scene))
     slots, counts = range(scene.requests), [scene.rows_each] * scene.requests
     first = Batch(arrivals=arrivals, slots=slots, counts=counts)

@@ -19,9 +19,9 @@ from fourstroke.worker.kernels.loading import load_kernels
 from fourstroke.worker.loader.dummy import DummyWeights
 from fourstroke.worker.model.decoder import GlmModel
 from fourstroke.worker.runner.gpu_startup import start_gpu_runner
-from fourstroke.worker.tools.profile.limit import Peaks
+from fourstroke.worker.tools.limit import Peaks, Scene
 from fourstroke.worker.tools.profile.loopback import lone_rank
-from fourstroke.worker.tools.profile.scenes import MOST_DECODE_STEPS, Scene, play
+from fourstroke.worker.tools.profile.scenes import MOST_DECODE_STEPS, play
 from fourstroke.worker.tools.survey import NoLogitsProcessors
 
 PREFILL_STEPS = 4

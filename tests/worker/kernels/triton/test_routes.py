@@ -107,6 +107,29 @@ def test_a_graph_scores_lone_rows_and_runs_with_their_own_tiles():
     assert grouped.positions.tolist() == [-1, -1, *range(39, 50), 18, 19, -1]
 
 
+@pytest.mark.parametrize("processors", [1, 64], ids=["whole", "split"])
+def test_heads_of_two_ranks_are_mixed_together(processors):
+    """Doubling the heads stands for the exchange, and the second half must give what `attend` would."""
+    pair = twins("bfloat16", fp8_latents=True, processors=processors)
+    operator = pair.tested.attention
+
+    def in_three_steps(config, *weights):
+        own = operator(config, *weights)
+
+        def attend_in_steps(queries, *rest):
+            absorbed = own.absorb(queries)
+            mixed = own.mix(torch.cat([-absorbed, absorbed], dim=1), *rest)
+            return own.project(mixed[:, config.heads :].contiguous())
+
+        own.attend = attend_in_steps
+        return own
+
+    pair.tested.attention = in_three_steps
+    pair.assert_agree(
+        lambda kernels: attend(kernels, replace(AWKWARD, heads=3), Pages([150, 9], 16), [3, 1], 1, 100)
+    )
+
+
 def test_float16():
     pages = Pages([40], 16)
     actual, expected = twins("float16").both(lambda kernels: attend(kernels, ROUND, pages, [2], 1, top_k=32))

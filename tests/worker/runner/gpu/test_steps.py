@@ -168,8 +168,9 @@ def test_steps_that_share_a_graph_launch_the_same_work(tmp_path):
         (FEW_EXPERTS | {"num_attention_heads": 8}, {"enforce_eager": True, "max_num_batched_tokens": 1000}),
         (FEW_EXPERTS | {"index_topk": None}, {"max_model_len": 5000}),
         (FEW_EXPERTS, MIXED_LAYOUT | {"max_num_seqs": 32}),
+        (FEW_EXPERTS, {"tensor_parallel_size": 8, "enforce_eager": True, "kv_cache_dtype": "fp8"}),
     ],
-    ids=["whole", "eager shard", "dense", "a rank of a mixed layout"],
+    ids=["whole", "eager shard", "dense", "a rank of a mixed layout", "split by rows"],
 )
 def test_nothing_compiles_after_the_profile_run(tmp_path, config, flags):
     runner, device, limits = meta_runner(tmp_path, config, **flags)

@@ -8,7 +8,17 @@ from fourstroke.worker.config.memory import held_bytes
 from fourstroke.worker.config.model import GroupedConfig
 from fourstroke.worker.config.shard_spec import ShardSpec
 from fourstroke.worker.config.tensors import Shapes
-from fourstroke.worker.tools.profile.scenes import Scene
+
+
+class Scene(NamedTuple):
+    kind: str  # decode or prefill
+    requests: int
+    rows_each: int
+    history: int  # of each request
+
+    @property
+    def rows(self) -> int:
+        return self.requests * self.rows_each
 
 
 class Peaks(NamedTuple):
@@ -41,13 +51,14 @@ class StepLimit:
                 weights[kind].append(Cost(size, 2 * values * (self._fp8_cost if size < 2 * values else 1)))
         self._dense, self._routed, self._head = (_total(works) for works in weights.values())
 
-    def seconds(self, scene: Scene, peaks: Peaks) -> float:
+    def seconds(self, scene: Scene, peaks: Peaks, all_rows: int) -> float:
+        """`all_rows` counts those of every data-parallel rank, which all visit this one's experts."""
         sampled = scene.rows if scene.kind == "decode" else scene.requests
         work = _total(
             [
                 Cost(self._dense.bytes, self._dense.operations * scene.rows),
                 Cost(self._head.bytes, self._head.operations * sampled),
-                self._experts(scene.rows * self._shard.parallel.data),
+                self._experts(all_rows),
                 *(self._attention(scene, layer) for layer in self._shard.main_layers),
             ]
         )
