@@ -15,7 +15,7 @@ from tests.support.server import running_server
 from tests.worker.driver import Driver
 
 POISON = 7
-CLEAN, POISONED = [1, 2, 3, 4], [1, POISON, 3, POISON]
+CLEAN, POISONED = [1, 2, 3, 4], [1, POISON, 3, 4]
 NGRAM = read_speculative_config('{"method": "ngram", "num_speculative_tokens": 2}')
 
 

@@ -24,10 +24,13 @@ SIGN, HIGH_HALF = 0x80000000, 0xFFFF0000
 ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
 FP8_GRID = 2.0**14  # float32 values just above it lie 2^-9 apart, like E4M3's subnormals
 FP8_REBIAS = 127 - 7
+INFINITY, NAN = 0x7F800000, 0x7FC00000
+BF16_OVERFLOW = 0x7F7F8000  # from here on, a float32 rounds to infinity
 
 
 @routine
 def maximum(a: Floats, b: Floats) -> Floats:
+    """Gives `a` if either is NaN."""
     return simd.if_less(a, b, b, a)
 
 
@@ -61,6 +64,21 @@ def copy(source: Pointer, count: int, target: Pointer, room: int) -> None:
     """Copy `count` values, and fill the rest of `room` with zeros."""
     for at in range(0, room, LANES):
         store(target + at, load(source + at, count - at), room - at)
+
+
+@routine
+def overflows(source: Pointer, count: int) -> bool:
+    """Whether any value is NaN or infinite, or would be as BF16."""
+    largest = splat(0)
+    for at in range(0, count, LANES):
+        largest = maximum(largest, as_words(load(source + at, count - at)) & SIGN - 1)
+    return bool(simd.lane_sum(simd.if_less(largest, splat(BF16_OVERFLOW), splat(0.0), splat(1.0))) > 0)
+
+
+@routine
+def fill(target: Pointer, count: int, value: float) -> None:
+    for at in range(0, count, LANES):
+        store(target + at, splat(value), count - at)
 
 
 @routine
@@ -100,12 +118,14 @@ def widen_pairs(source: Pointer, count: int, target: Pointer) -> None:
 
 @routine
 def fp8_scale(source: Pointer, count: int, floor: float) -> np.float32:
-    """The power of two that `formats` describes."""
+    """The power of two that `formats` describes; or NaN, since the codes can only hold what is finite."""
+    if overflows(source, count):
+        return np.float32(np.nan)
     largest = splat(0.0)
     for at in range(0, count, LANES):
         largest = maximum(largest, as_floats(as_words(load(source + at, count - at)) & SIGN - 1))
     least = max(simd.lane_max(largest) / np.float32(FP8_MAX), np.float32(floor))
-    scale: np.float32 = as_floats(as_words(least) + 0x7FFFFF & 0x7F800000)
+    scale: np.float32 = as_floats(as_words(least) + 0x7FFFFF & INFINITY)
     return scale
 
 

@@ -74,6 +74,8 @@ def store_head(
     """All rows of one head, because neighbouring tokens share words."""
     dim, words = heads.dim, heads.dim // heads.per_word
     key, operand = simd.stack(np.float32, dim), simd.stack(np.uint32, words)
+    zeros = simd.stack(np.float32, dim)
+    arithmetic.fill(zeros, dim, 0.0)
     for row in range(len(positions)):
         if positions[row] < 0:
             continue
@@ -81,11 +83,16 @@ def store_head(
         keys = keys_at(cache, block_tables[slots[row], block], kv_head)
         source = start(projected) + row * projected.shape[1] + (heads.kv_heads * heads.group + kv_head) * dim
         prepare_head(source, norms, KEY_NORM, eps, start(cos_sin) + row * dim, dim, key)
+        value = source + heads.kv_heads * dim
+        if arithmetic.overflows(key, dim) or arithmetic.overflows(value, dim):
+            # Only the score may carry it: earlier rows mask that, but multiply the value by zero.
+            arithmetic.fill(key, dim, np.nan)
+            value = zeros
         arithmetic.put_operand(key, dim, operand, words, heads.per_word == 2)
         for word in range(words):
             keys[word * heads.pitch + place] = operand[word]
         line = keys + cache.shape[3] + place // heads.per_word * dim
-        _store_value(source + heads.kv_heads * dim, place, heads, line)
+        _store_value(value, place, heads, line)
 
 
 @routine

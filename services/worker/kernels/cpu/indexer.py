@@ -13,7 +13,7 @@ from torch import Tensor
 from fourstroke.worker.config.formats import INDEX_SCALE_FLOOR, Formats, round_up
 from fourstroke.worker.config.model import IndexerConfig
 from fourstroke.worker.kernels.cpu import arithmetic, simd, tiles
-from fourstroke.worker.kernels.cpu.arithmetic import SIGN
+from fourstroke.worker.kernels.cpu.arithmetic import INFINITY, NAN, SIGN
 from fourstroke.worker.kernels.cpu.machine import Array, Machine, as_vector
 from fourstroke.worker.kernels.cpu.selection import find_cut
 from fourstroke.worker.kernels.cpu.simd import (
@@ -311,7 +311,7 @@ def _weigh(sums: Pointer, weights: Pointer, heads: int) -> Floats:
     score = splat(0.0)
     for head in range(heads):
         score = simd.fma(
-            arithmetic.maximum(splat(0.0), load(sums + head * PANEL, LANES)), splat(weights[head]), score
+            arithmetic.maximum(load(sums + head * PANEL, LANES), splat(0.0)), splat(weights[head]), score
         )
     return score
 
@@ -320,6 +320,7 @@ def _weigh(sums: Pointer, weights: Pointer, heads: int) -> Floats:
 def _put_scores(scores: Floats, page: int, index: Index, target: Pointer) -> None:
     """Store scores as words that sort the same way. Adding zero makes -0 tie with 0."""
     bits = as_words(scores + 0.0)
+    bits = simd.if_less(splat(INFINITY), bits & SIGN - 1, splat(NAN), bits)  # NaN of either sign is picked
     offset = page % index.block_pages * LANES
     position = page // index.block_pages * index.block_size + offset
     store(target + position, bits ^ (splat(0) - (bits >> 31) | SIGN), index.block_size - offset)

@@ -7,7 +7,7 @@ hold. Sums are exact, and rounding an operand costs about an eighth of what roun
 import numpy as np
 
 from fourstroke.worker.kernels.cpu import arithmetic, simd
-from fourstroke.worker.kernels.cpu.arithmetic import ROUNDER
+from fourstroke.worker.kernels.cpu.arithmetic import ROUNDER, SIGN
 from fourstroke.worker.kernels.cpu.simd import LANES, Floats, Pointer, Words, as_floats, as_words, load, store
 from fourstroke.worker.kernels.cpu.target import routine
 
@@ -55,8 +55,11 @@ def put_stretches(source: Pointer, count: int, target: Pointer, rows: int) -> No
 
 @routine
 def put_key(source: Pointer, count: int, target: Pointer, room: int) -> None:
-    """Its unit is a power of two, whose exponent lies in the two lowest bits of the first four integers."""
-    exponent = min(as_words(unit_for(source, count)) + 0x7FFFFF >> 23 & 0x1FF, 0xFF)
+    """Its unit is a power of two, whose exponent lies in the two lowest bits of the first four integers.
+
+    If a value is not finite, the unit is infinite.
+    """
+    exponent = min((as_words(unit_for(source, count)) & SIGN - 1) + 0x7FFFFF >> 23, 0xFF)
     unit = as_floats(exponent << 23)
     put(source, count, unit, target, room)
     target[0] = target[1] = 0

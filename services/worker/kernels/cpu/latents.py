@@ -87,6 +87,8 @@ def _store_row(
     arithmetic.rotate(source + rank, start(cos_sin[row]), rope_dim // 2, latent.interleaved != 0, rope)
     arithmetic.multiply(key, start(gains), rank, key)
     arithmetic.multiply(rope, start(gains) + latent.padded_rank, rope_dim, rope)
+    if arithmetic.overflows(key, rank) or arithmetic.overflows(rope, rope_dim):
+        arithmetic.fill(key, latent.width, np.nan)  # an infinite key could score -inf, and go unnoticed
     if latent.stored_as != FP8:
         put_key(key, latent, latent.stored_as, as_words(entry))
         return

@@ -115,8 +115,10 @@ def _score_integers(
         for row in range(TILE_ROWS):
             key, own = simd.words_at(addresses[first + row]), scores + (first + row) * LANES
             unit = key_units[first + row] = integers.unit_of_key(key)
-            rope = integers.load_sums(rope_scores + row * LANES) * integers.unit_of_key(key + cut)
-            rope = rope * load(units + LANES, LANES)
+            rope_unit = integers.unit_of_key(key + cut)
+            rope = integers.load_sums(rope_scores + row * LANES) * rope_unit
+            # An infinite unit could give a score of -inf, which would hide the key.
+            rope = rope * load(units + LANES, LANES) if rope_unit < np.inf else splat(np.nan)
             store(own, simd.fma(integers.load_sums(own) * unit, load(units, LANES), rope), LANES)
 
 
