@@ -17,6 +17,7 @@ from fourstroke.worker.kernels.cpu import arithmetic, simd
 from fourstroke.worker.kernels.cpu.latents import Latent, store_latents
 from fourstroke.worker.kernels.cpu.machine import Array, Machine, as_vector
 from fourstroke.worker.kernels.cpu.matmul import Matrix
+from fourstroke.worker.kernels.cpu.records import as_record, read_record
 from fourstroke.worker.kernels.cpu.simd import LANES, Pointer, as_floats, load, splat, start, store
 from fourstroke.worker.kernels.cpu.splits import SPLIT, attend_split, find_keys, lay_queries
 from fourstroke.worker.kernels.cpu.target import kernel, routine
@@ -42,6 +43,7 @@ class CpuAttention(Attention[Array]):
         up: Tensor,
     ) -> None:
         self.machine, self.config, self.latent = machine, config, latent
+        self.record = as_record(latent)
         self.norm_weight, self.eps = as_vector(norm_weight), eps
         per_head = up.unflatten(0, (config.heads, -1))
         self.absorb = Matrix(machine, lambda head: per_head[head, : config.nope_dim].T, config.heads)
@@ -62,7 +64,7 @@ class CpuAttention(Attention[Array]):
     def store(self, latents: Array, cos_sin: Array, cache: Array, rows: ForwardBatch[Array]) -> None:
         store_latents(
             np.ascontiguousarray(latents), self.norm_weight, self.eps, self.gains, cos_sin, rows.positions,
-            rows.slots, rows.block_tables, self.latent, cache,
+            rows.slots, rows.block_tables, self.record, cache,
         )  # fmt: skip
 
     def attend(
@@ -109,7 +111,7 @@ class CpuAttention(Attention[Array]):
         _attend(
             absorbed, heads, cos_sin, NO_TOPK if topk_indices is None else topk_indices,
             rows.positions, rows.slots,
-            rows.block_tables, cache, self.latent, self.undo, self.config.softmax_scale,
+            rows.block_tables, cache, self.record, self.undo, self.config.softmax_scale,
             shared_splits, self.machine.scratch(threads * thread_words + shared_words), thread_words,
             self.part_words, threads, log_sums,
         )  # fmt: skip
@@ -119,10 +121,10 @@ class CpuAttention(Attention[Array]):
 @kernel
 def _attend(
     absorbed: Array, queries: Array, cos_sin: Array, topk_indices: Array, positions: Array, slots: Array,
-    block_tables: Array, cache: Array, latent: Latent, undo: Array, scale: float, shared_splits: int,
+    block_tables: Array, cache: Array, record: Array, undo: Array, scale: float, shared_splits: int,
     scratch: Array, thread_words: int, part_words: int, threads: int, log_sums: Array,
 ) -> None:  # fmt: skip
-    tickets = simd.counters(1)
+    latent, tickets = read_record(Latent, record, 0), simd.counters(1)
     shared = scratch[threads * thread_words :]
     share(
         _take_tasks, threads, len(positions) * shared_splits > 1,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fourstroke.worker.kernels.cpu import arithmetic, panels
-from fourstroke.worker.kernels.cpu.machine import Array, as_vector
+from fourstroke.worker.kernels.cpu.machine import FLOAT, Array, as_vector
 from fourstroke.worker.kernels.cpu.matmul import Matrix
 from fourstroke.worker.kernels.cpu.simd import LANES, load, start, store
 from fourstroke.worker.kernels.cpu.target import kernel, routine
@@ -51,12 +51,12 @@ class CpuNorm(Norm[Array]):
         self.eps = eps
 
     def __call__(self, x: Array) -> Array:
-        x, out = np.ascontiguousarray(x), np.empty(x.shape, np.float32)
+        x, out = np.ascontiguousarray(x), np.empty(x.shape, FLOAT)
         _norm(x, x, False, self.weight, self.eps, out)
         return out
 
     def add(self, x: Array, residual: Array) -> Array:
-        out = np.empty(x.shape, np.float32)
+        out = np.empty(x.shape, FLOAT)
         _norm(x, residual, True, self.weight, self.eps, out)
         return out
 

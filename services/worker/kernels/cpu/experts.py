@@ -8,8 +8,9 @@ from torch import Tensor
 
 from fourstroke.worker.config.model import ExpertsConfig
 from fourstroke.worker.kernels.cpu import simd
-from fourstroke.worker.kernels.cpu.machine import Array, Machine, as_vector
-from fourstroke.worker.kernels.cpu.matmul import Grouping, Matrix
+from fourstroke.worker.kernels.cpu.machine import FLOAT, Array, Machine, as_vector
+from fourstroke.worker.kernels.cpu.matmul import Grouping, Matrix, Product
+from fourstroke.worker.kernels.cpu.records import as_record, read_record
 from fourstroke.worker.kernels.cpu.simd import LANES, Pointer, load, splat, start, store
 from fourstroke.worker.kernels.cpu.target import kernel, routine
 from fourstroke.worker.kernels.cpu.threads import FEW_ROWS, share
@@ -17,17 +18,16 @@ from fourstroke.worker.kernels.weights import ExpertReader, Weight
 
 
 class Rule(NamedTuple):
-    """The fields of `ExpertsConfig` that routing reads, in a form that Numba takes."""
+    """The whole-numbered fields of `ExpertsConfig` that routing reads."""
 
-    softmax: bool
+    softmax: int
     groups: int
     chosen_groups: int
     group_judges: int
-    normalise: bool
-    scale: float
+    normalise: int
 
 
-class CpuMlps:
+class CpuMlps(Product):
     """Several MLPs of one shape; or just one."""
 
     def __init__(self, machine: Machine, read: ExpertReader, count: int = 1) -> None:
@@ -37,9 +37,7 @@ class CpuMlps:
 
         self.gate_up = Matrix(machine, gate_above_up, count, gated=True)
         self.down = Matrix(machine, lambda index: read(index).down.dense(), count)
-
-    def __call__(self, x: Array, grouping: Grouping | None = None, fan: int = 1) -> Array:
-        return self.down(self.gate_up(x, grouping, fan), grouping)
+        super().__init__(machine, count, self.gate_up.layout, self.down.layout)
 
 
 class CpuExperts:
@@ -56,16 +54,14 @@ class CpuExperts:
         self.config = config
         self.gate = Matrix(machine, lambda _: gate.dense())
         self.bias = as_vector(bias)
-        self.rule = Rule(*(getattr(config, name) for name in Rule._fields))
+        self.rule = as_record(Rule(*(getattr(config, name) for name in Rule._fields)))
         self.routed, self.shared, self.held = routed, shared, held
 
     def __call__(self, x: Array) -> Array:
         config = self.config
-        chosen, weights = (
-            np.empty((len(x), config.chosen), np.int32),
-            np.empty((len(x), config.chosen), np.float32),
-        )
-        _route(self.gate(x), self.bias, self.rule, chosen, weights)
+        shape = len(x), config.chosen
+        chosen, weights = np.empty(shape, np.int32), np.empty(shape, FLOAT)
+        _route(self.gate(x), self.bias, self.rule, config.scale, chosen, weights)
         total = self.shared(x) if self.shared else np.zeros_like(x)
         if self.held is None:
             outputs = self.routed(x, _group(chosen, config.count), config.chosen)
@@ -91,12 +87,13 @@ def _group(chosen: Array, experts: int) -> Grouping:
 
 
 @kernel
-def _route(logits: Array, bias: Array, rule: Rule, chosen: Array, weights: Array) -> None:
-    share(_route_row, len(logits), len(logits) >= FEW_ROWS, logits, bias, rule, chosen, weights)
+def _route(logits: Array, bias: Array, record: Array, scale: float, chosen: Array, weights: Array) -> None:
+    rule = read_record(Rule, record, 0)
+    share(_route_row, len(logits), len(logits) >= FEW_ROWS, logits, bias, rule, scale, chosen, weights)
 
 
 @routine
-def _score(logits: Pointer, experts: int, softmax: bool, scores: Pointer) -> None:
+def _score(logits: Pointer, experts: int, softmax: int, scores: Pointer) -> None:
     if not softmax:
         for expert in range(experts):
             scores[expert] = 1 / (1 + math.exp(-logits[expert]))
@@ -112,8 +109,10 @@ def _score(logits: Pointer, experts: int, softmax: bool, scores: Pointer) -> Non
 
 
 @routine
-def _route_row(row: int, logits: Array, bias: Array, rule: Rule, chosen: Array, weights: Array) -> None:
-    softmax, groups, chosen_groups, group_judges, normalise, scale = rule
+def _route_row(
+    row: int, logits: Array, bias: Array, rule: Rule, scale: float, chosen: Array, weights: Array
+) -> None:
+    softmax, groups, chosen_groups, group_judges, normalise = rule
     experts, size = len(bias), len(bias) // groups
     scores, merit = simd.stack(np.float32, experts), simd.stack(np.float32, experts)
     open_merit, group_merit = simd.stack(np.float32, experts), simd.stack(np.float32, groups)

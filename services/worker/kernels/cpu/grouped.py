@@ -23,7 +23,8 @@ from fourstroke.worker.kernels.cpu.grouped_cache import (
     prepare_head,
     store_head,
 )
-from fourstroke.worker.kernels.cpu.machine import Array, Machine, as_vector
+from fourstroke.worker.kernels.cpu.machine import FLOAT, Array, Machine, as_vector
+from fourstroke.worker.kernels.cpu.records import as_record, read_record
 from fourstroke.worker.kernels.cpu.simd import (
     LANES,
     Floats,
@@ -67,39 +68,50 @@ class Sizes(NamedTuple):
 
 class CpuGroupedAttention(GroupedAttention[Array]):
     def __init__(self, machine: Machine, heads: Heads, norms: Tensor | None, eps: float) -> None:
-        self.machine, self.heads, self.sizes, self.eps = machine, heads, Sizes.of(heads), eps
+        self.machine, self.eps, self.width = machine, eps, heads.kv_heads * heads.group * heads.dim
+        self.heads, self.sizes = as_record(heads), as_record(Sizes.of(heads))
         self.norms = np.zeros(0, np.float32) if norms is None else as_vector(norms.flatten())
 
     def __call__(self, projected: Array, cos_sin: Array, cache: Array, rows: ForwardBatch[Array]) -> Array:
-        heads, sizes, threads, count = self.heads, self.sizes, self.machine.threads, len(projected)
-        splits = -(-rows.longest // (sizes.split_blocks * heads.block_size))
-        tasks = max(len(rows.spans), count // sizes.tile_rows, 1) * heads.kv_heads
-        cuts = min(-(-TASKS_PER_THREAD * threads // tasks), splits)
-        shared_words = count * heads.kv_heads * heads.group * splits * sizes.part_words
-        if cuts <= 1 or shared_words > MOST_SHARED_WORDS:
-            cuts, shared_words = 1, 0
-        out = np.zeros((count, heads.kv_heads * heads.group * heads.dim), np.float32)
-        _attend(
+        out, words = np.empty((len(projected), self.width), FLOAT), 0
+        while words := _attend(
             np.ascontiguousarray(projected), self.norms, self.eps, cos_sin, rows.positions, rows.slots,
-            rows.block_tables, heads, cache, sizes, cuts, splits,
-            self.machine.scratch(threads * sizes.thread_words + shared_words), out, threads,
-        )  # fmt: skip
+            rows.block_tables, rows.longest, self.heads, cache, self.sizes, self.machine.scratch(words), out,
+            self.machine.threads,
+        ):  # fmt: skip
+            pass
         return out
 
 
 @kernel
 def _attend(
     projected: Array, norms: Array, eps: float, cos_sin: Array, positions: Array, slots: Array,
-    block_tables: Array, heads: Heads, cache: Array, sizes: Sizes, cuts: int, splits: int, scratch: Array,
+    block_tables: Array, longest: int, heads_record: Array, cache: Array, sizes_record: Array, scratch: Array,
     out: Array, threads: int,
-) -> None:  # fmt: skip
-    """With several `cuts` of each history, threads leave parts [rows, heads, splits] to be folded here."""
+) -> int:  # fmt: skip
+    """Returns zero; or, having done nothing, the words of scratch that it needs.
+
+    With several cuts of each history, threads leave parts [rows, heads, splits] to be folded here.
+    """
+    heads, sizes = read_record(Heads, heads_record, 0), read_record(Sizes, sizes_record, 0)
+    bounds, tickets = simd.table(len(positions), 2), simd.counters(1)
+    whole_tasks = _list_tiles(positions, slots, sizes.tile_rows, bounds) * heads.kv_heads
+    splits = -(-longest // (sizes.split_blocks * heads.block_size))
+    cuts = min(-(-TASKS_PER_THREAD * threads // max(whole_tasks, 1)), splits)
+    shared_words = len(positions) * heads.kv_heads * heads.group * splits * sizes.part_words
+    if cuts <= 1 or shared_words > MOST_SHARED_WORDS:
+        cuts, shared_words = 1, 0
+    words = threads * sizes.thread_words + shared_words
+    if words > len(scratch):
+        return words
+    for row in range(len(positions)):
+        if positions[row] < 0:
+            arithmetic.fill(start(out) + row * out.shape[1], out.shape[1], 0.0)
     share(
         store_head, heads.kv_heads, len(positions) >= FEW_ROWS,
         projected, norms, eps, cos_sin, positions, slots, block_tables, heads, cache,
     )  # fmt: skip
-    bounds, tickets = simd.table(len(positions), 2), simd.counters(1)
-    tasks = _list_tiles(positions, slots, sizes.tile_rows, bounds) * heads.kv_heads * cuts
+    tasks = whole_tasks * cuts
     shared = as_floats(start(scratch)) + threads * sizes.thread_words
     share(
         _take_tasks, threads, tasks > 1,
@@ -115,6 +127,7 @@ def _attend(
                 for split in range(position // (sizes.split_blocks * heads.block_size) + 1):
                     _fold(total, shared + (line * splits + split) * sizes.part_words, sizes.part_words)
                 _finish(total, heads.dim, start(out) + line * heads.dim)
+    return 0
 
 
 @routine

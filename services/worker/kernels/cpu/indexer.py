@@ -15,6 +15,7 @@ from fourstroke.worker.config.model import IndexerConfig
 from fourstroke.worker.kernels.cpu import arithmetic, simd, tiles
 from fourstroke.worker.kernels.cpu.arithmetic import INFINITY, NAN, SIGN
 from fourstroke.worker.kernels.cpu.machine import Array, Machine, as_vector
+from fourstroke.worker.kernels.cpu.records import as_record, read_record
 from fourstroke.worker.kernels.cpu.selection import find_cut
 from fourstroke.worker.kernels.cpu.simd import (
     LANES,
@@ -61,34 +62,35 @@ class CpuIndexer(Indexer[Array]):
         self, machine: Machine, index: Index, norm_weight: Tensor, norm_bias: Tensor, eps: float, budget: int
     ) -> None:
         self.machine, self.index, self.budget = machine, index, budget
+        self.record, self.scoring_all = as_record(index), as_record(index._replace(top_k=0))
         self.norm_weight, self.norm_bias, self.eps = as_vector(norm_weight), as_vector(norm_bias), eps
 
     def store(self, keys: Array, cos_sin: Array, cache: Array, rows: ForwardBatch[Array]) -> None:
         _store_keys(
             keys, self.norm_weight, self.norm_bias, self.eps, cos_sin, rows.positions, rows.slots,
-            rows.block_tables, self.index, cache,
+            rows.block_tables, self.record, cache,
         )  # fmt: skip
 
     def select(
         self, queries: Array, weights: Array, cos_sin: Array, cache: Array, rows: ForwardBatch[Array]
     ) -> Array:
-        return self._pick(queries, weights, cos_sin, cache, rows, self.index, None)
+        return self._pick(queries, weights, cos_sin, cache, rows, self.record, None)
 
     def local_topk(
         self, queries: Array, weights: Array, cos_sin: Array, cache: Array, rows: ForwardBatch[Array]
     ) -> tuple[Array, Tensor]:
         words = np.empty((len(queries), self.index.top_k), np.uint32)
-        topk_indices = self._pick(queries, weights, cos_sin, cache, rows, self.index._replace(top_k=0), words)
+        topk_indices = self._pick(queries, weights, cos_sin, cache, rows, self.scoring_all, words)
         bits = np.where(words >> 31, words & 0x7FFFFFFF, ~words)  # undoes `_put_scores`
         return topk_indices, torch.from_numpy(bits.view(np.float32))
 
     def _pick(
         self, queries: Array, weights: Array, cos_sin: Array, cache: Array,
-        rows: ForwardBatch[Array], index: Index, topk_scores: Array | None,
+        rows: ForwardBatch[Array], record: Array, topk_scores: Array | None,
     ) -> Array:  # fmt: skip
-        """Histories within `index.top_k` are not scored."""
-        machine = self.machine
-        topk_indices = np.empty((len(queries), self.index.top_k), np.int32)
+        """Histories within the `top_k` of `record` are not scored."""
+        machine, index = self.machine, self.index
+        topk_indices = np.empty((len(queries), index.top_k), np.int32)
         history = round_up(rows.longest, index.block_size)
         head_words = -(-index.dim // 2) if machine.paired else index.dim
         # A row's scratch is [scores | query heads | head weights].
@@ -100,7 +102,7 @@ class CpuIndexer(Indexer[Array]):
             chunk = slice(first, first + at_once)
             _select(
                 queries[chunk], weights[chunk], cos_sin[chunk], rows.positions[chunk], rows.slots[chunk],
-                rows.block_tables, cache, index, machine.paired, work, scratch[at_once * row_words :],
+                rows.block_tables, cache, record, machine.paired, work, scratch[at_once * row_words :],
                 history, topk_indices[chunk], machine.threads,
             )  # fmt: skip
             if topk_scores is not None:
@@ -123,8 +125,9 @@ def _page_at(cache: Array, block_table: Array, page: int, index: Index) -> Point
 @kernel
 def _store_keys(
     keys: Array, weight: Array, bias: Array, eps: float, cos_sin: Array, positions: Array, slots: Array,
-    block_tables: Array, index: Index, cache: Array,
+    block_tables: Array, record: Array, cache: Array,
 ) -> None:  # fmt: skip
+    index = read_record(Index, record, 0)
     share(
         _store_key, len(keys), len(keys) >= FEW_ROWS,
         keys, weight, bias, eps, cos_sin, positions, slots, block_tables, index, cache,
@@ -164,10 +167,10 @@ def _store_key(
 @kernel
 def _select(
     queries: Array, weights: Array, cos_sin: Array, positions: Array, slots: Array, block_tables: Array,
-    cache: Array, index: Index, paired: bool, work: Array, spare: Array, history: int, topk_indices: Array,
+    cache: Array, record: Array, paired: bool, work: Array, spare: Array, history: int, topk_indices: Array,
     threads: int,
 ) -> None:  # fmt: skip
-    rows = len(queries)
+    rows, index = len(queries), read_record(Index, record, 0)
     share(_lay_queries, rows, rows > 1, queries, weights, cos_sin, positions, index, paired, work, history)
     teams = simd.table(rows, 2)
     teams = teams[: _list_teams(positions, slots, index.top_k, teams)]

@@ -9,6 +9,7 @@ from fourstroke.worker.config.model import AttentionConfig
 from fourstroke.worker.kernels.cpu import arithmetic, integers, simd
 from fourstroke.worker.kernels.cpu.balance import shifts_for
 from fourstroke.worker.kernels.cpu.machine import Array, Machine
+from fourstroke.worker.kernels.cpu.records import read_record
 from fourstroke.worker.kernels.cpu.simd import LANES, Pointer, as_floats, as_words, load, start, store
 from fourstroke.worker.kernels.cpu.target import kernel, routine
 from fourstroke.worker.kernels.cpu.threads import FEW_ROWS, share
@@ -64,8 +65,9 @@ def entry_at(cache: Array, block_tables: Array, slot: int, position: int) -> Poi
 @kernel
 def store_latents(
     latents: Array, norm_weight: Array, eps: float, gains: Array, cos_sin: Array, positions: Array,
-    slots: Array, block_tables: Array, latent: Latent, cache: Array,
+    slots: Array, block_tables: Array, record: Array, cache: Array,
 ) -> None:  # fmt: skip
+    latent = read_record(Latent, record, 0)
     share(
         _store_row, len(latents), len(latents) >= FEW_ROWS,
         latents, norm_weight, eps, gains, cos_sin, positions, slots, block_tables, latent, cache,

@@ -12,6 +12,7 @@ from fourstroke.worker.kernels.cpu.target import HAS_BF16_DOT, PREFERS_INTEGERS
 
 Array = NDArray[Any]
 
+FLOAT = np.dtype(np.float32)  # NumPy allocates faster from a dtype than from a class
 CACHE_LINE = 64
 ARENA_BYTES = 256 << 20
 

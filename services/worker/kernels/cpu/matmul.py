@@ -13,8 +13,9 @@ from fourstroke.worker.config.formats import round_up
 from fourstroke.worker.kernels.cpu import arithmetic, integers, panels, simd, tiles
 from fourstroke.worker.kernels.cpu.balance import balance
 from fourstroke.worker.kernels.cpu.integers import STRETCH, STRETCH_WORDS
-from fourstroke.worker.kernels.cpu.machine import Array, Machine
-from fourstroke.worker.kernels.cpu.panels import ADDRESS, STRAYS, WHOLE
+from fourstroke.worker.kernels.cpu.machine import FLOAT, Array, Machine
+from fourstroke.worker.kernels.cpu.panels import ADDRESS, ENTRY_FIELDS, STRAYS, WHOLE
+from fourstroke.worker.kernels.cpu.records import as_record, read_record
 from fourstroke.worker.kernels.cpu.simd import LANES, Pointer, as_floats, load, splat, start, store
 from fourstroke.worker.kernels.cpu.target import kernel, routine
 from fourstroke.worker.kernels.cpu.threads import FEW_ROWS, TICKET_PITCH, next_unit, share
@@ -39,7 +40,56 @@ def round_robin(products: int, groups: int) -> Grouping:
     return Grouping(order, np.arange(groups + 1, dtype=np.int32) * np.int32(products // groups))
 
 
-class Matrix:
+class Layout(NamedTuple):
+    """What kernels know of a `Matrix`. The first three are addresses of its arrays, or zero for none."""
+
+    entries: int
+    gains: int
+    bias: int
+    panels: int
+    width: int
+    depth: int
+    steps: int
+    kind: int
+    gated: int
+    stride: int  # words of an operand row as floats or BF16 pairs
+    stretches: int  # of an operand row as integers
+
+
+LAYOUT_FIELDS = len(Layout._fields)
+
+
+class Product:
+    """Multiplies by several matrices in turn, in one kernel call. A subclass keeps the matrices alive."""
+
+    def __init__(self, machine: Machine, groups: int, *layouts: Layout) -> None:
+        self.machine, self.groups, self.width = machine, groups, layouts[-1].width
+        self.layouts = as_record(*layouts)
+        operand_words = max(each.stride + each.stretches * STRETCH_WORDS for each in layouts)
+        self.row_words = operand_words + sum(round_up(each.width, LANES) for each in layouts[:-1])
+        self.thread_words = max(each.steps for each in layouts) * PANEL
+
+    def __call__(self, x: Array, grouping: Grouping | None = None, fan: int = 1) -> Array:
+        """Product p reads the first `depth` values of x[p // fan]. By default the groups take turns."""
+        machine = self.machine
+        order, starts = grouping or round_robin(len(x), self.groups)
+        out = np.empty((len(order), self.width), FLOAT)
+        scratch = machine.scratch(len(order) * self.row_words + machine.threads * self.thread_words)
+        machine.pool.run(
+            _multiply,
+            np.ascontiguousarray(x),
+            fan,
+            order,
+            starts,
+            self.layouts,
+            scratch,
+            out,
+            machine.threads,
+        )
+        return out
+
+
+class Matrix(Product):
     """`groups` matrices of one shape, [width, depth]. A gated one is a gate above an up projection."""
 
     def __init__(
@@ -50,7 +100,6 @@ class Matrix:
         gated: bool = False,
         bias: Tensor | None = None,
     ) -> None:
-        self.machine, self.groups, self.gated = machine, groups, gated
         plain = machine.exact and not all(_fits_bf16(read(group)) for group in range(groups))
         self.kind = PLAIN if plain else PAIRED if machine.paired else WIDENED
         entries, gains = [], []
@@ -74,20 +123,12 @@ class Matrix:
         # An odd number of cache lines, so that the rows of a tile fall into different cache sets.
         stride = round_up(self.depth, 4 * LANES) // (2 if self.kind == PAIRED else 1) + LANES
         self.stride = 0 if by_integers.all() else stride
-
-    def __call__(self, x: Array, grouping: Grouping | None = None, fan: int = 1) -> Array:
-        """Product p reads the first `depth` values of x[p // fan]. By default the groups take turns."""
-        machine = self.machine
-        order, starts = grouping or round_robin(len(x), self.groups)
-        out = np.empty((len(order), self.width), np.float32)
-        operand_words = len(order) * (self.stride + self.stretches * STRETCH_WORDS)
-        scratch = machine.scratch(operand_words + machine.threads * self.steps * PANEL)
-        machine.pool.run(
-            _multiply, np.ascontiguousarray(x), self.gains, fan, order, starts, self.entries, self.steps,
-            self.kind, self.depth, self.bias, self.gated, scratch, self.stride, self.stretches, out,
-            machine.threads,
+        self.layout = Layout(
+            *(each.ctypes.data if each.size else 0 for each in (self.entries, self.gains, self.bias)),
+            self.entries.shape[1], self.width, self.depth, self.steps, self.kind, gated, self.stride,
+            self.stretches,
         )  # fmt: skip
-        return out
+        super().__init__(machine, groups, self.layout)
 
 
 def _fits_bf16(matrix: Tensor) -> bool:
@@ -104,44 +145,46 @@ def _interleave_halves(matrix: Tensor) -> Tensor:
 
 @kernel
 def _multiply(
-    x: Array, gains: Array, fan: int, order: Array, starts: Array, entries: Array, steps: int, kind: int,
-    depth: int, bias: Array, gated: bool, scratch: Array, stride: int, stretches: int, out: Array,
-    threads: int,
-) -> None:  # fmt: skip
-    """`scratch` is [rows as floats or BF16 pairs | rows as integers | a whole panel for each thread]."""
-    share(
-        _gather, len(order), len(order) * depth >= FEW_ROWS * 1024,
-        x, gains, fan, order, starts, depth, kind, scratch, stride, stretches,
-    )  # fmt: skip
-    row_words = steps if stretches else stride
-    block_rows = max(BLOCK_WORDS // row_words // TILE_ROWS, LEAST_BLOCK_TILES) * TILE_ROWS
-    blocks = simd.table(len(starts) + len(order) // block_rows, 3)
-    count = _list_blocks(starts, block_rows, blocks)
-    tickets = simd.counters(threads * TICKET_PITCH)
-    share(
-        _take_tasks, threads, len(order) * entries.shape[1] * steps * PANEL >= FEW_WORDS,
-        blocks, count, tickets, threads, order, entries, steps, kind, bias, gated, scratch, stride, stretches,
-        out,
-    )  # fmt: skip
+    x: Array, fan: int, order: Array, starts: Array, layouts: Array, scratch: Array, out: Array, threads: int
+) -> None:
+    """`scratch` is [inner results | rows as floats or BF16 pairs | as integers | a panel for each thread]."""
+    rows, last = len(order), len(layouts) // LAYOUT_FIELDS - 1
+    source, pitch, room = start(x), x.shape[1], start(scratch)
+    blocks = simd.table(len(starts) + rows // (LEAST_BLOCK_TILES * TILE_ROWS), 3)
+    tickets = simd.counters((last + 1) * threads * TICKET_PITCH)
+    for number in range(last + 1):
+        layout, target = read_record(Layout, layouts, number), start(out)
+        if number < last:
+            target, room = as_floats(room), room + rows * -(-layout.width // LANES) * LANES
+        share(
+            _gather, rows, rows * layout.depth >= FEW_ROWS * 1024,
+            source, pitch, 1 if number else fan, order, starts, layout, room,
+        )  # fmt: skip
+        row_words = layout.steps if layout.stretches else layout.stride
+        block_rows = max(BLOCK_WORDS // row_words // TILE_ROWS, LEAST_BLOCK_TILES) * TILE_ROWS
+        count = _list_blocks(starts, block_rows, blocks)
+        share(
+            _take_tasks, threads, rows * layout.panels * layout.steps * PANEL >= FEW_WORDS,
+            blocks, count, tickets + number * threads * TICKET_PITCH, threads, order, layout, room, target,
+        )  # fmt: skip
+        source, pitch = target, layout.width
 
 
 @routine
 def _gather(
-    row: int, x: Array, gains: Array, fan: int, order: Array, starts: Array, depth: int, kind: int,
-    scratch: Array, stride: int, stretches: int,
-) -> None:  # fmt: skip
-    source = start(x) + order[row] // fan * x.shape[1]
-    following = start(x) + order[min(row + 1, len(order) - 1)] // fan * x.shape[1]
+    row: int, x: Pointer, pitch: int, fan: int, order: Array, starts: Array, layout: Layout, room: Pointer
+) -> None:
+    source, depth, stride = x + order[row] // fan * pitch, layout.depth, layout.stride
+    following = x + order[min(row + 1, len(order) - 1)] // fan * pitch
     for at in range(0, min(depth, STRETCH), LANES):
         simd.prefetch(following + at)
-    if len(gains):
-        balanced = simd.stack(np.float32, depth)
-        arithmetic.multiply(source, start(gains) + _group_of(row, starts) * depth, depth, balanced)
+    if layout.gains:
+        balanced, gains = simd.stack(np.float32, depth), as_floats(simd.words_at(layout.gains))
+        arithmetic.multiply(source, gains + _group_of(row, starts) * depth, depth, balanced)
         source = balanced
-    arithmetic.put_operand(source, depth, start(scratch) + row * stride, stride, kind == PAIRED)
-    if stretches:
-        target = start(scratch) + len(order) * stride + row * STRETCH_WORDS
-        integers.put_stretches(source, depth, target, len(order))
+    arithmetic.put_operand(source, depth, room + row * stride, stride, layout.kind == PAIRED)
+    if layout.stretches:
+        integers.put_stretches(source, depth, room + len(order) * stride + row * STRETCH_WORDS, len(order))
 
 
 @routine
@@ -171,20 +214,21 @@ def _list_blocks(starts: Array, block_rows: int, blocks: Array) -> int:
 
 @routine
 def _take_tasks(
-    thread: int, blocks: Array, count: int, tickets: Pointer, threads: int, order: Array, entries: Array,
-    steps: int, kind: int, bias: Array, gated: bool, scratch: Array, stride: int, stretches: int, out: Array,
+    thread: int, blocks: Array, count: int, tickets: Pointer, threads: int, order: Array, layout: Layout,
+    room: Pointer, out: Pointer,
 ) -> None:  # fmt: skip
     """A unit of work is one block of rows times one panel."""
-    units = count * entries.shape[1]
+    steps, kind, stride, stretches = layout.steps, layout.kind, layout.stride, layout.stretches
+    units = count * layout.panels
     sums = simd.stack(np.float32, TILE_ROWS * PANEL)
-    rounded = start(scratch) + len(order) * stride
+    rounded = room + len(order) * stride
     expanded = rounded + stretches * len(order) * STRETCH_WORDS + thread * steps * PANEL
     unit, owner = next_unit(tickets, units, threads, thread, thread)
     while unit < units:
-        block, panel = divmod(unit, entries.shape[1])
+        block, panel = divmod(unit, layout.panels)
         row, end = blocks[block, 1], blocks[block, 2]
-        stored, strays = _panel_of(unit, blocks, entries)
-        ahead, _ = _panel_of(min(unit + 1, units - 1), blocks, entries)
+        stored, strays = _panel_of(unit, blocks, layout)
+        ahead, _ = _panel_of(min(unit + 1, units - 1), blocks, layout)
         thin, whole = strays != WHOLE and end - row <= THIN_ROWS, stored
         integer = strays != WHOLE and stretches > 0
         if strays != WHOLE and not thin:
@@ -197,16 +241,16 @@ def _take_tasks(
             rows = (end - row) // (tile_count - tile)  # even tiles: a thin one would wait on its own sums
             fetch = ahead + tile * portion
             for each in range(0 if thin else rows):
-                _prefetch_result(panel, gated, out, order[row + each])
+                _prefetch_result(panel, layout.gated, out + order[row + each] * layout.width)
             if integer:
                 left, pitch = rounded + row * STRETCH_WORDS, len(order) * STRETCH_WORDS
                 _multiply_integers(thin, rows, left, pitch, stored, whole, steps, sums, fetch, pace)
             else:
-                left = start(scratch) + row * stride
+                left = room + row * stride
                 _multiply_floats(kind, thin, rows, left, stride, whole, steps, sums, fetch, pace)
                 panels.add_strays(stored, steps, strays, left, stride, kind == PAIRED, rows, sums)
             for each in range(rows):
-                _finish(sums + each * PANEL, panel, bias, gated, out, order[row + each])
+                _finish(sums + each * PANEL, panel, layout, out + order[row + each] * layout.width)
             row += rows
         unit, owner = next_unit(tickets, units, threads, thread, owner)
 
@@ -246,25 +290,24 @@ def _multiply_integers(
 
 
 @routine
-def _panel_of(unit: int, blocks: Array, entries: Array) -> tuple[Pointer, int]:
-    block, panel = divmod(unit, entries.shape[1])
-    group = blocks[block, 0]
-    return simd.words_at(entries[group, panel, ADDRESS]), entries[group, panel, STRAYS]
+def _panel_of(unit: int, blocks: Array, layout: Layout) -> tuple[Pointer, int]:
+    block, panel = divmod(unit, layout.panels)
+    entry = simd.longs_at(layout.entries) + (blocks[block, 0] * layout.panels + panel) * ENTRY_FIELDS
+    return simd.words_at(entry[ADDRESS]), entry[STRAYS]
 
 
 @routine
-def _prefetch_result(panel: int, gated: bool, out: Array, row: int) -> None:
+def _prefetch_result(panel: int, gated: int, row: Pointer) -> None:
     """A panel's results lie a whole row apart, which no processor foresees."""
-    target = start(out) + row * out.shape[1] + panel * (LANES if gated else PANEL)
+    target = row + panel * (LANES if gated else PANEL)
     simd.prefetch(target + (LANES - 1))
     simd.prefetch(target + (PANEL - 1))
 
 
 @routine
-def _finish(sums: Pointer, panel: int, bias: Array, gated: bool, out: Array, row: int) -> None:
-    width = out.shape[1]
-    target = start(out) + row * width
-    if gated:
+def _finish(sums: Pointer, panel: int, layout: Layout, target: Pointer) -> None:
+    width = layout.width
+    if layout.gated:
         gate, up = load(sums, LANES), load(sums + LANES, LANES)
         store(
             target + panel * LANES,
@@ -275,6 +318,6 @@ def _finish(sums: Pointer, panel: int, bias: Array, gated: bool, out: Array, row
     for half in (0, LANES):
         column = panel * PANEL + half
         total = load(sums + half, LANES)
-        if len(bias):
-            total = total + load(start(bias) + column, width - column)
+        if layout.bias:
+            total = total + load(as_floats(simd.words_at(layout.bias)) + column, width - column)
         store(target + column, total, width - column)

@@ -34,7 +34,8 @@ from fourstroke.worker.kernels.cpu.simd import (
 from fourstroke.worker.kernels.cpu.target import kernel, routine
 from fourstroke.worker.kernels.cpu.tiles import CODES, FOURTH_SHIFTS, PANEL, emit_fourth
 
-ADDRESS, STRAYS = range(2)  # the fields of a panel's entry
+ENTRY_FIELDS = 2  # of a panel
+ADDRESS, STRAYS = range(ENTRY_FIELDS)
 WHOLE = -1  # in place of a number of strays
 WEIGHTS_PER_STRAY = 1024  # with more strays, correcting for them costs more than squeezing saves
 PACKED_ROWS = 4096  # packed at a time, which bounds the copies made while loading
@@ -51,7 +52,7 @@ def pack(machine: Machine, matrix: Tensor, dtype: torch.dtype, steps: int, stay_
         padding = (0, steps * 4 // dtype.itemsize - rows.shape[1], 0, -len(rows) % PANEL)
         words = functional.pad(rows.to(dtype), padding).contiguous().view(torch.int32)
         whole = words.view(-1, PANEL, steps).transpose(1, 2).contiguous().numpy().view(np.uint32)
-        room, listed = machine.room(whole.size), np.empty((len(whole), 2), np.int64)
+        room, listed = machine.room(whole.size), np.empty((len(whole), ENTRY_FIELDS), np.int64)
         machine.keep(_lay(whole, may_squeeze[part * PACKED_ROWS // PANEL :], room, listed))
         entries.append(listed)
     return np.concatenate(entries)

@@ -156,6 +156,11 @@ def words_at(address: Any) -> Any:
 
 
 @instruction
+def longs_at(address: Any) -> Any:
+    return types.CPointer(types.int64)(types.int64), lambda b, a: b.inttoptr(a, I64.as_pointer())
+
+
+@instruction
 def stack(dtype: Any, count: Any) -> Any:
     """Room for `count` values of 4 or 8 bytes, until the routine returns. Never call it in a loop."""
 
