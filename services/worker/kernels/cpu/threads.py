@@ -30,10 +30,14 @@ def _share(typing: Any, task: Any, count: Any, spread: Any, *arguments: Any) -> 
         # The "elements" are the indices themselves: they start at address 0, one byte apart.
         operands = [cgutils.alloca_once_value(builder, each) for each in (I64(0), count, I64(1), packed)]
         operands[-1] = builder.bitcast(operands[-1], _BYTES)
-        with builder.if_else(spread) as (together, alone):
+        threads = cgutils.alloca_once_value(builder, I32(1))
+        with builder.if_then(spread):
+            builder.store(call(builder, "get_num_threads", I32), threads)
+        threads = builder.load(threads)
+        # Even a team of one costs the pool several system calls.
+        with builder.if_else(builder.icmp_signed(">", threads, I32(1))) as (together, alone):
             with together:
                 pointers = [builder.bitcast(pointer, _BYTES) for pointer in (loop, *operands)]
-                threads = call(builder, "get_num_threads", I32)
                 call(builder, "numba_parallel_for", ir.VoidType(), *pointers, I64(0), I64(1), threads)
             with alone:
                 builder.call(loop, operands)
