@@ -192,6 +192,11 @@ class GroupedAttention(ABC, Generic[A]):
         """
 
 
+class GroupedBlock(Protocol[A]):
+    def __call__(self, x: A | None, residual: A, cos_sin: A, cache: A, rows: ForwardBatch[A], /) -> A:
+        """Add any `x` to `residual` in place; then normalise the sum, project, attend and project back."""
+
+
 class Kernels(ABC, Generic[A]):
     device = torch.device("cpu")
 
@@ -264,6 +269,17 @@ class Kernels(ABC, Generic[A]):
         self, config: GroupedConfig, norms: Tensor | None, eps: float
     ) -> GroupedAttention[A]:
         """`norms` is [2, dim]: the weights of the RMS norms of query heads and of key heads."""
+
+    def grouped_block(
+        self, norm: Norm[A], project: Callable[[A], A], attention: GroupedAttention[A], out: Callable[[A], A]
+    ) -> GroupedBlock[A]:
+        """Joins four of this set's operators. By default they are called in turn."""
+
+        def run(x: A | None, residual: A, cos_sin: A, cache: A, rows: ForwardBatch[A]) -> A:
+            normed = norm(residual) if x is None else norm.add(x, residual)
+            return out(attention(project(normed), cos_sin, cache, rows))
+
+        return run
 
     @abstractmethod
     def mlp(self, weights: MlpWeights) -> Callable[[A], A]: ...

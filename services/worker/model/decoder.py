@@ -8,12 +8,12 @@ import numpy as np
 from fourstroke.worker.config.model import GroupedConfig, ModelConfig
 from fourstroke.worker.config.shard_spec import ShardSpec
 from fourstroke.worker.distributed.parallel_groups import ALONE, ParallelGroups
-from fourstroke.worker.kernels.interface import A, ForwardBatch, Kernels, Vocabulary
+from fourstroke.worker.kernels.interface import A, ForwardBatch, GroupedBlock, Kernels, Vocabulary
 from fourstroke.worker.kernels.weights import Weights
 from fourstroke.worker.model.attention import AttentionLayer, LayerCache
 from fourstroke.worker.model.dcp import DcpTranslator
 from fourstroke.worker.model.draft import DraftLayer, Reuse
-from fourstroke.worker.model.grouped_attention import GroupedAttentionLayer
+from fourstroke.worker.model.grouped_attention import grouped_block
 from fourstroke.worker.model.kv_cache import KVCache
 from fourstroke.worker.model.mlp import feed_forward
 from fourstroke.worker.model.pipeline_io import PipelineIO
@@ -33,9 +33,9 @@ class DecoderLayer(Generic[A]):
     ) -> None:
         prefix, eps = f"model.layers.{layer}", shard.config.norm_eps
         self.attention_norm = kernels.norm(weights.vector(f"{prefix}.input_layernorm.weight"), eps)
-        self.attention: GroupedAttentionLayer[A] | AttentionLayer[A]
+        self.attention: GroupedBlock[A] | AttentionLayer[A]
         if isinstance(shard.config.attention, GroupedConfig):
-            self.attention = GroupedAttentionLayer(shard, layer, weights, kernels)
+            self.attention = grouped_block(shard, layer, weights, kernels, self.attention_norm)
         else:
             self.attention = AttentionLayer(shard, layer, weights, kernels, dcp)
         self.mlp_norm = kernels.norm(weights.vector(f"{prefix}.post_attention_layernorm.weight"), eps)
@@ -53,8 +53,12 @@ class DecoderLayer(Generic[A]):
         frozen: bool = False,
     ) -> tuple[A, A | None]:
         """`x`, like the result, is still to be added to `residual`."""
-        x = self.attention_norm(residual) if x is None else self.attention_norm.add(x, residual)
-        x, topk_indices = self.attention(x, topk_indices, cos_sin, cache, rows, frozen)
+        if isinstance(self.attention, AttentionLayer):
+            x = self.attention_norm(residual) if x is None else self.attention_norm.add(x, residual)
+            x, topk_indices = self.attention(x, topk_indices, cos_sin, cache, rows, frozen)
+        else:
+            assert not frozen, "only a draft layer is ever frozen, and this family has none"
+            x = self.attention(x, residual, cos_sin, cache.latents, rows)
         x = self.mlp(self.mlp_norm.add(self.tp_group.all_reduce(x), residual), rows)
         return self.tp_group.all_reduce(x), topk_indices
 

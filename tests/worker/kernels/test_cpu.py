@@ -66,7 +66,7 @@ def lay_nothing(*arguments, compile=compile_instead(cpu.panels._lay)):
     return compile(*arguments) or 0
 
 cpu.panels._lay = lay_nothing
-for part in "attention balance basics experts grouped indexer matmul sampling".split():
+for part in "attention balance basics experts grouped_block indexer matmul sampling".split():
     module = getattr(cpu, part)
     for name, value in list(vars(module).items()):
         if hasattr(value, "targetoptions") and not value.targetoptions.get("no_cpython_wrapper"):

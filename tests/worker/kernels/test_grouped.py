@@ -7,7 +7,8 @@ import torch
 from fourstroke.worker.config.formats import Formats
 from fourstroke.worker.config.model import GroupedConfig
 from fourstroke.worker.kernels.cpu import CpuKernels
-from tests.support.twins import Pages, as_tensor, cos_sin_for, noise, poisoned, put
+from fourstroke.worker.kernels.interface import Kernels
+from tests.support.twins import Pages, as_tensor, cos_sin_for, matrix, noise, poisoned, put
 
 
 class Requests:
@@ -90,3 +91,28 @@ def test_on_the_cpu_a_row_has_the_same_bits_in_any_step(dtype, block_size):
     whole = run(length, threads=1)
     for how in ((1, 1), (1, 4), (7, 4), (7, 1, 3), (255, 64), (257, 2, 1)):
         assert torch.equal(run(*how), whole), how
+
+
+@pytest.mark.parametrize("adding", [False, True])
+def test_on_the_cpu_a_block_has_the_bits_of_its_separate_operators(dtype, adding):
+    config, hidden = GroupedConfig(6, 2, 24, has_norms=True), 70
+
+    def run(join):
+        kernels = CpuKernels(Formats(dtype, False, 16), 1 << 20)  # its scratch has yet to grow
+        kernels.machine.threads = 4
+        block = join(
+            kernels,
+            kernels.norm(1 + noise(0, hidden, scale=0.3), 1e-2),
+            kernels.linear(matrix(1, 10 * config.dim, hidden), noise(2, 10 * config.dim)),
+            kernels.grouped_attention(config, 1 + noise(3, 2, config.dim, scale=0.3), 1e-5),
+            kernels.linear(matrix(4, hidden, 6 * config.dim), noise(5, hidden)),
+        )
+        pages, results = Pages([300, 3], 16), []
+        cache = poisoned(kernels.grouped_cache(config, 1, pages.blocks))
+        for rows in (pages.rows(kernels, padding=2), pages.rows(kernels, [1, 0])):
+            x, residual = (put(kernels, noise(seed, len(rows.positions), hidden)) for seed in (6, 7))
+            cos_sin = cos_sin_for(kernels, rows, config.dim)
+            results += block(x if adding else None, residual, cos_sin, cache, rows), residual
+        return np.concatenate(results)
+
+    assert np.array_equal(run(CpuKernels.grouped_block), run(Kernels.grouped_block))

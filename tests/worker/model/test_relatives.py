@@ -10,7 +10,7 @@ import torch
 from fourstroke.common.errors import StartupError
 from fourstroke.worker.config.architectures import find_architecture
 from fourstroke.worker.config.probe import has_triton
-from fourstroke.worker.kernels.cpu import grouped
+from fourstroke.worker.kernels.cpu import grouped_block
 from tests.scheduler.paper import output_of
 from tests.support.checkpoints import edit_config, random_tokens, read_tensors, write_model, write_tensors
 from tests.support.oracle import Oracle
@@ -119,9 +119,9 @@ def test_speculation_changes_no_token(tmp_path, name, method):
 
 def test_grouped_attention_compiles_once(tmp_path):
     driver = Driver(write_relative(tmp_path, "Qwen3"), attention_backend="cpu")
-    assert len(grouped._attend.signatures) == 1
+    assert len(grouped_block._run.signatures) == 1
     driver.generate([random_tokens(0, 600), random_tokens(1, 1)], 2)
-    assert len(grouped._attend.signatures) == 1
+    assert len(grouped_block._run.signatures) == 1
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from fourstroke.worker.kernels.cpu.attention import CpuAttention
 from fourstroke.worker.kernels.cpu.basics import CpuNorm, CpuRotary, CpuVocabulary
 from fourstroke.worker.kernels.cpu.experts import CpuExperts, CpuMlps
 from fourstroke.worker.kernels.cpu.grouped import CpuGroupedAttention
+from fourstroke.worker.kernels.cpu.grouped_block import CpuGroupedBlock
 from fourstroke.worker.kernels.cpu.grouped_cache import Heads
 from fourstroke.worker.kernels.cpu.indexer import CpuIndexer, Index
 from fourstroke.worker.kernels.cpu.latents import Latent
@@ -97,6 +98,17 @@ class CpuKernels(Kernels[Array]):
         self, config: GroupedConfig, norms: Tensor | None, eps: float
     ) -> GroupedAttention[Array]:
         return CpuGroupedAttention(self.machine, Heads.of(config, self.formats, self.machine), norms, eps)
+
+    def grouped_block(
+        self,
+        norm: Norm[Array],
+        project: Callable[[Array], Array],
+        attention: GroupedAttention[Array],
+        out: Callable[[Array], Array],
+    ) -> CpuGroupedBlock:
+        assert isinstance(norm, CpuNorm) and isinstance(attention, CpuGroupedAttention)
+        assert isinstance(project, Matrix) and isinstance(out, Matrix)
+        return CpuGroupedBlock(norm, project, attention, out)
 
     def mlp(self, weights: MlpWeights) -> CpuMlps:
         return CpuMlps(self.machine, lambda _: weights)

@@ -52,17 +52,17 @@ class CpuNorm(Norm[Array]):
 
     def __call__(self, x: Array) -> Array:
         x, out = np.ascontiguousarray(x), np.empty(x.shape, FLOAT)
-        _norm(x, x, False, self.weight, self.eps, out)
+        normalise(x, x, False, self.weight, self.eps, out)
         return out
 
     def add(self, x: Array, residual: Array) -> Array:
         out = np.empty(x.shape, FLOAT)
-        _norm(x, residual, True, self.weight, self.eps, out)
+        normalise(x, residual, True, self.weight, self.eps, out)
         return out
 
 
 @kernel
-def _norm(x: Array, residual: Array, adding: bool, weight: Array, eps: float, out: Array) -> None:
+def normalise(x: Array, residual: Array, adding: bool, weight: Array, eps: float, out: Array) -> None:
     share(_norm_row, len(x), len(x) >= FEW_ROWS, x, residual, adding, weight, eps, out)
 
 

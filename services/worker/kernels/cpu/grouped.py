@@ -66,6 +66,12 @@ class Sizes(NamedTuple):
         return cls(tile_rows, split_blocks, scores, part, tile_rows * heads.group * (scores + 3 * part))
 
 
+class Plan(NamedTuple):
+    cuts: int  # of each history, among threads
+    splits: int  # of the longest history
+    scratch_words: int
+
+
 class CpuGroupedAttention(GroupedAttention[Array]):
     def __init__(self, machine: Machine, heads: Heads, norms: Tensor | None, eps: float) -> None:
         self.machine, self.eps, self.width = machine, eps, heads.kv_heads * heads.group * heads.dim
@@ -73,37 +79,25 @@ class CpuGroupedAttention(GroupedAttention[Array]):
         self.norms = np.zeros(0, np.float32) if norms is None else as_vector(norms.flatten())
 
     def __call__(self, projected: Array, cos_sin: Array, cache: Array, rows: ForwardBatch[Array]) -> Array:
-        out, words = np.empty((len(projected), self.width), FLOAT), 0
-        while words := _attend(
-            np.ascontiguousarray(projected), self.norms, self.eps, cos_sin, rows.positions, rows.slots,
-            rows.block_tables, rows.longest, self.heads, cache, self.sizes, self.machine.scratch(words), out,
-            self.machine.threads,
-        ):  # fmt: skip
-            pass
+        out = np.empty((len(projected), self.width), FLOAT)
+        self.machine.run(
+            attend, np.ascontiguousarray(projected), self.norms, self.eps, cos_sin, rows.positions,
+            rows.slots, rows.block_tables, rows.longest, self.heads, cache, self.sizes, out,
+        )  # fmt: skip
         return out
 
 
 @kernel
-def _attend(
+def attend(
     projected: Array, norms: Array, eps: float, cos_sin: Array, positions: Array, slots: Array,
-    block_tables: Array, longest: int, heads_record: Array, cache: Array, sizes_record: Array, scratch: Array,
-    out: Array, threads: int,
+    block_tables: Array, longest: int, heads_record: Array, cache: Array, sizes_record: Array, out: Array,
+    scratch: Array, threads: int,
 ) -> int:  # fmt: skip
-    """Returns zero; or, having done nothing, the words of scratch that it needs.
-
-    With several cuts of each history, threads leave parts [rows, heads, splits] to be folded here.
-    """
+    """With several cuts of each history, threads leave parts [rows, heads, splits] to be folded here."""
     heads, sizes = read_record(Heads, heads_record, 0), read_record(Sizes, sizes_record, 0)
-    bounds, tickets = simd.table(len(positions), 2), simd.counters(1)
-    whole_tasks = _list_tiles(positions, slots, sizes.tile_rows, bounds) * heads.kv_heads
-    splits = -(-longest // (sizes.split_blocks * heads.block_size))
-    cuts = min(-(-TASKS_PER_THREAD * threads // max(whole_tasks, 1)), splits)
-    shared_words = len(positions) * heads.kv_heads * heads.group * splits * sizes.part_words
-    if cuts <= 1 or shared_words > MOST_SHARED_WORDS:
-        cuts, shared_words = 1, 0
-    words = threads * sizes.thread_words + shared_words
+    cuts, splits, words = plan(positions, slots, longest, heads_record, sizes_record, threads)
     if words > len(scratch):
-        return words
+        return int(words)
     for row in range(len(positions)):
         if positions[row] < 0:
             arithmetic.fill(start(out) + row * out.shape[1], out.shape[1], 0.0)
@@ -111,7 +105,8 @@ def _attend(
         store_head, heads.kv_heads, len(positions) >= FEW_ROWS,
         projected, norms, eps, cos_sin, positions, slots, block_tables, heads, cache,
     )  # fmt: skip
-    tasks = whole_tasks * cuts
+    bounds, tickets = simd.table(len(positions), 2), simd.counters(1)
+    tasks = _list_tiles(positions, slots, sizes.tile_rows, bounds) * heads.kv_heads * cuts
     shared = as_floats(start(scratch)) + threads * sizes.thread_words
     share(
         _take_tasks, threads, tasks > 1,
@@ -128,6 +123,20 @@ def _attend(
                     _fold(total, shared + (line * splits + split) * sizes.part_words, sizes.part_words)
                 _finish(total, heads.dim, start(out) + line * heads.dim)
     return 0
+
+
+@routine
+def plan(
+    positions: Array, slots: Array, longest: int, heads_record: Array, sizes_record: Array, threads: int
+) -> Plan:
+    heads, sizes = read_record(Heads, heads_record, 0), read_record(Sizes, sizes_record, 0)
+    tiles = _list_tiles(positions, slots, sizes.tile_rows, simd.table(len(positions), 2))
+    splits = -(-longest // (sizes.split_blocks * heads.block_size))
+    cuts = min(-(-TASKS_PER_THREAD * threads // (max(tiles, 1) * heads.kv_heads)), splits)
+    shared_words = len(positions) * heads.kv_heads * heads.group * splits * sizes.part_words
+    if cuts <= 1 or shared_words > MOST_SHARED_WORDS:
+        cuts, shared_words = 1, 0
+    return Plan(cuts, splits, threads * sizes.thread_words + shared_words)
 
 
 @routine

@@ -1,5 +1,6 @@
 """What all CPU operators share: the arithmetic, the threads, and memory for weights and scratch."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ class Machine:
         self.paired = HAS_BF16_DOT and not exact  # products round their operands to BF16 pairs
         self.integer = PREFERS_INTEGERS and not exact  # or, where they can, to 16-bit integers
         self.weight_bytes = 0
-        self._arena = self._scratch = aligned_bytes(0)
+        self._arena, self._scratch = aligned_bytes(0), np.zeros(0, np.uint32)
         self._arenas: list[Array] = []  # matrices hold bare addresses
 
     def room(self, words: int) -> Array:
@@ -48,6 +49,14 @@ class Machine:
         """The first words of `room` are taken for good."""
         self.weight_bytes += 4 * words
         self._arena = self._arena[round_up(4 * words, CACHE_LINE) :]
+
+    def run(self, kernel: Callable[..., int], *arguments: Any) -> None:
+        """Calls a kernel whose last parameters are scratch and the number of threads.
+
+        It returns zero; or, having done nothing, the words of scratch that it needs.
+        """
+        while words := self.pool.run(kernel, *arguments, self._scratch, self.threads):
+            self.scratch(words)
 
     def scratch(self, words: int) -> Array:
         """At least this many words, for the length of one kernel call."""

@@ -65,27 +65,12 @@ class Product:
     def __init__(self, machine: Machine, groups: int, *layouts: Layout) -> None:
         self.machine, self.groups, self.width = machine, groups, layouts[-1].width
         self.layouts = as_record(*layouts)
-        operand_words = max(each.stride + each.stretches * STRETCH_WORDS for each in layouts)
-        self.row_words = operand_words + sum(round_up(each.width, LANES) for each in layouts[:-1])
-        self.thread_words = max(each.steps for each in layouts) * PANEL
 
     def __call__(self, x: Array, grouping: Grouping | None = None, fan: int = 1) -> Array:
         """Product p reads the first `depth` values of x[p // fan]. By default the groups take turns."""
-        machine = self.machine
         order, starts = grouping or round_robin(len(x), self.groups)
         out = np.empty((len(order), self.width), FLOAT)
-        scratch = machine.scratch(len(order) * self.row_words + machine.threads * self.thread_words)
-        machine.pool.run(
-            _multiply,
-            np.ascontiguousarray(x),
-            fan,
-            order,
-            starts,
-            self.layouts,
-            scratch,
-            out,
-            machine.threads,
-        )
+        self.machine.run(multiply, np.ascontiguousarray(x), fan, order, starts, self.layouts, out)
         return out
 
 
@@ -144,10 +129,12 @@ def _interleave_halves(matrix: Tensor) -> Tensor:
 
 
 @kernel
-def _multiply(
-    x: Array, fan: int, order: Array, starts: Array, layouts: Array, scratch: Array, out: Array, threads: int
-) -> None:
-    """`scratch` is [inner results | rows as floats or BF16 pairs | as integers | a panel for each thread]."""
+def multiply(
+    x: Array, fan: int, order: Array, starts: Array, layouts: Array, out: Array, scratch: Array, threads: int
+) -> int:
+    words: int = scratch_words(layouts, len(order), threads)
+    if words > len(scratch):
+        return words
     rows, last = len(order), len(layouts) // LAYOUT_FIELDS - 1
     source, pitch, room = start(x), x.shape[1], start(scratch)
     blocks = simd.table(len(starts) + rows // (LEAST_BLOCK_TILES * TILE_ROWS), 3)
@@ -168,6 +155,20 @@ def _multiply(
             blocks, count, tickets + number * threads * TICKET_PITCH, threads, order, layout, room, target,
         )  # fmt: skip
         source, pitch = target, layout.width
+    return 0
+
+
+@routine
+def scratch_words(layouts: Array, rows: int, threads: int) -> int:
+    """Scratch is [inner results | rows as floats or BF16 pairs | as integers | a panel for each thread]."""
+    words = results = 0
+    count = len(layouts) // LAYOUT_FIELDS
+    for number in range(count):
+        layout = read_record(Layout, layouts, number)
+        results += rows * -(-layout.width // LANES) * LANES if number < count - 1 else 0
+        operands = rows * (layout.stride + layout.stretches * STRETCH_WORDS)
+        words = max(words, results + operands + threads * layout.steps * PANEL)
+    return words
 
 
 @routine

@@ -7,10 +7,12 @@ such waits a step make all threads many times slower than one, so the pool shrin
 import functools
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numba
 import torch  # before Numba starts threads, so that both share torch's OpenMP library
+
+T = TypeVar("T")
 
 TIMED_EVERY = 7  # kernel calls; reading a thread's clock is a system call
 WINDOW_SECONDS = 0.01  # of timed calls, for one verdict
@@ -32,18 +34,18 @@ class Pool:
             self._resize(self.active - 1)
             self._giving_way_until = time.perf_counter() + GIVE_WAY_SECONDS
 
-    def run(self, kernel: Callable[..., None], *arguments: Any) -> None:
+    def run(self, kernel: Callable[..., T], *arguments: Any) -> T:
         if self._giving_way_until and time.perf_counter() >= self._giving_way_until:
             self._giving_way_until = 0.0
             self._resize(self.active)
         self._calls += 1
         if self._calls % TIMED_EVERY:
-            kernel(*arguments)
-            return
+            return kernel(*arguments)
         started, busy_before = time.perf_counter(), time.thread_time()
-        kernel(*arguments)
+        result = kernel(*arguments)
         busy, now = time.thread_time() - busy_before, time.perf_counter()
         self.observe(now, now - started, busy)
+        return result
 
     def observe(self, now: float, elapsed: float, busy: float) -> None:
         # Capped, so that one long interruption is not a verdict by itself.

@@ -199,6 +199,20 @@ def table(_context: Any, rows: Any, columns: Any) -> Any:
     return kind(types.intp, types.intp), generate
 
 
+@intrinsic  # type: ignore[untyped-decorator]
+def matrix_at(_context: Any, pointer: Any, rows: Any, columns: Any) -> Any:
+    """Views the floats at `pointer` as an array."""
+    kind = types.Array(types.float32, 2, "C")
+
+    def generate(context: Any, builder: Builder, _signature: Any, values: Any) -> Value:
+        array, (data, *shape) = context.make_array(kind)(context, builder), values
+        strides = [builder.mul(shape[1], I64(4)), I64(4)]
+        context.populate_array(array, data=data, shape=shape, strides=strides, itemsize=4, meminfo=None)
+        return array._getvalue()
+
+    return kind(types.CPointer(types.float32), types.intp, types.intp), generate
+
+
 @instruction
 def claim(counter: Any) -> Any:
     """The next ticket of a counter that threads share."""
