@@ -163,6 +163,31 @@ def test_the_pool_shrinks_while_threads_are_kept_off_their_cores_and_tries_again
     assert sizes == [2, 1, 2, 4]
 
 
+def test_the_pool_times_few_calls_unless_it_has_reason_to_be_wary(monkeypatch):
+    sizes, now, busy, readings = [], 1.0, 0.0, []
+    monkeypatch.setattr(pool.time, "perf_counter", lambda: now)
+    monkeypatch.setattr(pool.time, "thread_time", lambda: readings.append(now) or busy)
+    threads = pool.Pool(2, sizes.append)
+
+    def work(busy_share):
+        nonlocal now, busy
+        now, busy = now + 0.001, busy + 0.001 * busy_share
+
+    def calls_per_timing(busy_share, calls=1500):
+        readings.clear()
+        for _ in range(calls):
+            threads.run(work, busy_share)
+        return pytest.approx(2 * calls / len(readings), rel=0.1)
+
+    assert calls_per_timing(1) == pool.CALMLY_TIMED_EVERY
+    assert calls_per_timing(0.6) == pool.TIMED_EVERY and sizes == []
+    calls_per_timing(0.2, calls=200)
+    assert sizes == [1]
+    assert calls_per_timing(1, calls=3000) == pool.TIMED_EVERY and sizes == [1, 2]
+    calls_per_timing(1)
+    assert calls_per_timing(1) == pool.CALMLY_TIMED_EVERY
+
+
 def test_the_pool_gives_way_for_a_moment_but_keeps_its_last_thread(monkeypatch):
     sizes, seen, now = [], [], 1.0
     monkeypatch.setattr(pool.time, "perf_counter", lambda: now)

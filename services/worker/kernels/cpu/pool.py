@@ -14,9 +14,11 @@ import torch  # before Numba starts threads, so that both share torch's OpenMP l
 
 T = TypeVar("T")
 
-TIMED_EVERY = 7  # kernel calls; reading a thread's clock is a system call
+# Timing a call takes two system calls, so it is rare until something looks wrong.
+TIMED_EVERY, CALMLY_TIMED_EVERY = 7, 37
 WINDOW_SECONDS = 0.01  # of timed calls, for one verdict
 LEAST_BUSY_SHARE = 0.5  # the calling thread works for nearly all of a kernel's time on a quiet machine
+CALM_BUSY_SHARE = 0.9
 RETRY_SECONDS = 2.0
 GIVE_WAY_SECONDS = 0.003  # about what the other services need to pass one step's tokens on
 
@@ -25,7 +27,7 @@ class Pool:
     def __init__(self, size: int, resize: Callable[[int], None]) -> None:
         self.size = self.active = size
         self._resize = resize
-        self._calls = 0
+        self._calls_left = TIMED_EVERY
         self._elapsed = self._busy = self._retry_at = self._giving_way_until = 0.0
 
     def give_way(self) -> None:
@@ -38,8 +40,8 @@ class Pool:
         if self._giving_way_until and time.perf_counter() >= self._giving_way_until:
             self._giving_way_until = 0.0
             self._resize(self.active)
-        self._calls += 1
-        if self._calls % TIMED_EVERY:
+        self._calls_left -= 1
+        if self._calls_left > 0:
             return kernel(*arguments)
         started, busy_before = time.perf_counter(), time.thread_time()
         result = kernel(*arguments)
@@ -52,8 +54,13 @@ class Pool:
         weight = min(WINDOW_SECONDS / 4 / max(elapsed, 1e-9), 1)
         self._elapsed += elapsed * weight
         self._busy += busy * weight
-        if self._elapsed < WINDOW_SECONDS:
-            return
+        calm = self._busy >= CALM_BUSY_SHARE * self._elapsed
+        if self._elapsed >= WINDOW_SECONDS:
+            self._judge(now)
+        settled = self.active == self.size and now >= self._retry_at
+        self._calls_left = CALMLY_TIMED_EVERY if calm and settled else TIMED_EVERY
+
+    def _judge(self, now: float) -> None:
         if self.active > 1 and self._busy < LEAST_BUSY_SHARE * self._elapsed:
             self._activate(self.active // 2, now)
         elif self.active < self.size and now >= self._retry_at:
