@@ -60,6 +60,7 @@ def compile_instead(kernel):
             kernel._cache = numba.core.caching.NullCache()  # cached code cannot be inspected
             kernel.compile(tuple(map(numba.typeof, arguments)))
             print(kernel.inspect_asm(kernel.signatures[0]))
+    call._numba_type_ = numba.typeof(kernel)  # other kernels may call it
     return call
 
 def lay_nothing(*arguments, compile=compile_instead(cpu.panels._lay)):

@@ -80,7 +80,7 @@ class CpuGroupedAttention(GroupedAttention[Array]):
 
     def __call__(self, projected: Array, cos_sin: Array, cache: Array, rows: ForwardBatch[Array]) -> Array:
         out = np.empty((len(projected), self.width), FLOAT)
-        self.machine.run(
+        self.machine.run_uneven(
             attend, np.ascontiguousarray(projected), self.norms, self.eps, cos_sin, rows.positions,
             rows.slots, rows.block_tables, rows.longest, self.heads, cache, self.sizes, out,
         )  # fmt: skip

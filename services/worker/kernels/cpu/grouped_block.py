@@ -29,7 +29,7 @@ class CpuGroupedBlock:
         self, x: Array | None, residual: Array, cos_sin: Array, cache: Array, rows: ForwardBatch[Array]
     ) -> Array:
         out, (order, starts) = np.empty(residual.shape, FLOAT), round_robin(len(residual), 1)
-        self.machine.run(
+        self.machine.run_uneven(
             _run, *self.constants, residual if x is None else x, residual, x is not None, cos_sin,
             rows.positions, rows.slots, rows.block_tables, rows.longest, cache, order, starts, out,
         )  # fmt: skip

@@ -58,6 +58,11 @@ class Machine:
         while words := self.pool.run(kernel, *arguments, self._scratch, self.threads):
             self.scratch(words)
 
+    def run_uneven(self, kernel: Callable[..., int], *arguments: Any) -> None:
+        """Does what `run` does, for a kernel whose threads may idle, which says nothing about the machine."""
+        while words := kernel(*arguments, self._scratch, self.threads):
+            self.scratch(words)
+
     def scratch(self, words: int) -> Array:
         """At least this many words, for the length of one kernel call."""
         if words > len(self._scratch):

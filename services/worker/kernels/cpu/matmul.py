@@ -109,11 +109,14 @@ class Matrix(Product):
         stride = round_up(self.depth, 4 * LANES) // (2 if self.kind == PAIRED else 1) + LANES
         self.stride = 0 if by_integers.all() else stride
         self.layout = Layout(
-            *(each.ctypes.data if each.size else 0 for each in (self.entries, self.gains, self.bias)),
-            self.entries.shape[1], self.width, self.depth, self.steps, self.kind, gated, self.stride,
-            self.stretches,
+            _address(self.entries), _address(self.gains), _address(self.bias), self.entries.shape[1],
+            self.width, self.depth, self.steps, self.kind, gated, self.stride, self.stretches,
         )  # fmt: skip
         super().__init__(machine, groups, self.layout)
+
+
+def _address(array: Array) -> int:
+    return array.ctypes.data if array.size else 0
 
 
 def _fits_bf16(matrix: Tensor) -> bool:
