@@ -9,12 +9,19 @@ from fourstroke.worker.config.model import GroupedConfig, ModelConfig
 from fourstroke.worker.config.shard_spec import ShardSpec
 from fourstroke.worker.distributed.group_coordinator import as_tensor
 from fourstroke.worker.distributed.parallel_groups import ALONE, ParallelGroups
-from fourstroke.worker.kernels.interface import A, AbsorbingAttention, ForwardBatch, Kernels, Vocabulary
+from fourstroke.worker.kernels.interface import (
+    A,
+    AbsorbingAttention,
+    ForwardBatch,
+    GroupedBlock,
+    Kernels,
+    Vocabulary,
+)
 from fourstroke.worker.kernels.weights import Weights
 from fourstroke.worker.model.attention import AttentionLayer, LayerCache
 from fourstroke.worker.model.dcp import DcpTranslator
 from fourstroke.worker.model.draft import DraftLayer, Reuse
-from fourstroke.worker.model.grouped_attention import GroupedAttentionLayer
+from fourstroke.worker.model.grouped_attention import grouped_block
 from fourstroke.worker.model.kv_cache import KVCache
 from fourstroke.worker.model.mlp import feed_forward
 from fourstroke.worker.model.pipeline_io import PipelineIO
@@ -35,9 +42,9 @@ class DecoderLayer(Generic[A]):
     ) -> None:
         prefix, eps = f"model.layers.{layer}", shard.config.norm_eps
         self.attention_norm = kernels.norm(weights.vector(f"{prefix}.input_layernorm.weight"), eps)
-        self.attention: GroupedAttentionLayer[A] | AttentionLayer[A]
+        self.attention: GroupedBlock[A] | AttentionLayer[A]
         if isinstance(shard.config.attention, GroupedConfig):
-            self.attention = GroupedAttentionLayer(shard, layer, weights, kernels)
+            self.attention = grouped_block(shard, layer, weights, kernels, self.attention_norm)
         else:
             self.attention = AttentionLayer(shard, layer, weights, kernels, dcp)
         self.mlp_norm = kernels.norm(weights.vector(f"{prefix}.post_attention_layernorm.weight"), eps)
@@ -56,13 +63,16 @@ class DecoderLayer(Generic[A]):
         split: RowSplit[A] | None = None,
     ) -> tuple[A, A | None]:
         """`x`, like the result, is still to be added to `residual`. A `split` cuts down their rows."""
-        x = self.attention_norm(residual) if x is None else self.attention_norm.add(x, residual)
-        if split:
-            assert isinstance(self.attention, AttentionLayer) and not frozen
-            x, topk_indices = self.attention.for_own_rows(x, topk_indices, cos_sin, cache, rows, split)
-            x = split.all_gather(self.mlp_norm.add(split.reduce_scatter(x), residual))
-            return split.reduce_scatter(self.mlp(x, rows)), topk_indices
-        x, topk_indices = self.attention(x, topk_indices, cos_sin, cache, rows, frozen)
+        if isinstance(self.attention, AttentionLayer):
+            x = self.attention_norm(residual) if x is None else self.attention_norm.add(x, residual)
+            if split:
+                x, topk_indices = self.attention.for_own_rows(x, topk_indices, cos_sin, cache, rows, split)
+                x = split.all_gather(self.mlp_norm.add(split.reduce_scatter(x), residual))
+                return split.reduce_scatter(self.mlp(x, rows)), topk_indices
+            x, topk_indices = self.attention(x, topk_indices, cos_sin, cache, rows, frozen)
+        else:
+            assert not frozen, "only a draft layer is ever frozen, and this family has none"
+            x = self.attention(x, residual, cos_sin, cache.latents, rows)
         x = self.mlp(self.mlp_norm.add(self.tp_group.all_reduce(x), residual), rows)
         return self.tp_group.all_reduce(x), topk_indices
 

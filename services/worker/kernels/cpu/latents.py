@@ -9,6 +9,7 @@ from fourstroke.worker.config.model import AttentionConfig
 from fourstroke.worker.kernels.cpu import arithmetic, integers, simd
 from fourstroke.worker.kernels.cpu.balance import shifts_for
 from fourstroke.worker.kernels.cpu.machine import Array, Machine
+from fourstroke.worker.kernels.cpu.records import read_record
 from fourstroke.worker.kernels.cpu.simd import LANES, Pointer, as_floats, as_words, load, start, store
 from fourstroke.worker.kernels.cpu.target import kernel, routine
 from fourstroke.worker.kernels.cpu.threads import FEW_ROWS, share
@@ -64,8 +65,9 @@ def entry_at(cache: Array, block_tables: Array, slot: int, position: int) -> Poi
 @kernel
 def store_latents(
     latents: Array, norm_weight: Array, eps: float, gains: Array, cos_sin: Array, positions: Array,
-    slots: Array, block_tables: Array, latent: Latent, cache: Array,
+    slots: Array, block_tables: Array, record: Array, cache: Array,
 ) -> None:  # fmt: skip
+    latent = read_record(Latent, record, 0)
     share(
         _store_row, len(latents), len(latents) >= FEW_ROWS,
         latents, norm_weight, eps, gains, cos_sin, positions, slots, block_tables, latent, cache,
@@ -87,6 +89,8 @@ def _store_row(
     arithmetic.rotate(source + rank, start(cos_sin[row]), rope_dim // 2, latent.interleaved != 0, rope)
     arithmetic.multiply(key, start(gains), rank, key)
     arithmetic.multiply(rope, start(gains) + latent.padded_rank, rope_dim, rope)
+    if arithmetic.overflows(key, rank) or arithmetic.overflows(rope, rope_dim):
+        arithmetic.fill(key, latent.width, np.nan)  # an infinite key could score -inf, and go unnoticed
     if latent.stored_as != FP8:
         put_key(key, latent, latent.stored_as, as_words(entry))
         return

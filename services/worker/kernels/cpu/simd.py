@@ -156,6 +156,11 @@ def words_at(address: Any) -> Any:
 
 
 @instruction
+def longs_at(address: Any) -> Any:
+    return types.CPointer(types.int64)(types.int64), lambda b, a: b.inttoptr(a, I64.as_pointer())
+
+
+@instruction
 def stack(dtype: Any, count: Any) -> Any:
     """Room for `count` values of 4 or 8 bytes, until the routine returns. Never call it in a loop."""
 
@@ -192,6 +197,20 @@ def table(_context: Any, rows: Any, columns: Any) -> Any:
         return array._getvalue()
 
     return kind(types.intp, types.intp), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def matrix_at(_context: Any, pointer: Any, rows: Any, columns: Any) -> Any:
+    """Views the floats at `pointer` as an array."""
+    kind = types.Array(types.float32, 2, "C")
+
+    def generate(context: Any, builder: Builder, _signature: Any, values: Any) -> Value:
+        array, (data, *shape) = context.make_array(kind)(context, builder), values
+        strides = [builder.mul(shape[1], I64(4)), I64(4)]
+        context.populate_array(array, data=data, shape=shape, strides=strides, itemsize=4, meminfo=None)
+        return array._getvalue()
+
+    return kind(types.CPointer(types.float32), types.intp, types.intp), generate
 
 
 @instruction

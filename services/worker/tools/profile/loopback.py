@@ -29,6 +29,8 @@ class Loopback:
             if own.is_floating_point() and len(own) > self._size:
                 # Each copy is shifted by one place, or all would choose the same experts.
                 own = torch.cat([own, own[: self._size - 1]]).unfold(0, len(own), 1)
+            elif own.dtype == torch.int32:  # later rows' top-k indices would have no padding
+                own = own.clamp(min=0)
             every.view(self._size, -1).copy_(own)
         return self
 
