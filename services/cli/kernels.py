@@ -35,8 +35,8 @@ def run(settings: KernelsSettings) -> None:
 
     failures = []
     for family in (FAMILIES[name] for name in settings.arch):
-        if settings.enable_pdl is not None and family.capability >= PDL_CAPABILITY:
-            family = replace(family, pdl=settings.enable_pdl)
+        if settings.enable_pdl and family.capability >= PDL_CAPABILITY:
+            family = replace(family, pdl=True)
         launches = sorted(survey(checkpoint, settings, family), key=lambda launch: launch.name)
         names = dict.fromkeys(launch.name for launch in launches)
         if unknown := [name for name in settings.only if name not in names]:

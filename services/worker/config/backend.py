@@ -72,13 +72,13 @@ class Backend:
                 f"and the {gpu.name} has {gpu.shared_bytes // KIB}"
             )
 
-    def with_pdl(self, wanted: bool | None) -> "Backend":
-        """None leaves programmatic dependent launch as the family has it."""
-        if wanted and (self.family is None or self.family.capability < PDL_CAPABILITY):
-            raise StartupError(f"--enable-pdl needs a GPU of compute capability 9.0 or more, not {self}.")
-        if wanted is None or self.family is None:
+    def with_pdl(self, wanted: bool) -> "Backend":
+        """The same backend, with programmatic dependent launch if it is wanted."""
+        if not wanted:
             return self
-        return replace(self, family=replace(self.family, pdl=wanted))
+        if self.family is None or self.family.capability < PDL_CAPABILITY:
+            raise StartupError(f"--enable-pdl needs a GPU of compute capability 9.0 or more, not {self}.")
+        return replace(self, family=replace(self.family, pdl=True))
 
 
 TRITON = Backend(

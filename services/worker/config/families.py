@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
+from fourstroke.worker.config.probe import triton_version
+
 KIB = 1024
 ANY = math.inf
 
@@ -17,6 +19,7 @@ class Tile:
     stages: int = 1  # of the software pipeline; loads that depend on other loads share them
     depth_bytes: int = 0  # of each activation row, per step of a matmul
     tokens_left: bool = False  # tokens, or heads, are the left operand of a product
+    ahead: bool = False  # latents are prefetched into registers, not by the pipeline
     span: int = 0  # outputs or keys for one program, if it takes several tiles
     slices: int = 1  # the most that an expert's inputs are cut into
     waves: int = 0  # programs for each processor that work is split to reach
@@ -42,7 +45,8 @@ class Tiles:
     many_experts: ExpertTiles
     decode_scores: Tile  # keys x indexer heads of one token
     prefill_scores: Tile  # keys x indexer heads of several tokens
-    absorbed: Tiers  # keys x heads
+    # Keys x heads. Keep two stages or more: with one, a tile once gave other sums on an H200, cause unknown.
+    absorbed: Tiers
     absorbed_fp8: Tiers  # the same over the packed cache, whose values are widened in registers
     merged_values: Tile  # latent values x a head's values
     expanded: Tile  # tokens x keys; at most 64 keys, which share a word of the mask
@@ -66,8 +70,8 @@ _FLOAT32 = Tiles(
     many_experts=ExpertTiles(_MANY_FLOAT32, replace(_MANY_FLOAT32, span=256)),
     decode_scores=Tile(64, span=256, waves=16),
     prefill_scores=Tile(32, 64, span=128, waves=16),
-    absorbed=((ANY, Tile(16, 16, warps=8, waves=1)),),
-    absorbed_fp8=((ANY, Tile(16, 16, warps=8, waves=1)),),
+    absorbed=((ANY, Tile(16, 16, warps=8, stages=2, waves=1)),),
+    absorbed_fp8=((ANY, Tile(16, 16, warps=8, stages=2, waves=1)),),
     merged_values=Tile(16, 64, warps=8, stages=2, waves=1),
     expanded=Tile(32, 16, warps=8),
 )
@@ -83,7 +87,7 @@ class Family:
     tiles: Tiles
     float32_tiles: Tiles = _FLOAT32
     cublas_fp8: bool = False  # whether cuBLAS multiplies block-scaled FP8
-    pdl: bool = False  # programmatic dependent launch: a kernel starts before the last one has ended
+    pdl: bool = False  # --enable-pdl: a kernel starts before the last one has ended
 
 
 _FEW_ROWS = Tile(16, 64, stages=5, depth_bytes=256)
@@ -113,22 +117,23 @@ _SMALL_SHARED_MEMORY = replace(
     absorbed_fp8=((ANY, Tile(32, 16, stages=3, waves=1)),),
     expanded=Tile(64, 32, stages=2),
 )
+_FEW_HEADS = 16, Tile(64, 16, stages=4, waves=3)
+_MANY_HEADS = Tile(64, 64, warps=8, stages=3, waves=1)
+# The first was timed, and spills registers under later compilers.
+_MANY_PACKED_HEADS = (
+    _MANY_HEADS if triton_version() < (3, 8) else replace(_MANY_HEADS, rows=32, tokens_left=True)
+)
 _HOPPER = replace(
     _AMPERE,
     prefill_scores=Tile(64, 256, stages=3, span=256, waves=16),
-    absorbed=(
-        (32, Tile(64, 32, stages=3, waves=3)),
-        (ANY, Tile(64, 64, warps=8, stages=3, tokens_left=True, waves=1)),
-    ),
-    absorbed_fp8=(
-        (32, Tile(64, 32, stages=3, waves=3, span=1)),
-        (ANY, Tile(64, 64, warps=8, stages=3, waves=1, span=2)),
-    ),
+    absorbed=(_FEW_HEADS, (32, _MANY_HEADS), (ANY, replace(_MANY_HEADS, tokens_left=True))),
+    absorbed_fp8=(_FEW_HEADS, (32, _MANY_HEADS), (ANY, _MANY_PACKED_HEADS)),
     expanded=Tile(128, 64, warps=8, stages=2),
 )
 _BLACKWELL = replace(
     _AMPERE,
-    absorbed=((ANY, Tile(64, 32, warps=8, stages=2, waves=1)),),
+    # For a pipeline of plain latents, Triton 3.6 asks for 345 KiB.
+    absorbed=((ANY, Tile(64, 32, warps=8, stages=2, ahead=True, waves=1)),),
     absorbed_fp8=((ANY, Tile(64, 32, warps=8, stages=2, waves=1)),),
 )
 
@@ -138,7 +143,7 @@ FAMILIES = {
         Family("sm80", 80, 163 * KIB, 108, False, _AMPERE),
         Family("sm86", 86, 99 * KIB, 84, False, _SMALL_SHARED_MEMORY),
         Family("sm89", 89, 99 * KIB, 142, True, _SMALL_SHARED_MEMORY),
-        Family("sm90", 90, 227 * KIB, 132, True, _HOPPER, cublas_fp8=True, pdl=True),
+        Family("sm90", 90, 227 * KIB, 132, True, _HOPPER, cublas_fp8=True),
         Family("sm100", 100, 227 * KIB, 148, True, _BLACKWELL),
         Family("sm120", 120, 99 * KIB, 188, True, _SMALL_SHARED_MEMORY),
     )

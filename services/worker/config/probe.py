@@ -1,6 +1,7 @@
 """Finds the GPU. Torch is imported only if the NVIDIA driver is installed, since that takes seconds."""
 
 import ctypes
+import importlib.metadata
 import importlib.util
 import os
 import shutil
@@ -28,6 +29,12 @@ def interpreting() -> bool:
 
 def has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
+
+
+def triton_version() -> tuple[int, ...]:
+    """Major and minor, or nothing if it is not installed."""
+    installed = next(iter(importlib.metadata.distributions(name="triton")), None)
+    return tuple(map(int, installed.version.split(".")[:2])) if installed else ()
 
 
 def has_driver() -> bool:

@@ -69,9 +69,7 @@ class StepSettings(ModelSettings):
         "MiB of indexer scores, or of prompt logits, held at once; if absent, 512 on a GPU and 64 on a CPU",
     )
     enforce_eager: bool = option(False, switch, "launch every kernel anew in each step, with no CUDA graphs")
-    enable_pdl: bool | None = option(
-        None, switch, "let a kernel start while the last one ends; if absent, on for compute capability 9.x"
-    )
+    enable_pdl: bool = option(False, switch, "let a kernel start while the last one ends, on sm90 and later")
     speculative_config: SpeculativeConfig | None = option(
         None, read_speculative_config, 'as JSON: {"method": "mtp" or "ngram", "num_speculative_tokens": 5}'
     )

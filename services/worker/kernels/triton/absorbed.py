@@ -12,12 +12,10 @@ from fourstroke.worker.kernels.interface import ForwardBatch
 from fourstroke.worker.kernels.triton.jit import ceil_div, follow, helper, kernel, padded
 from fourstroke.worker.kernels.triton.latents import (
     LatentEntry,
-    load_code_pairs,
     load_groups,
     load_rope_keys,
     locate_entries,
     unpack,
-    widen_member,
 )
 from fourstroke.worker.kernels.triton.merging import MOST_PARTS
 from fourstroke.worker.kernels.triton.numerics import (
@@ -25,36 +23,31 @@ from fourstroke.worker.kernels.triton.numerics import (
     NO_SCORE,
     along,
     load_rotated,
-    oriented_product,
+    load_rows,
     paging,
     product,
+    store_rows,
 )
-
-# Probabilities are multiplied by the keys' scales, and this keeps the products normal in float16.
-SHARE_GAIN = tl.constexpr(256.0)
 
 
 @helper
 def _find_entries(
-    entries: tl.tensor, table: tl.tensor, ranks: tl.tensor, end: tl.tensor, E: tl.constexpr
+    entries: tl.tensor, table: tl.tensor, ranks: tl.tensor, end: tl.tensor, real: tl.tensor, E: tl.constexpr
 ) -> tl.tensor:
     """Ranks from `end` on get the first key, which exists: masking each load takes more registers."""
     ranks = tl.where(ranks < end, ranks, 0)
-    if entries is None:
-        found = locate_entries(table, ranks, tl.full(ranks.shape, 1, tl.int1), E)
-    else:
-        found = tl.load(entries + ranks).to(tl.int64)
-    return found
+    return locate_entries(table, ranks, real, E) if entries is None else tl.load(entries + ranks).to(tl.int64)
 
 
 @helper
-def _piece_columns(piece: tl.constexpr, WIDE: tl.constexpr, PAIRS: tl.constexpr) -> tl.tensor:
-    """A piece of the latent is a run of columns or, if it is read in pairs, a group's even or odd ones."""
-    if PAIRS:
-        columns = piece // 2 * 2 * WIDE + piece % 2 + 2 * tl.arange(0, WIDE)
-    else:
-        columns = piece * WIDE + tl.arange(0, WIDE)
-    return columns
+def _as_operand(query: tl.tensor, LEFT: tl.constexpr) -> tl.tensor:
+    """Transposed inside the loop, a query would stay in registers, and they would spill."""
+    return query if LEFT else tl.trans(query)
+
+
+@helper
+def _score(query: tl.tensor, keys: tl.tensor, total: tl.tensor, LEFT: tl.constexpr) -> tl.tensor:
+    return product(query, tl.trans(keys), total) if LEFT else product(keys, query, total)
 
 
 @kernel
@@ -87,11 +80,8 @@ def absorbed_attention(
     DTYPE: tl.constexpr = absorbed.dtype.element_ty
     # E4M3 becomes float16 in one instruction, and normalised latents are well within its range.
     LATENT: tl.constexpr = tl.float16 if E.packed and DTYPE.is_bf16() else DTYPE
-    PAIRS: tl.constexpr = E.packed and TILE.span == 1 and C.latent_rank % 2 == 0
-    AHEAD: tl.constexpr = E.packed and TILE.span == 2
-    WHOLE: tl.constexpr = not E.packed and TILE.span == 3
-    PIECES: tl.constexpr = 1 if WHOLE else 2 * E.groups if PAIRS else E.groups
-    WIDE: tl.constexpr = E.padded_latent if WHOLE else E.group // 2 if PAIRS else E.group
+    GROUPS: tl.constexpr = E.groups
+    AHEAD: tl.constexpr = E.packed or TILE.ahead
     index = (tl.program_id(0) // HEAD_TILES).to(tl.int64)
     row = first_row + index
     heads = tl.program_id(0) % HEAD_TILES * TILE.columns + tl.arange(0, TILE.columns)
@@ -105,92 +95,62 @@ def absorbed_attention(
     end = tl.minimum(first + share, length)
     table = tables + tl.load(slots + row).to(tl.int64) * table_width
 
-    absorbed += (row * C.heads + heads[:, None]) * ABSORBED_STRIDE
+    absorbed += (row * C.heads + heads) * ABSORBED_STRIDE
     query: tl.tuple = ()
     mixed: tl.tuple = ()
-    for piece in tl.static_range(PIECES):
-        columns = _piece_columns(piece, WIDE, PAIRS)[None, :]
-        loaded = tl.load(absorbed + columns, mask=real[:, None] & (columns < C.latent_rank), other=0.0)
-        query += (loaded.to(tl.float32).to(LATENT),)
-        mixed += (tl.full((TILE.columns, WIDE) if LEFT else (WIDE, TILE.columns), 0, tl.float32),)
+    for group in tl.static_range(GROUPS):
+        values = load_rows(absorbed + group * E.group, real, C.latent_rank - group * E.group, E.group)
+        query += (_as_operand(values.to(tl.float32).to(LATENT), LEFT),)
+        mixed += (tl.full((TILE.columns, E.group) if LEFT else (E.group, TILE.columns), 0, tl.float32),)
     queries += row * QUERY_STRIDE + heads * (C.nope_dim + C.rope_dim) + C.nope_dim
     cos_sin += row * C.rope_dim
     rope_query = load_rotated(queries, real, cos_sin, C.rope_dim, C.interleaved, C.rope_dim, E.padded_rope)
-    rope_query = rope_query.to(DTYPE)
+    rope_query = _as_operand(rope_query.to(DTYPE), LEFT)
 
     lanes, every = tl.arange(0, TILE.rows), tl.full((TILE.rows,), 1, tl.int1)
+    # Triton prefetches only what it multiplies as loaded, so packed latents run a tile ahead in registers.
     if AHEAD:
-        found = (
-            _find_entries(entries, table, first + lanes, end, E)
-            if entries is not None
-            else locate_entries(
-                table, tl.where(first + lanes < end, first + lanes, 0), first + lanes < end, E
-            )
-        )
+        found = _find_entries(entries, table, first + lanes, end, first + lanes < end, E)
         stored, scales = load_groups(cache, found, first + lanes < end, C, E)
         latent = unpack(stored, scales, LATENT, E)
     top = tl.full((TILE.columns,), NO_SCORE, tl.float32)
-    mass = tl.full((TILE.columns, TILE.rows) if LEFT else (TILE.rows, TILE.columns), 0, tl.float32)
+    mass = tl.full((TILE.columns,), 0, tl.float32)
     # Hoisted out of the loop, the addresses of all the products' operands would spill.
-    for start in tl.range(
-        first, end, TILE.rows, num_stages=None if AHEAD else TILE.stages, disable_licm=TILE.slices == 1
-    ):
-        found = _find_entries(entries, table, start + lanes, end, E)
+    for start in tl.range(first, end, TILE.rows, disable_licm=True):
+        found = _find_entries(entries, table, start + lanes, end, every, E)
         if AHEAD:
-            following = _find_entries(entries, table, start + TILE.rows + lanes, end, E)
+            following = _find_entries(entries, table, start + TILE.rows + lanes, end, every, E)
             stored, scales = load_groups(cache, following, every, C, E)
-        elif PAIRS:
-            words, scales = load_code_pairs(cache, found, C, E)
-        elif WHOLE:
-            latent = (tl.load(cache + found[:, None] * E.size + tl.arange(0, WIDE)[None, :]),)
         else:
-            latent, scales = load_groups(cache, found, every, C, E)
-            latent = unpack(latent, scales, LATENT, E)
-        scores = oriented_product(rope_query, load_rope_keys(cache, found, every, DTYPE, C, E), None, LEFT)
-        if PAIRS:
-            for group in tl.static_range(PIECES // 2):
-                part = oriented_product(
-                    query[2 * group], widen_member(words[group], 0, LATENT, cache), None, LEFT
-                )
-                part = oriented_product(
-                    query[2 * group + 1], widen_member(words[group], 1, LATENT, cache), part, LEFT
-                )
-                scores += part * along(scales[group], RIGHT)
-        else:
-            for piece in tl.static_range(PIECES):
-                scores = oriented_product(query[piece], latent[piece], scores, LEFT)
+            latent, _ = load_groups(cache, found, every, C, E)
+        scores = _score(rope_query, load_rope_keys(cache, found, every, DTYPE, C, E), None, LEFT)
+        for group in tl.static_range(GROUPS):
+            scores = _score(query[group], latent[group], scores, LEFT)
         scores = tl.where(
             along(start + lanes < end, RIGHT), scores * (C.softmax_scale * LOG2_E), -float("inf")
         )
         new_top = tl.maximum(top, tl.max(scores, KEY_AXIS))
-        shares, fade = tl.exp2(scores - along(new_top, LEFT)), along(tl.exp2(top - new_top), LEFT)
-        top, mass = new_top, mass * fade + shares
+        shares, fade = tl.exp2(scores - along(new_top, LEFT)), tl.exp2(top - new_top)
+        top, mass = new_top, mass * fade + tl.sum(shares, KEY_AXIS)
         updated: tl.tuple = ()
-        for piece in tl.static_range(PIECES):
-            if PAIRS:
-                weights = (shares * along(scales[piece // 2] * SHARE_GAIN, RIGHT)).to(LATENT)
-                if LEFT:
-                    values = widen_member(words[piece // 2], piece % 2, LATENT, cache)
-                    updated += (product(weights, values, mixed[piece] * fade),)
-                else:
-                    values = widen_member(tl.trans(words[piece // 2]), piece % 2, LATENT, cache)
-                    updated += (product(values, weights, mixed[piece] * fade),)
-            elif LEFT:
-                updated += (product(shares.to(LATENT), latent[piece], mixed[piece] * fade),)
+        for group in tl.static_range(GROUPS):
+            if LEFT:
+                updated += (product(shares.to(LATENT), latent[group], mixed[group] * fade[:, None]),)
             else:
-                updated += (product(tl.trans(latent[piece]), shares.to(LATENT), mixed[piece] * fade),)
+                updated += (
+                    product(tl.trans(latent[group]), shares.to(LATENT), mixed[group] * fade[None, :]),
+                )
         mixed = updated
         if AHEAD:
             latent = unpack(stored, scales, LATENT, E)
 
     lines = (index * tl.num_programs(1) + tl.program_id(1)) * C.heads + heads
-    total = tl.sum(mass, KEY_AXIS)
-    gain = along(1.0 / (tl.maximum(total, 1e-30) * (SHARE_GAIN if PAIRS else 1.0)), LEFT)
-    for piece in tl.static_range(PIECES):
-        places = _piece_columns(piece, WIDE, PAIRS)
-        targets = out + along(lines * C.latent_rank, LEFT) + along(places, RIGHT)
-        tl.store(targets, mixed[piece] * gain, mask=along(real, LEFT) & along(places < C.latent_rank, RIGHT))
-    tl.store(log_sums + lines, (top + tl.log2(total)) / LOG2_E, mask=real)
+    gain = along(1.0 / tl.maximum(mass, 1e-30), LEFT)
+    for group in tl.static_range(GROUPS):
+        result = (mixed[group] * gain).to(DTYPE)
+        starts = out + lines * C.latent_rank + group * E.group
+        store_rows(starts, real, result if LEFT else tl.trans(result), C.latent_rank - group * E.group)
+    tl.store(log_sums + lines, (top + tl.log2(mass)) / LOG2_E, mask=real)
 
 
 class AbsorbedAttention:

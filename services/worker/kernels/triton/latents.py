@@ -10,7 +10,7 @@ from fourstroke.worker.config import formats
 from fourstroke.worker.config.formats import FP8_GROUP, Formats, PackedLatent
 from fourstroke.worker.config.model import AttentionConfig
 from fourstroke.worker.kernels.triton.activations import load_sums
-from fourstroke.worker.kernels.triton.jit import COMPILED, ceil_div, follow, helper, kernel, padded
+from fourstroke.worker.kernels.triton.jit import ceil_div, follow, helper, kernel, padded
 from fourstroke.worker.kernels.triton.norm import load_gains, normalise
 from fourstroke.worker.kernels.triton.numerics import (
     load_rows,
@@ -150,47 +150,6 @@ def unpack(values: tl.tuple, scales: tl.tuple, DTYPE: tl.constexpr, E: tl.conste
             latents += (widen(values[group], DTYPE) * scales[group].to(DTYPE)[:, None],)
         values = latents
     return values
-
-
-@helper
-def load_code_pairs(
-    cache: tl.tensor, entries: tl.tensor, C: tl.constexpr, E: tl.constexpr
-) -> tuple[tl.tuple, tl.tuple]:
-    """Each group's codes, and its scales. Shared memory can transpose 16-bit pairs, but not bytes."""
-    GROUPS: tl.constexpr = E.groups
-    starts, every = (
-        cache.to(tl.pointer_type(tl.int16)) + entries * (E.size // 2),
-        tl.full(entries.shape, 1, tl.int1),
-    )
-    pairs: tl.tuple = ()
-    scales: tl.tuple = ()
-    for group in tl.static_range(GROUPS):
-        pairs += (
-            load_rows(
-                starts + group * (E.group // 2), every, (C.latent_rank - group * E.group) // 2, E.group // 2
-            ),
-        )
-        scales += (tl.load(_scale_pointers(cache, entries, E) + group),)
-    return pairs, scales
-
-
-# Two pairs are sorted into their first and their second codes, and one of those halves is widened.
-_WIDEN = (
-    "{{.reg .b32 t; .reg .b16 m0, m1; prmt.b32 t, $1, 0, 0x3120; mov.b32 {{m0, m1}}, t; "
-    "cvt.rn.f16x2.e4m3x2 $0, m{};}}"
-)
-_WIDEN_FIRST, _WIDEN_SECOND = tl.constexpr(_WIDEN.format(0)), tl.constexpr(_WIDEN.format(1))
-
-
-@helper
-def widen_member(pairs: tl.tensor, MEMBER: tl.constexpr, DTYPE: tl.constexpr, cache: tl.tensor) -> tl.tensor:
-    """The first or the second code of each pair."""
-    if COMPILED and cache.dtype.element_ty.is_fp8():
-        code: tl.constexpr = _WIDEN_SECOND if MEMBER == 1 else _WIDEN_FIRST
-        values = tl.inline_asm_elementwise(code, "=r,r", [pairs], dtype=tl.float16, is_pure=True, pack=2)
-    else:
-        values = (pairs >> 8 * MEMBER).to(tl.uint8)
-    return widen(values, DTYPE)
 
 
 @helper

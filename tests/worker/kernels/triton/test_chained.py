@@ -57,9 +57,8 @@ def final_states(pdl, parallel, repeats):
 def test_a_rank_of_glm_gives_the_same_bits(expert_parallel):
     if torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("needs compute capability 9.0")
-    parallel = ParallelConfig(
-        tensor=8, expert_parallel=expert_parallel, least_split_rows=1 << 20
-    )  # it has no peers
+    # The rank has no peers to share its rows with.
+    parallel = ParallelConfig(tensor=8, expert_parallel=expert_parallel, least_split_rows=1 << 20)
     plain, chained = (list(final_states(pdl, parallel, 200)) for pdl in (False, True))
     assert all(states.isfinite().all() for states in plain)
     assert not torch.equal(plain[1], plain[3])
