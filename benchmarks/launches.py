@@ -19,7 +19,9 @@ from triton.backends.compiler import GPUTarget
 from fourstroke.worker.config.families import FAMILIES, Tile
 from fourstroke.worker.config.formats import Formats
 from fourstroke.worker.config.parallel import ParallelConfig
+from fourstroke.worker.config.quantization import LINEAR, Quantization
 from fourstroke.worker.config.tensors import glm_tensors
+from fourstroke.worker.config.weight_formats.fp8 import BlockFp8
 from fourstroke.worker.device.device import CudaDevice, Device
 from fourstroke.worker.device.launcher import launch_options
 from fourstroke.worker.distributed.parallel_groups import ParallelGroups
@@ -93,7 +95,7 @@ def main() -> None:
         sys.exit("Unset TRITON_INTERPRET.")
     driver, device = StubDriver(), StubDevice()
     triton.runtime.driver.set_active(driver)
-    config, groups = replace(GLM, fp8_block=(128, 128)), ParallelGroups.of(ParallelConfig(tensor=8), 0)
+    config, groups = replace(GLM, quantization=Quantization(((LINEAR, BlockFp8(128, 128)),))), ParallelGroups.of(ParallelConfig(tensor=8), 0)
     kernels = TritonKernels(Formats("bfloat16", True, 16, 128), 512 << 20, device)
     weights = DummyWeights(groups.shard(config), glm_tensors(config), device.place)
     model = GlmModel(config, weights, kernels, groups)

@@ -33,9 +33,13 @@ def run(settings: PlanSettings) -> None:
 
 def _report(planner: Planner, model: str) -> dict[str, Any]:
     fit, gpu, bound = planner.fit(), planner.backend.gpu, planner.decode_bound()
+    stored = planner.stored()
     return {
         "model": model,
-        "parameters": planner.parameters,
+        "parameters": stored.parameters,
+        "checkpoint_tensors": stored.tensors,
+        "checkpoint_bytes": stored.bytes,
+        "weight_formats": stored.formats,
         "device": gpu.name if gpu else "CPU",
         "ranks": planner.parallel.ranks,
         "backend": str(planner.backend).removeprefix("the "),
@@ -90,6 +94,11 @@ def _as_text(report: dict[str, Any]) -> str:
     rank = "rank" if report["device"] == "CPU" else "GPU"
     rows = [
         ("Model", f"{report['model']}, {report['parameters']:,} parameters"),
+        (
+            "Checkpoint",
+            f"{report['checkpoint_tensors']:,} tensors, {report['checkpoint_bytes'] / 1e9:,.1f} GB; "
+            f"{', '.join(report['weight_formats']) or 'not quantised'}",
+        ),
         ("Hardware", f"{report['ranks']} x {report['device']}, {report['backend']}"),
         ("Weights", f"{report['weight_bytes_per_rank'] / GIB:,.1f} GiB per {rank}"),
         (

@@ -27,6 +27,7 @@ DEMO_SAMPLING = {"temperature": 0.2, "top_p": 0.9}
 WEIGHT_FILE = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+MODELOPT_CONFIG = "hf_quant_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 SMALL_FILES = (
@@ -39,6 +40,7 @@ SMALL_FILES = (
     "chat_template.jinja",
     TOOL_TEMPLATE,
     WEIGHT_INDEX,
+    MODELOPT_CONFIG,
     ADAPTER_CONFIG,
 )
 

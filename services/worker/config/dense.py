@@ -8,10 +8,10 @@ from fourstroke.worker.config.fields import (
     Fields,
     UnsupportedCheckpoint,
     check_plain_layers,
-    read_fp8_block,
-    read_rope,
+    read_rope
 )
 from fourstroke.worker.config.model import GroupedConfig, ModelConfig
+from fourstroke.worker.config.quantization import read_quantization
 
 
 def read_llama(raw: Mapping[str, Any]) -> ModelConfig:
@@ -66,5 +66,5 @@ def _read_model(fields: Fields, attention: GroupedConfig) -> ModelConfig:
         owns_indexer=(False,) * layers,
         has_experts=(False,) * layers,
         draft_layers=0,
-        fp8_block=read_fp8_block(fields),
+        quantization=read_quantization(fields),
     )

@@ -11,6 +11,7 @@ from fourstroke.worker.config.memory import CacheSize, gpu_room_for_cache, host_
 from fourstroke.worker.config.model import GroupedConfig, ModelConfig
 from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.probe import Gpu
+from fourstroke.worker.config.quantization import stated_config
 from fourstroke.worker.config.safetensors_header import stores_own_head
 from fourstroke.worker.config.settings import StepSettings, WorkerSettings
 from fourstroke.worker.config.speculative import SpeculativeConfig
@@ -56,14 +57,14 @@ class EngineConfig:
 
 def choose_formats(settings: StepSettings, config: ModelConfig) -> Formats:
     dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
-    weight_group = config.fp8_block[1] if config.fp8_block else 0
+    weight_group = config.quantization.fp8.columns if config.quantization.fp8 else 0
     return Formats(dtype, settings.kv_cache_dtype == "fp8", settings.block_size, weight_group)
 
 
 def read_model(checkpoint: Checkpoint, settings: StepSettings) -> tuple[Architecture, ModelConfig]:
     """The config has the draft layer only if speculation uses it."""
     architecture = find_architecture(checkpoint.config)
-    config = architecture.read_config(checkpoint.config)
+    config = architecture.read_config(stated_config(checkpoint))
     if isinstance(config.attention, GroupedConfig) and choose_formats(settings, config).fp8_latents:
         raise StartupError("--kv-cache-dtype fp8 needs latent attention; this model has grouped-query heads.")
     drafting = settings.speculative_config and settings.speculative_config.method == "mtp"

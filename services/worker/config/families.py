@@ -75,6 +75,21 @@ _FLOAT32 = Tiles(
     merged_values=Tile(16, 64, warps=8, stages=2, waves=1),
     expanded=Tile(32, 16, warps=8),
 )
+# Packed weights are always the left operand, and a step takes at least 128 inputs. Only the products count here.
+_FEW_PACKED = Tile(16, 64, stages=4, depth_bytes=512)
+_FEW_PACKED_DOWN = replace(_FEW_PACKED, span=768, slices=16)
+_MANY_PACKED = Tile(64, 128, stages=3, depth_bytes=256)
+_PACKED = replace(
+    _FLOAT32,
+    matmuls=(
+        (16, replace(_FEW_PACKED, waves=2)),
+        (256, replace(_MANY_PACKED, columns=64, waves=2)),
+        (ANY, replace(_MANY_PACKED, rows=128, warps=8)),
+    ),
+    lone_experts=ExpertTiles(replace(_FEW_PACKED, slices=3), replace(_FEW_PACKED_DOWN, stages=3, span=256)),
+    few_experts=ExpertTiles(_FEW_PACKED, _FEW_PACKED_DOWN),
+    many_experts=ExpertTiles(_MANY_PACKED, Tile(64, 64, stages=3, depth_bytes=512, span=3072)),
+)
 
 
 @dataclass(frozen=True)
@@ -86,6 +101,7 @@ class Family:
     fp8: bool  # whether FP8 is a type of the hardware
     tiles: Tiles
     float32_tiles: Tiles = _FLOAT32
+    packed_tiles: Tiles = _PACKED
     cublas_fp8: bool = False  # whether cuBLAS multiplies block-scaled FP8
     pdl: bool = False  # --enable-pdl: a kernel starts before the last one has ended
 

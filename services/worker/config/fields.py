@@ -140,20 +140,3 @@ def _gather_rope(fields: Fields) -> Fields:
                 f"config.json has {earlier_place} {earlier!r} but {place} {value!r}; keep only one of them."
             )
     return Fields({name: value for name, (_, value) in first.items()})
-
-
-def read_fp8_block(fields: Fields) -> tuple[int, int] | None:
-    if "quantization_config" not in fields:
-        return None
-    stated = fields.section("quantization_config")
-    if (method := stated.get("quant_method")) != "fp8":
-        raise UnsupportedCheckpoint(
-            f"Quantisation {method!r} is not supported; use BF16 or block-scaled FP8."
-        )
-    stated.choice("fmt", "e4m3")
-    stated.choice("activation_scheme", "dynamic")
-    stated.choice("scale_fmt", "float", "ue8m0")  # powers of two, stored and applied like any other scale
-    match stated.get("weight_block_size"):
-        case [int(rows), int(columns)] if min(rows, columns) > 0:
-            return rows, columns
-    raise stated.needs("weight_block_size", "the rows and columns under one FP8 scale")

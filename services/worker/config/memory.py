@@ -1,7 +1,6 @@
 """What a model and its cache take, and how much of them fits. Needs no torch."""
 
 import contextlib
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,19 +8,18 @@ import psutil
 
 from fourstroke.common.errors import StartupError
 from fourstroke.worker.config.formats import Formats
+from fourstroke.worker.config.held_weights import HeldWeights
 from fourstroke.worker.config.model import ModelConfig
 from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.probe import Gpu
 from fourstroke.worker.config.settings import StepSettings, WorkerSettings
-from fourstroke.worker.config.shard_spec import ShardSpec, scale_block, stage_shards
+from fourstroke.worker.config.shard_spec import ShardSpec, stage_shards
 from fourstroke.worker.config.tensors import Shapes
 
 GIB = 1 << 30
 RUNTIME_BYTES = GIB // 2  # torch, compiled kernels and one step's activations
 USUAL_CPU_CACHE_BYTES = 4 * GIB
 MOST_GPU_BLOCKS = 1 << 20  # a tiny model would otherwise burden the scheduler with many millions
-# Matrices that an FP8 checkpoint leaves unquantised, or that a GPU holds dequantised.
-NEVER_FP8 = ("embed_tokens", "lm_head", "mlp.gate", "weights_proj", "kv_b_proj", "eh_proj")
 
 
 @dataclass(frozen=True)
@@ -53,22 +51,12 @@ def _entry_bytes(shard: ShardSpec, formats: Formats) -> int:
 def rank_weight_bytes(
     config: ModelConfig, tensors: Shapes, formats: Formats, parallel: ParallelConfig, on_gpu: bool
 ) -> int:
-    """The weights take these bytes on the fullest rank. Only a GPU keeps FP8."""
+    """The weights take these bytes on the fullest rank."""
+    held = HeldWeights(config)
     return max(
-        sum(held_bytes(shard, name, shape, formats, on_gpu) for name, shape in tensors.items())
+        sum(held.bytes(shard, name, shape, formats, on_gpu) for name, shape in tensors.items())
         for shard in stage_shards(config, parallel)
     )
-
-
-def held_bytes(shard: ShardSpec, name: str, shape: tuple[int, ...], formats: Formats, on_gpu: bool) -> int:
-    if (cut := shard.cut(name, shape)) is None:
-        return 0
-    values, block = math.prod(map(len, cut)), shard.config.fp8_block
-    if on_gpu and block and len(shape) == 2 and held_in_fp8(shard.config, name.removesuffix(".weight")):
-        rows, columns = scale_block(cut, shape, block)
-        if columns >= 32 and columns.bit_count() == 1:  # no tile fits other blocks
-            return values + 4 * -(-len(cut[0]) // rows) * -(-len(cut[1]) // columns)
-    return values * formats.value_bytes
 
 
 def available_host_bytes() -> int:
@@ -94,11 +82,6 @@ def host_room_for_cache(
             f"{f' on {ranks} ranks' if ranks > 1 else ''}, and {available / GIB:,.1f} GiB is available."
         )
     return (available - needed) // ranks
-
-
-def held_in_fp8(config: ModelConfig, module: str) -> bool:
-    """Whether a GPU keeps this matrix in FP8, if the checkpoint is quantised as the published ones are."""
-    return config.fp8_block is not None and not module.endswith(NEVER_FP8)
 
 
 def gpu_share(settings: WorkerSettings, gpu: Gpu) -> int:

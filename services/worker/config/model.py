@@ -9,10 +9,10 @@ from fourstroke.worker.config.fields import (
     Fields,
     UnsupportedCheckpoint,
     check_plain_layers,
-    read_fp8_block,
     read_rope,
     yarn_gain,
 )
+from fourstroke.worker.config.quantization import Quantization, read_quantization
 
 _OTHER_NAMES = {
     "num_local_experts": "n_routed_experts",
@@ -97,7 +97,7 @@ class ModelConfig:
     ]  # per layer; the others borrow the top-k indices of the closest owner below
     has_experts: tuple[bool, ...]  # per layer
     draft_layers: int  # MTP layers stored after the main ones
-    fp8_block: tuple[int, int] | None  # rows and columns under one scale of an FP8 weight
+    quantization: Quantization
     drafts_share_topk: bool = False  # later drafts of a step reuse the first one's top-k indices
     drafting: bool = False  # the last layer is the checkpoint's draft layer
 
@@ -144,7 +144,7 @@ def read_glm_config(raw: Mapping[str, Any]) -> ModelConfig:
         owns_indexer=_index_owners(fields, layers) if indexer else (False,) * layers,
         has_experts=has_experts,
         draft_layers=fields.count("num_nextn_predict_layers", 0, least=0),
-        fp8_block=read_fp8_block(fields),
+        quantization=read_quantization(fields),
         drafts_share_topk=indexer is not None and fields.flag("index_share_for_mtp_iteration", False),
     )
 

@@ -52,6 +52,8 @@ def read_places(path: Path) -> dict[str, TensorPlace]:
 def stores_own_head(paths: Sequence[Path]) -> bool:
     """Whether the files hold a head that is no copy of the embedding."""
     places = {name: place for path in paths for name, place in read_places(path).items()}
+    if EMBEDDING in places and f"{HEAD}_scale" in places:  # a quantised head
+        return True
     if EMBEDDING not in places or HEAD not in places or len(places[HEAD].shape) != 2:
         return False
     return not places[HEAD].holds_the_same_as(places[EMBEDDING])

@@ -1,6 +1,5 @@
 """What one rank holds of a model. The loader, the layers and the memory plan all ask here. Needs no torch."""
 
-import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -131,15 +130,6 @@ class ShardSpec:
             case "k_proj" | "v_proj":
                 return self.key_heads, 0
         return WHOLE, 0
-
-
-def scale_block(cut: TensorSlice, shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, int]:
-    """A slice that cuts through an FP8 matrix's blocks gets smaller ones, which repeat their scales."""
-    rows, columns = (
-        step if len(run) == size else math.gcd(step, run.start, run.stop)
-        for run, size, step in zip(cut, shape, block, strict=True)
-    )
-    return rows, columns
 
 
 def stage_shards(config: ModelConfig, parallel: ParallelConfig) -> list[ShardSpec]:

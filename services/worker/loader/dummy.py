@@ -2,13 +2,15 @@
 
 import zlib
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fourstroke.worker.config.formats import FP8_MAX
-from fourstroke.worker.config.memory import held_in_fp8
-from fourstroke.worker.config.shard_spec import ShardSpec, TensorSlice, scale_block
+from fourstroke.worker.config.held_weights import HeldWeights
+from fourstroke.worker.config.shard_spec import ShardSpec, TensorSlice
 from fourstroke.worker.config.tensors import Shapes
+from fourstroke.worker.config.weight_formats.codes import Code
 from fourstroke.worker.kernels.weights import Weight
 
 CODE_SPREAD = 64.0  # the standard deviation of FP8 codes
@@ -17,12 +19,13 @@ OUTPUT_GAIN = 0.1
 
 
 class DummyWeights:
-    """BF16, or FP8 where the published checkpoints have it. A slice is the same on every rank."""
+    """BF16, or the format that the config states for a matrix. A slice is the same on every rank."""
 
     def __init__(self, shard: ShardSpec, shapes: Shapes, place: torch.device) -> None:
         self._shard = shard
         self._shapes = shapes
         self._place = place
+        self._held = HeldWeights(shard.config)
         self._generator = None if place.type == "meta" else torch.Generator(place)
 
     def vector(self, name: str) -> Tensor:
@@ -31,13 +34,22 @@ class DummyWeights:
         return self._noise(name, self._spread(name))
 
     def matrix(self, module: str) -> Weight:
-        name, config = f"{module}.weight", self._shard.config
-        if config.fp8_block is None or not held_in_fp8(config, module):
+        name, held = f"{module}.weight", self._held.gpu_format(module)
+        if held is None or held.whole_words(cut := self.cut(name)) != cut:
             return Weight(self.vector(name))
-        block = scale_block(self.cut(name), self._shapes[name], config.fp8_block)
-        codes = self._noise(name, CODE_SPREAD).clamp_(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
-        blocks = [-(-size // step) for size, step in zip(codes.shape, block, strict=True)]
-        return Weight(codes, torch.full(blocks, self._spread(name) / CODE_SPREAD, device=self._place), block)
+        code, (rows, columns), spread = held.code, map(len, cut), self._spread(name)
+        block = held.slice_block(self._shapes[name], cut)
+        ones = torch.ones(-(-rows // block[0]), -(-columns // block[1]), device=self._place)
+        if not code.is_packed:
+            codes = self._noise(name, CODE_SPREAD).clamp_(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
+            return Weight(codes, ones * (spread / CODE_SPREAD), block)
+        codes = torch.empty(rows, columns * code.bits // 8, dtype=torch.uint8, device=self._place)
+        if self._generator:
+            codes.random_(generator=self._seeded(self._generator, name))
+        zero_points = torch.full_like(ones, code.zero_point, dtype=torch.uint8) if held.has_zero_points else None
+        gains = torch.full((rows,), spread / float(np.std(code.levels)), device=self._place)
+        scales = ones.to(torch.float8_e4m3fn) if code is Code.E2M1 else ones
+        return Weight(codes, scales, block, code, zero_points, gains)
 
     def cut(self, name: str) -> TensorSlice:
         cut = self._shard.cut(name, self._shapes[name])
@@ -55,6 +67,7 @@ class DummyWeights:
         values = torch.empty(*map(len, cut), dtype=torch.bfloat16, device=self._place)
         if self._generator is None:
             return values
-        return values.normal_(
-            0, spread, generator=self._generator.manual_seed(zlib.crc32(f"{name}{cut}".encode()))
-        )
+        return values.normal_(0, spread, generator=self._seeded(self._generator, name))
+
+    def _seeded(self, generator: torch.Generator, name: str) -> torch.Generator:
+        return generator.manual_seed(zlib.crc32(f"{name}{self.cut(name)}".encode()))

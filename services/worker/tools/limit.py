@@ -4,10 +4,11 @@ import math
 from typing import NamedTuple
 
 from fourstroke.worker.config.formats import Formats
-from fourstroke.worker.config.memory import held_bytes
+from fourstroke.worker.config.held_weights import HeldWeights
 from fourstroke.worker.config.model import GroupedConfig
 from fourstroke.worker.config.shard_spec import ShardSpec
 from fourstroke.worker.config.tensors import Shapes
+from fourstroke.worker.config.weight_formats.fp8 import BlockFp8
 
 
 class Scene(NamedTuple):
@@ -38,7 +39,7 @@ class StepLimit:
         self._shard = shard
         self._formats = formats
         self._fp8_cost = 0.5 if fp8 else 1.0
-        config = shard.config
+        config, held = shard.config, HeldWeights(shard.config)
         unread = (
             f"model.layers.{config.main_layers}.",
             *(() if config.tied_embeddings else ("model.embed",)),
@@ -46,9 +47,10 @@ class StepLimit:
         weights: dict[str, list[Cost]] = {"dense": [], "routed": [], "head": []}
         for name, shape in tensors.items():
             if (cut := shard.cut(name, shape)) and not name.startswith(unread):
-                values, size = math.prod(map(len, cut)), held_bytes(shard, name, shape, formats, on_gpu=True)
+                values, size = math.prod(map(len, cut)), held.bytes(shard, name, shape, formats, on_gpu=True)
                 kind = "routed" if ".experts." in name else "dense" if ".layers." in name else "head"
-                weights[kind].append(Cost(size, 2 * values * (self._fp8_cost if size < 2 * values else 1)))
+                in_fp8 = size < 2 * values and isinstance(held.gpu_format(name.rpartition(".")[0]), BlockFp8)
+                weights[kind].append(Cost(size, 2 * values * (self._fp8_cost if in_fp8 else 1)))
         self._dense, self._routed, self._head = (_total(works) for works in weights.values())
 
     def seconds(self, scene: Scene, peaks: Peaks, all_rows: int) -> float:

@@ -13,6 +13,7 @@ from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.probe import Gpu
 from fourstroke.worker.config.settings import WorkerSettings
 from fourstroke.worker.config.shard_spec import ShardSpec
+from fourstroke.worker.config.weight_formats.base import TensorSpec
 from fourstroke.worker.tools.cards import CARDS, Card, card_like
 from fourstroke.worker.tools.estimate import CONVERSATION_TOKENS, decode_pace
 
@@ -21,6 +22,14 @@ GPU_WORKING_BYTES = 4 * memory.GIB
 GPUS_PER_MACHINE = 8
 _GROUP_SIZES = (1, 2, 4, 8, 16, 32, 64)
 _USUAL_CONTEXT = 32768
+
+
+@dataclass(frozen=True)
+class Stored:
+    parameters: int
+    tensors: int
+    bytes: int  # if what is not quantised has 16 bits
+    formats: list[str]
 
 
 @dataclass(frozen=True)
@@ -54,12 +63,19 @@ class Planner:
         self.backend = choose_backend(settings.attention_backend, workload, named)
         self._card = CARDS[card] if card else card_like(self.backend.gpu) if self.backend.gpu else None
 
-    @property
-    def parameters(self) -> int:
-        """Counts the parameters in the checkpoint, whose draft layer is loaded only for speculation."""
+    def stored(self) -> Stored:
+        """Counts what the checkpoint holds, whose draft layer is loaded only for speculation."""
         config = self.config
-        stored = config.with_draft_layer() if config.draft_layers and not config.drafting else config
-        return sum(map(math.prod, self.architecture.tensors(stored).values()))
+        whole = config.with_draft_layer() if config.draft_layers and not config.drafting else config
+        shapes, specs = self.architecture.tensors(whole), list[TensorSpec]()
+        for name, shape in shapes.items():
+            module = name.removesuffix(".weight")
+            if len(shape) == 2 and (stated := config.quantization.stated_format(module)):
+                specs += stated.tensors(shape).values()
+            else:
+                specs.append(TensorSpec(shape, ("F32" if name.endswith("correction_bias") else "BF16",)))
+        names = [each.name for each in config.quantization.formats]
+        return Stored(sum(map(math.prod, shapes.values())), len(specs), sum(spec.usual_bytes for spec in specs), names)
 
     def fit(self, settings: WorkerSettings | None = None) -> Fit:
         settings = settings or self._settings
@@ -102,7 +118,8 @@ class Planner:
         """Finds the layouts that fit on the fewest GPUs."""
         if (gpu := self.backend.gpu) is None:
             return []
-        fewest = sum(map(math.prod, self.tensors.values())) / memory.gpu_share(self._settings, gpu)
+        whole = memory.rank_weight_bytes(self.config, self.tensors, self.formats, ParallelConfig(), on_gpu=True)
+        fewest = whole / memory.gpu_share(self._settings, gpu)
         for ranks in (size for size in _GROUP_SIZES if size > fewest):
             fits = [
                 (parallel, self.fit(_with_parallel(self._settings, parallel)))

@@ -1,5 +1,7 @@
 """Finds every launch that a worker would make, by running its start-up on the meta device."""
 
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -56,7 +58,7 @@ def shape_only_runner(
     parallel = ParallelConfig.of(settings)
     parallel.check(config)
     groups = ParallelGroups.of(replace(parallel, pipeline=1), 0)  # stages launch the same kernels
-    return meta_runner(architecture, _one_layer_of_each_kind(config), settings, meta_device, groups)
+    return meta_runner(architecture, _one_layer_of_each_kind(architecture, config), settings, meta_device, groups)
 
 
 def meta_runner(
@@ -74,9 +76,17 @@ def meta_runner(
     return ModelRunner(model, size, limits, NoLogitsProcessors(), config.vocab_size)
 
 
-def _one_layer_of_each_kind(config: ModelConfig) -> ModelConfig:
-    """Layers of a kind launch the same kernels, and those that borrow top-k indices launch no others."""
-    has_experts = tuple(dict.fromkeys(config.has_experts))
-    owns_indexer = (config.indexer is not None, False)[: len(has_experts)]
-    reduced = replace(config, has_experts=has_experts, owns_indexer=owns_indexer, drafting=False)
-    return reduced.with_draft_layer() if config.drafting else reduced
+def _one_layer_of_each_kind(architecture: Architecture, config: ModelConfig) -> ModelConfig:
+    """Layers that have the same matrices in the same formats launch the same kernels."""
+    kinds: defaultdict[int, set[object]] = defaultdict(set)
+    for name in architecture.tensors(config):
+        if inner := re.fullmatch(r"model\.layers\.(\d+)\.(.+)\.weight", name):
+            kinds[int(inner[1])].add((inner[2], config.quantization.stated_format(name.removesuffix(".weight"))))
+    firsts = {frozenset(kinds[layer]): layer for layer in reversed(range(config.main_layers))}
+    kept = (*sorted(firsts.values()), *range(config.main_layers, config.layers))
+    return replace(
+        config,
+        has_experts=tuple(config.has_experts[layer] for layer in kept),
+        owns_indexer=tuple(config.owns_indexer[layer] for layer in kept),
+        quantization=replace(config.quantization, layers=kept),
+    )

@@ -84,9 +84,12 @@ def describe(launch: Launch) -> str:
     if launch.name == "matmul":
         shape, scaled = arguments["S"], arguments["w_scales"] is not None
         words.append(f"{shape.outputs}x{shape.inputs}")
-        words.append("w8a8" if arguments["x_scales"] is not None else "w8" if scaled else "")
+        if not shape.packing:
+            words.append("w8a8" if arguments["x_scales"] is not None else "w8" if scaled else "")
     elif "WIDTH" in arguments:
         words.append(str(arguments["WIDTH"]))
+    if packing := getattr(arguments.get("S"), "packing", None):
+        words.append(f"{'fp' if packing.floating else 'int'}{packing.bits}")
     if tile := arguments.get("TILE"):
         words.append(f"tile {tile.rows}x{tile.columns}")
     words += [word for name, word in _OPTIONAL.get(launch.name, {}).items() if arguments[name] is not None]

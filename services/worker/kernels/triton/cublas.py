@@ -22,7 +22,7 @@ LibraryProduct = Callable[[Operand, int], Tensor]
 def cublas_product(device: Device, matrix: Matrices, result: torch.dtype) -> LibraryProduct | None:
     """None if cuBLAS does not take this matrix on this card."""
     weights = matrix.values[0].T
-    if not device.has_cublas or device.dtype == torch.float32:
+    if not device.has_cublas or device.dtype == torch.float32 or matrix.packing:
         return None
     if matrix.scales is None:
         if weights.dtype != device.dtype:

@@ -6,12 +6,14 @@ import triton.language as tl
 from torch import Tensor
 
 from fourstroke.worker.config.families import Tile
+from fourstroke.worker.config.weight_formats.packing import GRAIN, Packing
 from fourstroke.worker.device.device import Device
 from fourstroke.worker.kernels.triton.activations import SCALE_FLOOR, Parts
 from fourstroke.worker.kernels.triton.jit import follow, kernel, padded
 from fourstroke.worker.kernels.triton.linear import load_activated
 from fourstroke.worker.kernels.triton.matmul import Matrices
 from fourstroke.worker.kernels.triton.numerics import along, oriented_product, quantise, widen
+from fourstroke.worker.kernels.triton.packed import load_row_gains, load_widened
 from fourstroke.worker.kernels.triton.schedule import Schedule, find_members
 
 
@@ -29,6 +31,7 @@ class _DownShape:
     quantised: bool
     slots: int
     padded_slots: int
+    packing: Packing | None
 
 
 @kernel
@@ -50,6 +53,7 @@ def project_down(
     RIGHT: tl.constexpr = not TILE.tokens_left
     GROUPS: tl.constexpr = S.groups
     SPANS: tl.constexpr = S.hidden // S.span
+    K: tl.constexpr = S.packing
     DTYPE: tl.constexpr = out.dtype.element_ty
     index, first_output = tl.program_id(0) // SPANS, tl.program_id(0) % SPANS * S.span
     expert, real, members = find_members(tiles, pairs, index, rows, S.slots, S.padded_slots, TILE.rows)
@@ -68,14 +72,21 @@ def project_down(
         else:
             inner += (values.to(DTYPE),)
 
-    w += expert * (S.hidden * S.width) + tl.arange(0, TILE.columns)[:, None] * S.width + channels
     out += along((members * S.slices + tl.program_id(1)) * S.hidden, LEFT)
+    if K is None:
+        w += expert * (S.hidden * S.width) + tl.arange(0, TILE.columns)[:, None] * S.width + channels
+    else:
+        w += (expert * S.hidden + tl.arange(0, TILE.columns)) * K.words
+        w_scales += expert * (S.hidden * K.table_rows) + tl.arange(0, TILE.columns)
     for offset in tl.range(0, S.span, TILE.columns, num_stages=TILE.stages):
         first = first_output + offset
         total = tl.full((TILE.rows, TILE.columns) if LEFT else (TILE.columns, TILE.rows), 0, tl.float32)
         for group in tl.static_range(GROUPS):
-            weights = tl.load(w + first * S.width + group * S.group)
-            if w_scales is None:
+            if K is None:
+                weights = tl.load(w + first * S.width + group * S.group)
+            else:
+                weights = load_widened(w + first * K.words, w_scales + first, first_group + group, S.hidden, K, DTYPE)
+            if w_scales is None or K is not None:
                 total = oriented_product(inner[group], weights, total, LEFT)
             else:
                 block_row = (expert * S.hidden + first) // S.block_outputs
@@ -85,6 +96,8 @@ def project_down(
                 else:
                     weights = widen(weights, DTYPE)
                 total += oriented_product(inner[group], weights, None, LEFT) * gain
+        if K is not None:
+            total *= load_row_gains(w_scales + first, S.hidden, K)
         tl.store(out + along(first + tl.arange(0, TILE.columns), RIGHT), total, mask=along(real, LEFT))
 
 
@@ -102,10 +115,12 @@ class FusedDown:
         A program holds `depth_bytes` of each row. Wider experts are cut into slices, each with an output of
         its own, which only few rows can afford.
         """
-        _, hidden, width = matrices.values.shape
-        quantised, scaled = matrices.activation_group(device) > 0, matrices.scales is not None
+        (_, hidden, width), packing = matrices.shape, matrices.packing
+        quantised, scaled = matrices.activation_group(device) > 0, matrices.is_fp8
         depth = tile.depth_bytes // (1 if quantised else device.dtype.itemsize)
-        group = matrices.block[1] if scaled else min(padded(width), depth)
+        if packing:
+            depth = max(depth, GRAIN)
+        group = GRAIN if packing else matrices.block[1] if scaled else min(padded(width), depth)
         block_outputs = matrices.block[0] if scaled else tile.columns
         if width % group or group > depth or hidden % block_outputs or block_outputs % tile.columns:
             return None
@@ -115,7 +130,7 @@ class FusedDown:
             return None
         span = next(span for span in range(tile.span, 0, -tile.columns) if hidden % span == 0)
         sizes = hidden, width, group, groups, slices, span, block_outputs
-        return cls(device, matrices, tile, _DownShape(*sizes, quantised, slots, padded(slots, 1)))
+        return cls(device, matrices, tile, _DownShape(*sizes, quantised, slots, padded(slots, 1), packing))
 
     def __call__(self, gate_up: Tensor, schedule: Schedule) -> Tensor:
         shape = self.shape

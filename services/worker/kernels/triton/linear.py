@@ -114,7 +114,7 @@ def sum_parts(
 
 def count_slices(matrices: Matrices, most: int) -> int:
     """The most slices of the inputs, up to `most`, that are of one width and cut through no block."""
-    inputs, grain = matrices.values.shape[2], max(matrices.block[1], 128)
+    inputs, grain = matrices.shape[2], max(matrices.block[1], 128)
     counts = range(min(most, inputs // LEAST_SLICE), 1, -1)
     return next((count for count in counts if inputs % (count * grain) == 0), 1)
 
@@ -135,7 +135,7 @@ class Linear:
         self.result = result or device.dtype
         self.in_parts = in_parts
         self.group = matrix.activation_group(device)
-        _, self.outputs, inputs = matrix.values.shape
+        _, self.outputs, inputs = matrix.shape
         self.products: list[tuple[float, Product]] = []
         for most, tile in tiles_for(device, matrix).matmuls:
             # Few rows and few outputs make too few programs to fill the GPU, so the inputs are sliced too.

@@ -1,5 +1,6 @@
-"""The one matmul kernel: plain or block-FP8 weights; one matrix, or one for each head or expert."""
+"""The one matmul kernel: plain, block-FP8 or packed weights; one matrix, or one for each head or expert."""
 
+import math
 from dataclasses import dataclass, field
 
 import torch
@@ -7,10 +8,14 @@ import triton.language as tl
 from torch import Tensor
 
 from fourstroke.worker.config.families import Tile, Tiles
+from fourstroke.worker.config.formats import round_up
+from fourstroke.worker.config.weight_formats.packing import GRAIN, Packing, fits_a_tile
 from fourstroke.worker.device.device import Device
 from fourstroke.worker.kernels.triton.activations import Operand
 from fourstroke.worker.kernels.triton.jit import ceil_div, follow, kernel, padded, prefetch
 from fourstroke.worker.kernels.triton.numerics import along, oriented_product, widen
+from fourstroke.worker.kernels.triton.packed import multiply_packed
+from fourstroke.worker.kernels.triton.repacking import pack, packing_for
 from fourstroke.worker.kernels.triton.schedule import Schedule, find_members
 from fourstroke.worker.kernels.weights import Weight
 
@@ -25,22 +30,31 @@ class Matrices:
     values: Tensor
     scales: Tensor | None = None  # [matrices, output blocks, input blocks] float32
     block: tuple[int, int] = (1, 1)
+    packing: Packing | None = None  # if there is one, `values` holds its words and `scales` its table
 
     @classmethod
     def of(cls, device: Device, weight: Weight, dtype: torch.dtype | None = None) -> "Matrices":
-        """One matrix. FP8 stays FP8 unless its blocks are of a width that no tile fits."""
-        if weight.scales is None or not fits_a_tile(weight.block[1]):
+        """One matrix. Codes stay codes unless their blocks are of a width that no tile fits."""
+        if packing := packing_for(weight, device.dtype):
+            words, table = pack(weight, packing, device.place, device.dtype)
+            return cls(words[None], table[None], packing=packing)
+        if weight.scales is None or weight.packed or not fits_a_tile(weight.block[1]):
             return cls(weight.dense().to(device.place, dtype or device.dtype, copy=True).contiguous()[None])
         codes = weight.values.view(device.codes).to(device.place, copy=True).contiguous()
         return cls(codes[None], weight.scales.to(device.place, copy=True).contiguous()[None], weight.block)
 
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        count, outputs, width = self.values.shape
+        return count, outputs, self.packing.inputs if self.packing else width
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.scales is not None and self.packing is None
+
     def activation_group(self, device: Device) -> int:
         """The inputs under one scale if these weights multiply FP8 activations, or else 0."""
-        return self.block[1] if self.scales is not None and device.quantises else 0
-
-
-def fits_a_tile(block_inputs: int) -> bool:
-    return block_inputs == padded(block_inputs, 32)
+        return self.block[1] if self.is_fp8 and device.quantises else 0
 
 
 @dataclass(frozen=True)
@@ -65,6 +79,7 @@ class _ProductShape:
     w_scale_expert: int
     w_scale_output: int
     prefetch_bytes: int  # of each output's weights
+    packing: Packing | None
 
 
 @kernel
@@ -117,30 +132,34 @@ def matmul(
         if w_scales is not None:
             w_scales += expert * S.w_scale_expert
 
-    steps = tl.arange(0, S.depth)[None, :]
-    x += group * S.x_group + x_rows[:, None] * S.x_row + steps
-    w += w_starts[:, None] + steps * S.w_input
-    total = tl.full((TILE.rows, TILE.columns) if LEFT else (TILE.columns, TILE.rows), 0, tl.float32)
-    for start in tl.range(0, S.inputs, S.depth, num_stages=TILE.stages):
-        if S.inputs % S.depth != 0:
-            tokens = tl.load(x + start, mask=start + steps < S.inputs, other=0.0)
-            weights = tl.load(w + start * S.w_input, mask=start + steps < S.inputs, other=0.0)
-        else:
-            tokens = tl.load(x + start) if LEFT else tl.load(x + start, mask=real[:, None], other=0.0)
-            weights = tl.load(w + start * S.w_input)
-        if w_scales is None:
-            total = oriented_product(tokens.to(weights.dtype), weights, total, LEFT)
-        else:
-            block = (tl.program_id(1) * S.inputs + start) // S.block_inputs
-            if S.block_outputs % TILE.columns == 0:
-                scale = tl.load(w_scales + first_output // S.block_outputs * S.w_scale_output + block)
+    if S.packing is not None:
+        x += group * S.x_group + x_rows * S.x_row
+        total = multiply_packed(x, real, w + w_starts, w_scales + w_rows, S, TILE)
+    else:
+        steps = tl.arange(0, S.depth)[None, :]
+        x += group * S.x_group + x_rows[:, None] * S.x_row + steps
+        w += w_starts[:, None] + steps * S.w_input
+        total = tl.full((TILE.rows, TILE.columns) if LEFT else (TILE.columns, TILE.rows), 0, tl.float32)
+        for start in tl.range(0, S.inputs, S.depth, num_stages=TILE.stages):
+            if S.inputs % S.depth != 0:
+                tokens = tl.load(x + start, mask=start + steps < S.inputs, other=0.0)
+                weights = tl.load(w + start * S.w_input, mask=start + steps < S.inputs, other=0.0)
             else:
-                scale = along(tl.load(w_scales + w_rows // S.block_outputs * S.w_scale_output + block), RIGHT)
-            if x_scales is None:
-                weights = widen(weights, tokens.dtype)
+                tokens = tl.load(x + start) if LEFT else tl.load(x + start, mask=real[:, None], other=0.0)
+                weights = tl.load(w + start * S.w_input)
+            if w_scales is None:
+                total = oriented_product(tokens.to(weights.dtype), weights, total, LEFT)
             else:
-                scale = scale * along(tl.load(x_scales + block * x_scale_stride + x_rows), LEFT)
-            total += oriented_product(tokens, weights, None, LEFT) * scale
+                block = (tl.program_id(1) * S.inputs + start) // S.block_inputs
+                if S.block_outputs % TILE.columns == 0:
+                    scale = tl.load(w_scales + first_output // S.block_outputs * S.w_scale_output + block)
+                else:
+                    scale = along(tl.load(w_scales + w_rows // S.block_outputs * S.w_scale_output + block), RIGHT)
+                if x_scales is None:
+                    weights = widen(weights, tokens.dtype)
+                else:
+                    scale = scale * along(tl.load(x_scales + block * x_scale_stride + x_rows), LEFT)
+                total += oriented_product(tokens, weights, None, LEFT) * scale
 
     if bias is not None:
         total += along(
@@ -151,6 +170,8 @@ def matmul(
 
 
 def tiles_for(device: Device, matrices: Matrices) -> Tiles:
+    if matrices.packing and device.dtype != torch.float32:
+        return device.family.packed_tiles
     return device.family.float32_tiles if matrices.values.dtype == torch.float32 else device.tiles
 
 
@@ -186,15 +207,13 @@ class Product:
 
     def _shape(self, x: Tensor) -> _ProductShape:
         values, scales, block = self.matrices.values, self.matrices.scales, self.matrices.block
-        count, outputs, inputs = values.shape
-        inputs //= self.slices
-        depth = self.tile.depth_bytes // max(x.itemsize, values.itemsize)
-        depth = min(depth, padded(inputs)) if scales is None else min(depth, padded(inputs, 32), block[1])
+        count, outputs, inputs = self.matrices.shape
+        inputs, stored_inputs = inputs // self.slices, values.shape[2] // self.slices
         return _ProductShape(
             outputs=outputs,
             inputs=inputs,
             groups=count if self.head_stride else self.slices,
-            depth=depth,
+            depth=self._depth(x, inputs),
             block_outputs=block[0],
             block_inputs=block[1],
             slots=self.slots,
@@ -203,13 +222,21 @@ class Product:
             x_row=x.stride(0),
             x_group=self.head_stride or inputs,
             w_expert=values.stride(0) if self.slots else 0,
-            w_group=values.stride(0) if self.head_stride else inputs * values.stride(2),
+            w_group=values.stride(0) if self.head_stride else stored_inputs * values.stride(2),
             w_output=values.stride(1),
             w_input=values.stride(2),
             w_scale_expert=scales.stride(0) if scales is not None and self.slots else 0,
             w_scale_output=0 if scales is None else scales.stride(1),
-            prefetch_bytes=self._prefetch_bytes(inputs),
+            prefetch_bytes=self._prefetch_bytes(stored_inputs),
+            packing=self.matrices.packing,
         )
+
+    def _depth(self, x: Tensor, inputs: int) -> int:
+        matrices, depth_bytes = self.matrices, self.tile.depth_bytes
+        if matrices.packing:
+            return math.gcd(max(depth_bytes // x.itemsize, GRAIN), round_up(inputs, GRAIN))
+        depth = depth_bytes // max(x.itemsize, matrices.values.itemsize)
+        return min(depth, padded(inputs, 32), matrices.block[1]) if matrices.is_fp8 else min(depth, padded(inputs))
 
     def _prefetch_bytes(self, inputs: int) -> int:
         """A kernel that starts early fetches its weights while the one before it runs."""

@@ -14,6 +14,7 @@ from fourstroke.worker.config.families import Family
 from fourstroke.worker.config.formats import Formats
 from fourstroke.worker.config.model import AttentionConfig, ExpertsConfig, GroupedConfig, IndexerConfig
 from fourstroke.worker.config.probe import Gpu
+from fourstroke.worker.config.weight_formats.packing import fits_a_tile
 from fourstroke.worker.device.device import CudaDevice, Device
 from fourstroke.worker.kernels.interface import (
     Attention,
@@ -37,7 +38,7 @@ from fourstroke.worker.kernels.triton.jit import INTERPRETED
 from fourstroke.worker.kernels.triton.latents import LatentEntry
 from fourstroke.worker.kernels.triton.linear import Linear, Mlp
 from fourstroke.worker.kernels.triton.locating import Locator
-from fourstroke.worker.kernels.triton.matmul import Matrices, fits_a_tile
+from fourstroke.worker.kernels.triton.matmul import Matrices
 from fourstroke.worker.kernels.triton.norm import TritonNorm
 from fourstroke.worker.kernels.weights import ExpertReader, MlpWeights, Weight
 
