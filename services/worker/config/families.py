@@ -86,7 +86,7 @@ _PACKED = replace(
         (256, replace(_MANY_PACKED, columns=64, waves=2)),
         (ANY, replace(_MANY_PACKED, rows=128, warps=8)),
     ),
-    lone_experts=ExpertTiles(replace(_FEW_PACKED, slices=3), replace(_FEW_PACKED_DOWN, stages=3, span=256)),
+    lone_experts=ExpertTiles(replace(_FEW_PACKED, rows=8, slices=6), replace(_FEW_PACKED_DOWN, rows=8, stages=3, span=128)),
     few_experts=ExpertTiles(_FEW_PACKED, _FEW_PACKED_DOWN),
     many_experts=ExpertTiles(_MANY_PACKED, Tile(64, 64, stages=3, depth_bytes=512, span=3072)),
 )

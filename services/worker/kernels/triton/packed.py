@@ -87,24 +87,28 @@ def _integers(words: tl.tensor, FIELD: tl.constexpr, BITS: tl.constexpr, HALF: t
 
 
 @helper
-def _scale(word: tl.tensor, K: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
-    """From the word's lowest bits. E2M1's has five bits of exponent, and makes up for all but 2^-7."""
+def _scale(word: tl.tensor, BIT: tl.constexpr, K: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
+    """Decodes the field at BIT. E2M1's has five bits of exponent, and makes up for all but 2^-7."""
     if K.scale_bits == 32:
         scale = word.to(tl.float32, bitcast=True)
     else:
-        if K.floating:
-            word = ((word & 0xFF) << 4) | 0x7000 if HALF == tl.bfloat16 else (word & 0xFF) << 7
-        scale = word.to(tl.int16).to(HALF, bitcast=True)
+        if K.floating:  # in both halves at once, which the compiler shares with the other half's group
+            if HALF == tl.bfloat16:
+                word = ((word >> 4 if BIT % 16 else word << 4) & 0x0FF00FF0) | 0x70007000
+            else:
+                word = (word >> 1 if BIT % 16 else word << 7) & 0x7F807F80
+        scale = (word >> (BIT // 16 * 16)).to(tl.int16).to(HALF, bitcast=True)
     return scale
 
 
 @helper
-def _offset(word: tl.tensor, K: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
-    """What takes `_integers` to the code less the zero point in the word's lowest byte."""
+def _offset(word: tl.tensor, BIT: tl.constexpr, K: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
+    """What takes `_integers` to the code less the zero point at BIT."""
+    zero_point = (word >> BIT) & 0xFF
     if K.bits == 8 and HALF == tl.bfloat16:
-        offset = (128 - (word & 0xFF)).to(tl.float32).to(HALF)
+        offset = (128 - zero_point).to(tl.float32).to(HALF)
     else:
-        negative = (word & 0xFF) | (0xC300 if HALF == tl.bfloat16 else 0xE400)
+        negative = zero_point | (0xC300 if HALF == tl.bfloat16 else 0xE400)
         offset = negative.to(tl.int16).to(HALF, bitcast=True)
     return offset
 
@@ -116,7 +120,7 @@ def _by_group(
     """[outputs, GRAIN] from each group's field of BITS. The fields begin at bit FIRST of the `entry`."""
     parts: tl.tuple = ()
     for group in tl.static_range(GRAIN // K.group):
-        value = DECODE(entry[(FIRST + group * BITS) // 32] >> ((FIRST + group * BITS) % 32), K, HALF)
+        value = DECODE(entry[(FIRST + group * BITS) // 32], (FIRST + group * BITS) % 32, K, HALF)
         parts += (tl.broadcast_to(value[:, None], (value.shape[0], K.group)),)
     return _side_by_side(parts)
 
