@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 
 from fourstroke.common.rpc.dialer import Dialer
+from fourstroke.common.rpc.identity import without_weights
 from fourstroke.common.rpc.link import Outbox
 from fourstroke.scheduler.links.groups import Groups
 from fourstroke.scheduler.links.intake import GatewayLink, Intake
@@ -50,17 +51,21 @@ class Term:
 
     @property
     def identity(self) -> Identity:
-        return self.committer.identity
+        """What callers must agree with."""
+        return without_weights(self.committer.identity)
 
     def recover(self, stored: Stored) -> None:
         """Block tables become prefix-cache entries, so a request finds its blocks as any other hit does."""
-        self._identity = self.committer.identity = stored.identity
+        self.committer.identity = stored.identity
+        self._identity = self.identity
         for number, record, lane, blocks in stored.requests:
             sequence = Sequence(record.request, number)
             sequence.read_log(record.log)
+            sequence.weights = sequence.weights or stored.identity.weights
             self.scheduler.recover(sequence)
             if lane is not None:
-                shape = BlockShape(stored.identity.block_size, stored.identity.block_overlap)
+                source = record if record.block_size else stored.identity
+                shape = BlockShape(source.block_size, source.block_overlap)
                 digests = sequence.digests(shape)[: min(record.filled // shape.size, len(blocks))]
                 self.scheduler.journal.note_blocks(lane, blocks, digests, record.step)
 
@@ -73,6 +78,7 @@ class Term:
                     async with asyncio.timeout(JOIN_SECONDS):
                         while len(self.groups.joined) < known_workers:  # noqa: ASYNC110
                             await asyncio.sleep(0.005)
+                self.groups.settled.set()
                 self._changed()
                 open_doors()
                 tasks.create_task(self._drop_unclaimed())
@@ -95,7 +101,7 @@ class Term:
 
     def _changed(self) -> None:
         if joined := self.groups.joined:
-            self.intake.max_model_len = min(group.limits.max_model_len for group in joined)
+            self.intake.max_model_len = max(group.limits.max_model_len for group in joined)
             self.intake.vocab_size = joined[0].limits.vocab_size
         capacity = Capacity(obstacle=self.committer.trouble or "", max_model_len=self.intake.max_model_len)
         if not joined and not capacity.obstacle:

@@ -39,7 +39,9 @@ class Identity(_message.Message):
     weights: _builtins.str
     """A digest of samples from the weight files."""
     cache_layout: _builtins.str
-    """Number formats, in words."""
+    """The rest describes one worker group's cache, and need not agree.
+    Number formats, in words.
+    """
     block_size: _builtins.int
     block_overlap: _builtins.int
     """Tokens after a block that its contents depend on: 1 with a draft layer, whose entries see the next token."""

@@ -27,9 +27,14 @@ class Record(_message.Message):
     LOG_FIELD_NUMBER: _builtins.int
     FILLED_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
+    BLOCK_SIZE_FIELD_NUMBER: _builtins.int
+    BLOCK_OVERLAP_FIELD_NUMBER: _builtins.int
     filled: _builtins.int
     """Cache entries for the first `filled` tokens stood in the request's blocks once step `step` had run."""
     step: _builtins.int
+    block_size: _builtins.int
+    """Of those blocks, as in Identity. Without them, the identity in Redis tells."""
+    block_overlap: _builtins.int
     @_builtins.property
     def request(self) -> _request_pb2.Request: ...
     @_builtins.property
@@ -41,15 +46,25 @@ class Record(_message.Message):
         log: _request_pb2.Progress | None = ...,
         filled: _builtins.int | None = ...,
         step: _builtins.int | None = ...,
+        block_size: _builtins.int | None = ...,
+        block_overlap: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_filled", b"_filled", "_step", b"_step", "filled", b"filled", "log", b"log", "request", b"request", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_block_overlap", b"_block_overlap", "_block_size", b"_block_size", "_filled", b"_filled", "_step", b"_step", "block_overlap", b"block_overlap", "block_size", b"block_size", "filled", b"filled", "log", b"log", "request", b"request", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_filled", b"_filled", "_step", b"_step", "filled", b"filled", "log", b"log", "request", b"request", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_block_overlap", b"_block_overlap", "_block_size", b"_block_size", "_filled", b"_filled", "_step", b"_step", "block_overlap", b"block_overlap", "block_size", b"block_size", "filled", b"filled", "log", b"log", "request", b"request", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__block_overlap: _TypeAlias = _typing.Literal["block_overlap"]  # noqa: Y015
+    _WhichOneofArgType__block_overlap: _TypeAlias = _typing.Literal["_block_overlap", b"_block_overlap"]  # noqa: Y015
+    _WhichOneofReturnType__block_size: _TypeAlias = _typing.Literal["block_size"]  # noqa: Y015
+    _WhichOneofArgType__block_size: _TypeAlias = _typing.Literal["_block_size", b"_block_size"]  # noqa: Y015
     _WhichOneofReturnType__filled: _TypeAlias = _typing.Literal["filled"]  # noqa: Y015
     _WhichOneofArgType__filled: _TypeAlias = _typing.Literal["_filled", b"_filled"]  # noqa: Y015
     _WhichOneofReturnType__step: _TypeAlias = _typing.Literal["step"]  # noqa: Y015
     _WhichOneofArgType__step: _TypeAlias = _typing.Literal["_step", b"_step"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__block_overlap) -> _WhichOneofReturnType__block_overlap | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__block_size) -> _WhichOneofReturnType__block_size | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__filled) -> _WhichOneofReturnType__filled | None: ...
     @_typing.overload

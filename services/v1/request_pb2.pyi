@@ -270,6 +270,7 @@ class Progress(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
     QUEUED_SECONDS_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     cached_tokens: _builtins.int
     """Prompt tokens served by the prefix cache; in the first stretch only."""
@@ -280,6 +281,8 @@ class Progress(_message.Message):
     """Tokens of the log that come before this stretch."""
     queued_seconds: _builtins.float
     """Until it first got cache blocks; in the first stretch only."""
+    weights: _builtins.str
+    """The digest of the weights that write this log; in the first stretch only."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -302,10 +305,11 @@ class Progress(_message.Message):
         error: _builtins.str = ...,
         offset: _builtins.int = ...,
         queued_seconds: _builtins.float = ...,
+        weights: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "error", b"error", "finish", b"finish", "id", b"id", "offset", b"offset", "prompt_scores", b"prompt_scores", "queued_seconds", b"queued_seconds", "scores", b"scores", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "error", b"error", "finish", b"finish", "id", b"id", "offset", b"offset", "prompt_scores", b"prompt_scores", "queued_seconds", b"queued_seconds", "scores", b"scores", "tokens", b"tokens", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

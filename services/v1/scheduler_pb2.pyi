@@ -81,8 +81,11 @@ class Claim(_message.Message):
 
     REQUEST_FIELD_NUMBER: _builtins.int
     OUTPUT_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
     output: _builtins.bytes
     """The tokens that the gateway has delivered, as little-endian int32."""
+    weights: _builtins.str
+    """That wrote those tokens, as Progress told."""
     @_builtins.property
     def request(self) -> _request_pb2.Request: ...
     def __init__(
@@ -90,10 +93,11 @@ class Claim(_message.Message):
         *,
         request: _request_pb2.Request | None = ...,
         output: _builtins.bytes = ...,
+        weights: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["output", b"output", "request", b"request"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["output", b"output", "request", b"request", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -251,7 +255,7 @@ class Capacity(_message.Message):
     obstacle: _builtins.str
     """Why no token would be generated now; empty if a worker and Redis are there."""
     max_model_len: _builtins.int
-    """Tokens of prompt plus output; 0 until a worker has joined."""
+    """Tokens of prompt plus output, on the roomiest worker; 0 until a worker has joined."""
     loading: _builtins.bool
     """The obstacle is only that a worker is still loading its weights."""
     def __init__(

@@ -93,12 +93,12 @@ def test_a_gateway_with_another_tokenizer_is_refused_by_name(cluster, folder, tm
     cluster.signal("gateway1", signal.SIGKILL)
 
 
-def test_a_worker_with_other_weights_or_another_cache_is_refused_by_name(cluster, tmp_path):
+def test_a_worker_with_other_weights_is_refused_by_name_beside_the_old_ones(cluster, tmp_path):
     other = write_checkpoint(tmp_path, seed=1, num_hidden_layers=2)
     cluster.start("worker1", model=other, block_size=32, dtype="float32", attention_backend="reference")
     log = eventually(lambda: "differs" in (log := cluster.log("scheduler0")) and log)
     assert "model weights" in log and "model config" not in log
-    assert "cache layout (float32 against bfloat16) and cache block size (32 against 16)" in log
+    assert "cache" not in next(line for line in log.splitlines() if "differs" in line)
     assert cluster.metrics("scheduler")("fourstroke_worker_groups") == 1
     cluster.signal("worker1", signal.SIGKILL)
 

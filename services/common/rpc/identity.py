@@ -15,8 +15,6 @@ _PARTS = {
     "config": "model config",
     "tokenizer": "tokenizer",
     "weights": "model weights",
-    "cache_layout": "cache layout",
-    "block_size": "cache block size",
 }
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
@@ -42,6 +40,11 @@ def mismatch(ours: Identity, theirs: Identity, us: str, them: str) -> str | None
         if getattr(ours, part) and getattr(theirs, part) and getattr(ours, part) != getattr(theirs, part)
     ]
     return f"{them} differs from {us} in its {' and '.join(differences)}." if differences else None
+
+
+def without_weights(identity: Identity) -> Identity:
+    """What gateways and detoks know of a model, and so what cannot change under them."""
+    return Identity(protocol=identity.protocol, config=identity.config, tokenizer=identity.tokenizer)
 
 
 def _samples(path: Path) -> Iterable[bytes]:

@@ -106,6 +106,8 @@ class EngineClient:
 
     def _deliver(self, delta: Delta) -> None:
         if opened := self._jobs.get(delta.progress.id):
+            if not opened.delivered:
+                opened.weights = delta.progress.weights
             opened.delivered.extend(delta.progress.tokens)
             opened.outputs.deliver(opened.index, delta)
             if opened.stats:

@@ -79,4 +79,5 @@ class OpenJob:
     index: int  # among the jobs that were started together
     stats: RequestStats | None  # none for a replay
     delivered: "array[int]" = field(default_factory=lambda: array("i"))
+    weights: str = ""  # the digest of those that wrote the delivered tokens
     accepted: bool = False

@@ -121,7 +121,9 @@ class SchedulerLink:
         self._before_claims()
         for opened in self._jobs.values():
             if opened.accepted and opened.job.script is None:
-                outbox.next.claims.add(request=opened.job.request, output=pack_ids(opened.delivered))
+                outbox.next.claims.add(
+                    request=opened.job.request, output=pack_ids(opened.delivered), weights=opened.weights
+                )
                 RECOVERIES.labels("scheduler").inc()
 
     def _hear(self, message: SubmitResponse) -> None:

@@ -13,7 +13,7 @@ import grpc
 
 from fourstroke.common.metrics import RECOVERIES, STAGE_SECONDS
 from fourstroke.common.rpc.dialer import Dialer, Refused
-from fourstroke.common.rpc.identity import mismatch
+from fourstroke.common.rpc.identity import mismatch, without_weights
 from fourstroke.scheduler.policy.journal import BlockNote
 from fourstroke.scheduler.policy.lane import Lane
 from fourstroke.scheduler.policy.scheduler import Scheduler
@@ -67,6 +67,7 @@ class Groups:
         self.joined: list[Group] = []
         self.loading = 0
         self.dialer = dialer
+        self.settled = asyncio.Event()  # the workers that the last leader drove have had time to join
         self._scheduler = scheduler
         self._store = store
         self._committer = committer
@@ -102,6 +103,8 @@ class Groups:
     async def link(self, channel: grpc.aio.Channel, address: str) -> None:
         stub = WorkerServiceStub(channel)
         limits = await self._await_loaded(stub)
+        if self._committer.identity.weights not in ("", limits.identity.weights):
+            await self.settled.wait()  # it must not win a race against the weights that answers began with
         if limits.incarnation in self._incarnations:
             return
         self._incarnations.add(limits.incarnation)
@@ -193,11 +196,14 @@ class Groups:
         ]
 
     def _check(self, limits: DescribeResponse) -> None:
-        """The model may change only while nothing depends on it."""
-        if self.joined or self._scheduler.sequences:
-            bound_to = "the other workers" if self.joined else "the requests in Redis"
-            if problem := mismatch(self._committer.identity, limits.identity, bound_to, "The worker"):
-                raise Refused(problem)
+        """Weights may change while no worker has joined; the rest of a model only if no request is held."""
+        known, problem = self._committer.identity, None
+        if self.joined:
+            problem = mismatch(known, limits.identity, "the other workers", "The worker")
+        elif self._scheduler.sequences:
+            problem = mismatch(without_weights(known), limits.identity, "the requests in Redis", "The worker")
+        if problem:
+            raise Refused(problem)
 
     def _trust(self, group: Group) -> None:
         group.trials = True

@@ -47,7 +47,7 @@ class Intake:
     def handle(self, link: GatewayLink, message: SubmitRequest) -> None:
         for claim in message.claims:
             self.owners[claim.request.id] = link
-            self._scheduler.submit(self._adopt(claim.request), claim.output)
+            self._scheduler.submit(self._adopt(claim.request), claim.output, claim.weights)
         for submission in message.submissions:
             self._consider(link, [self._adopt(request) for request in submission.requests])
         for request_id in message.released:
@@ -119,10 +119,9 @@ class Intake:
         for prompt, max_tokens in {(request.prompt, request.max_tokens) for request in requests}:
             if not prompt or len(prompt) % 4:
                 return "The prompt must have at least one whole token."
-            if (length := len(prompt) // 4 + max_tokens) > self.max_model_len:
-                return (
-                    f"The prompt and its output would be {length} tokens; the limit is {self.max_model_len}."
-                )
+            # The gateway may have reckoned max_tokens for a roomier worker, which has left since.
+            if (length := len(prompt) // 4 + min(max_tokens, 1)) > self.max_model_len:
+                return f"The request needs {length} tokens of context; the limit is {self.max_model_len}."
             if np.frombuffer(prompt, "<u4").max() >= self.vocab_size:  # unsigned, so negative ids count too
                 return f"The prompt has a token outside the model's vocabulary of {self.vocab_size}."
         return ""

@@ -67,6 +67,8 @@ def _least_context(sequence: Sequence) -> int:
 def _follow_a_leader(sequence: Sequence, lanes: Collection[Lane]) -> bool:
     """If a running prompt is about to fill blocks that this one needs, wait for it to get that far."""
     for lane in lanes:
+        if _least_context(sequence) > lane.max_model_len:
+            continue
         own = sequence.digests(lane.shape)
         most = lane.blocks_for(sequence.reusable)
         for leader, allocation in lane.allocations():

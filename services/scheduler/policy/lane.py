@@ -103,7 +103,7 @@ class Lane:
         limit = self._limit(sequence)
         end = max(limit - 1, sequence.prompt_length)
         sequence.allocate(
-            Allocation(self.name, self.free_slots.pop(), blocks, computed, limit, end, indexed=shared)
+            Allocation(self.name, self.free_slots.pop(), blocks, computed, limit, end, shared, self.shape)
         )
         insort(self.running, sequence, key=BY_PRIORITY)
         self._journal.changed.add(sequence.id)
@@ -191,10 +191,11 @@ class Lane:
             self._index(sequence, allocation)
             if sequence.crashes and done >= sequence.crash_site.stop:
                 sequence.crashes = 0
-            if done >= allocation.limit and not sequence.finish:  # it only wanted its prompt read
-                sequence.finish = FINISH_LENGTH
+            if done >= allocation.limit and not sequence.finish and not sequence.request.max_tokens:
+                sequence.finish = FINISH_LENGTH  # it only wanted its prompt read
             self._journal.changed.add(sequence.id)
-            if sequence.finish or allocation.leaving:
+            outgrown = sequence.generated and len(sequence.tokens) >= allocation.limit
+            if sequence.finish or allocation.leaving or outgrown:
                 self.dismiss(sequence)
         if returned.copied:
             self.pool.release(returned.copied)
@@ -219,7 +220,7 @@ class Lane:
                 sequence.scores += scores.output
         for slot, token in zip(result.slots, result.tokens, strict=True):
             if not (sequence := spans[slot].sequence).finish:
-                sequence.append(token, spans[slot].allocation.limit)
+                sequence.append(token)
         for failure in result.failures:
             spans[failure.slot].sequence.fail(failure.error)
 

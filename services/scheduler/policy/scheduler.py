@@ -19,19 +19,22 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self.lanes: dict[str, Lane] = {}
         self.journal = Journal()
+        self._weights = ""  # the digest of those that all lanes have
         self._next_number = 0
 
     def recover(self, sequence: Sequence) -> None:
         self.unclaimed.add(self._add(sequence).id)
 
-    def submit(self, request: Request, output: bytes = b"") -> None:
-        """Queue a request, or go on with one that is known. `output` is what its client has been sent."""
+    def submit(self, request: Request, output: bytes = b"", weights: str = "") -> None:
+        """Queue a request, or go on with a known one. Its client has been sent `output`, by `weights`."""
         sequence = self.sequences.get(request.id)
         if sequence is not None and request.id not in self.unclaimed:
             return  # this scheduler produced whatever was delivered
         self.unclaimed.discard(request.id)
         sequence = sequence or self._add(Sequence(request, self._next_number))
-        sequence.catch_up(output)
+        sequence.catch_up(output, weights)
+        if self.lanes:
+            sequence.adopt_weights(self._weights)
         self._requeue(sequence)
 
     def release(self, request_id: str) -> None:
@@ -48,6 +51,8 @@ class Scheduler:
 
     def add_lane(self, name: str, limits: DescribeResponse, step: int, notes: Iterable[BlockNote]) -> Lane:
         """`notes` say what the blocks hold once `step` has run."""
+        if not self.lanes:
+            self._adopt_weights(limits.identity.weights)
         lane = self.lanes[name] = Lane(name, limits, self.journal, self._requeue)
         lane.last_step = step
         by_age = sorted(notes, key=lambda note: (note.step, -note.depth))
@@ -60,7 +65,7 @@ class Scheduler:
 
     def admit(self) -> None:
         for sequence in self.waiting.admit(self.lanes.values()):
-            sequence.fail(f"No worker that is left can hold {len(sequence.tokens)} tokens of context.")
+            sequence.run_out_of_context()
             self.journal.changed.add(sequence.id)
 
     def plan(self, lanes: list[Lane], trials: bool = True) -> list[Batch] | None:
@@ -76,6 +81,17 @@ class Scheduler:
             lane, suspect = suspects[0]
             plan_trial(lane, *suspect)
         return [lane.launch() for lane in lanes] if any(lane.has_work for lane in lanes) else None
+
+    def _adopt_weights(self, weights: str) -> None:
+        self._weights = weights
+        for sequence in self.sequences.values():
+            sequence.adopt_weights(weights)
+            self._drop_if_finished(sequence)
+
+    def _drop_if_finished(self, sequence: Sequence) -> None:
+        if sequence.finish:
+            self.waiting.discard(sequence)
+            self.journal.changed.add(sequence.id)
 
     def _add(self, sequence: Sequence) -> Sequence:
         self._next_number = max(self._next_number, sequence.number + 1)

@@ -36,9 +36,10 @@ class Allocation:
     slot: int
     blocks: list[int]
     computed: int  # positions that are in the cache once the steps in flight have run, if all drafts hold
-    limit: int  # the log ends at this length
+    limit: int  # the log ends at this length, or outgrows the lane
     end: int  # positions that are ever computed
     indexed: int  # leading blocks that the prefix cache knows
+    shape: BlockShape
     filled: int = 0  # positions that were in the cache after `step`
     step: int = 0  # the last one that came back
     rows_in_flight: int = 0
@@ -60,6 +61,7 @@ class Sequence:
         self.max_length = self.prompt_length + request.max_tokens
         self.scores: list[Score] = []
         self.prompt_scores: list[Score] = []
+        self.weights = ""  # the digest of those that wrote its output, or are about to
         self.cached_tokens: int | None = None  # set when it is first admitted
         self.queued_seconds = 0.0
         self.finish: Finish.ValueType = FINISH_UNSPECIFIED
@@ -71,8 +73,7 @@ class Sequence:
         self.crash_site = range(0)
         self._queued_at = time.monotonic()
         self._end_tokens = frozenset(request.end_tokens)
-        self._digests: list[bytes] = []
-        self._digest_shape: BlockShape | None = None
+        self._digests: dict[BlockShape, list[bytes]] = {}
 
     @property
     def generated(self) -> int:
@@ -91,9 +92,7 @@ class Sequence:
 
     def digests(self, shape: BlockShape) -> list[bytes]:
         """One for each full block of the log. Each covers the salt and all that the block depends on."""
-        if shape != self._digest_shape:
-            self._digests, self._digest_shape = [], shape
-        digests, (size, overlap) = self._digests, shape
+        digests, (size, overlap) = self._digests.setdefault(shape, []), shape
         if len(digests) < (full := (len(self.tokens) - overlap) // size):
             parent = digests[-1] if digests else _digest(self.request.cache_salt.encode(), _SALTS)
             data = pack_ids(self.tokens[len(digests) * size :])
@@ -110,24 +109,44 @@ class Sequence:
         elif not self.generated:  # the hit may have been lost with a worker
             self.cached_tokens = min(allocation.computed, self.cached_tokens)
 
-    def append(self, token: int, limit: int) -> None:
+    def adopt_weights(self, weights: str) -> None:
+        """Only these weights serve now. One answer is never written by two models."""
+        if self.finish or weights in ("", self.weights):
+            return
+        if self.generated and self.weights:
+            self.fail("The model's weights were replaced during this answer; send the request again.")
+            return
+        if not self.generated:
+            self.prompt_scores = []
+        self.weights = weights
+
+    def append(self, token: int) -> None:
         self.tokens.append(token)
         if token in self._end_tokens:
             self.finish = FINISH_END_TOKEN
             del self.scores[self.generated :]  # of accepted drafts that went past the end
-        elif len(self.tokens) >= limit:
+        elif len(self.tokens) >= self.max_length:
             self.finish = FINISH_LENGTH
 
-    def catch_up(self, output: bytes) -> None:
+    def catch_up(self, output: bytes, weights: str) -> None:
         """Take over tokens that were delivered, but are missing here. Nobody reads their scores again."""
+        if output and weights:
+            self.weights = weights
         for token in unpack_ids(output)[self.generated :]:
-            self.append(token, self.max_length)
+            self.append(token)
             if self.request.HasField("logprobs"):
                 self.scores.append(Score())
 
     def fail(self, error: str) -> None:
         if not self.finish:
             self.finish, self.error = FINISH_ERROR, error
+
+    def run_out_of_context(self) -> None:
+        """No lane can hold it. An answer that has begun ends as it would at any context's end."""
+        if self.generated:
+            self.finish = FINISH_LENGTH
+        else:
+            self.fail(f"No worker that is left can hold {len(self.tokens)} tokens of context.")
 
     def blame(self, site: range) -> None:
         """A worker died with these positions in flight. Only deaths at one place add up."""
@@ -145,6 +164,7 @@ class Sequence:
         if start == 0:
             progress.prompt_scores.extend(self.prompt_scores)
             progress.cached_tokens, progress.queued_seconds = self.cached_tokens or 0, self.queued_seconds
+            progress.weights = self.weights
         if self.finish:
             progress.finish, progress.error = self.finish, self.error
 
@@ -153,7 +173,7 @@ class Sequence:
             self.tokens.extend(progress.tokens)
             self.scores, self.prompt_scores = list(progress.scores), list(progress.prompt_scores)
             self.cached_tokens, self.queued_seconds = progress.cached_tokens, progress.queued_seconds
-            self.finish, self.error = progress.finish, progress.error
+            self.finish, self.error, self.weights = progress.finish, progress.error, progress.weights
 
 
 def _digest(data: bytes, blank: hashlib.blake2b) -> bytes:

@@ -78,6 +78,8 @@ class JournalRecorder:
         if allocation is not mark.allocation:
             self._record_allocation(sequence.id, allocation, commands)
             record.filled = 0
+            if allocation:
+                record.block_size, record.block_overlap = allocation.shape
             mark.allocation, mark.blocks, mark.step = (
                 allocation,
                 len(allocation.blocks) if allocation else 0,

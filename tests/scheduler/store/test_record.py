@@ -147,6 +147,19 @@ async def test_a_successor_finds_the_queue_the_logs_and_the_block_tables(redis_u
 
 
 @on_a_loop
+async def test_a_block_table_keeps_its_shape_when_another_kind_of_worker_joins(redis_url, client):
+    rig = Succession(limits(blocks=100, budget=64), redis_url, client)
+    await rig.take_over()
+    running = rig.submit("running", list(range(41)), 30)
+    rig.step()
+    rig.term.committer.identity = Identity(protocol=1, block_size=8, block_overlap=1)
+    await rig.term.committer.commit()
+    await rig.take_over()
+    assert len(rig.lane.pool.match(running.digests(rig.lane.shape))) == 10
+    await rig.store.close()
+
+
+@on_a_loop
 async def test_a_commit_does_not_grow_with_the_history_or_the_queue(redis_url, client):
     sizes = []
     for history, queued in [(20, 2), (2000, 500)]:
