@@ -58,6 +58,7 @@ class Term:
         """Block tables become prefix-cache entries, so a request finds its blocks as any other hit does."""
         self.committer.identity = stored.identity
         self._identity = self.identity
+        self.scheduler.culprits.restore(stored.culprits)
         for number, record, lane, blocks in stored.requests:
             sequence = Sequence(record.request, number)
             sequence.read_log(record.log)

@@ -46,6 +46,13 @@ def test_a_request_that_keeps_killing_workers_fails_and_its_neighbours_finish(cl
     assert poison.result().status_code == 500
     assert "crashed on this request" in poison.result().json()["error"]["message"]
 
+    for _ in ("this scheduler", "the next"):
+        retry = send(cluster, faulty_worker.OUT_OF_MEMORY).result()
+        assert retry.status_code == 400 and "crashed on this same request" in retry.text
+        assert send(cluster, 1).result().status_code == 200
+        cluster.signal("scheduler0", signal.SIGKILL)
+        cluster.start("scheduler0")
+
 
 @pytest.mark.parametrize(
     "fault", [faulty_worker.HANG_WITH_GIL, pytest.param(faulty_worker.HANG, marks=pytest.mark.slow)]

@@ -34,7 +34,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 LOADING_POLL_SECONDS = 0.1
-# Suspects wait until a worker has lived a while. Kills from outside cannot then be timed to fall on them.
+# Suspects wait until a worker has lived a while, or outlived another by a while. So kills from outside
+# cannot be timed to fall on them, and one failure that takes several groups does not convict them.
 PROBATION_SECONDS = (0.5, 2.0)
 _PLAN_SECONDS = STAGE_SECONDS.labels("plan")
 
@@ -47,6 +48,7 @@ class Group:
     outbox: "asyncio.Queue[RunRequest | None]"
     step: int  # the last one sent
     trials: bool = False
+    probation: asyncio.TimerHandle | None = None
 
     @property
     def has_room(self) -> bool:
@@ -151,9 +153,7 @@ class Groups:
             return
         lanes = await self._open_lanes(limits, greeting, address)
         group = Group(stub, limits, lanes, outbox, greeting.step)
-        probation = asyncio.get_running_loop().call_later(
-            random.uniform(*PROBATION_SECONDS), self._trust, group
-        )
+        self._doubt(group)
         self.joined.append(group)
         log.info(
             "The worker at %s has joined, with %d cached blocks",
@@ -175,8 +175,9 @@ class Groups:
             RECOVERIES.labels("worker").inc(running)
             raise
         finally:
-            probation.cancel()
             self.joined.remove(group)
+            for survivor in self.joined:
+                self._doubt(survivor)
             for lane in lanes:
                 self._scheduler.lose_lane(lane)
             self._lost_lanes[address] = [lane.name for lane in lanes]
@@ -205,9 +206,19 @@ class Groups:
         if problem:
             raise Refused(problem)
 
+    def _doubt(self, group: Group) -> None:
+        if group.probation:
+            group.probation.cancel()
+        seconds = random.uniform(*PROBATION_SECONDS)
+        group.trials, group.probation = (
+            False,
+            asyncio.get_running_loop().call_later(seconds, self._trust, group),
+        )
+
     def _trust(self, group: Group) -> None:
-        group.trials = True
-        self.pump()
+        if group in self.joined:
+            group.trials = True
+            self.pump()
 
 
 def still_true(notes: list[BlockNote], assigned_at: bytes) -> list[BlockNote]:

@@ -1,6 +1,7 @@
 """Gateways' requests: checks them, queues them, and releases them when their gateway is done or gone."""
 
 import asyncio
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -64,7 +65,7 @@ class Intake:
         """A copy, because a part of a message keeps all of it in memory."""
         copy = Request.FromString(request.SerializeToString())
         if not self._settings.enable_prefix_caching:
-            copy.cache_salt = copy.id
+            copy.cache_salt += copy.id
         return copy
 
     def _release(self, link: GatewayLink, request_id: str) -> None:
@@ -114,6 +115,11 @@ class Intake:
             return f"All choices' prompts have {tokens} tokens; the limit is {most} (--max-queued-tokens)."
         if len(requests) > (most := self._settings.max_queued_requests):
             return f"The request has {len(requests)} choices; the limit is {most} (--max-queued-requests)."
+        if seconds := max(map(self._scheduler.culprits.seconds_left, requests)):
+            return (
+                "A worker crashed on this same request a short while ago, so it is refused for "
+                f"{math.ceil(seconds)} more seconds."
+            )
         if not self.max_model_len:
             return ""
         for prompt, max_tokens in {(request.prompt, request.max_tokens) for request in requests}:

@@ -201,13 +201,17 @@ class Lane:
             self.pool.release(returned.copied)
             self.vacancies += 1
 
-    def abandon(self) -> None:
-        """The worker is lost, and its steps in flight with it."""
+    def abandon(self) -> list[Sequence]:
+        """The worker is lost, and its steps in flight with it. Returns those that are proved the cause."""
+        alone, guilty = any(step.trial for step in self.in_flight), []
         for sequence, allocation in list(self.allocations()):
-            if allocation.rows_in_flight:
-                sequence.blame(range(allocation.filled, allocation.computed))
+            if allocation.rows_in_flight and sequence.blame(
+                range(allocation.filled, allocation.computed), alone
+            ):
+                guilty.append(sequence)
             allocation.rows_in_flight = 0
             self.dismiss(sequence)
+        return guilty
 
     def _limit(self, sequence: Sequence) -> int:
         return min(sequence.max_length, self.max_model_len)

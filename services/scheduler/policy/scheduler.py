@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from fourstroke.scheduler.policy.admission import WaitingQueue
+from fourstroke.scheduler.policy.culprits import Culprits
 from fourstroke.scheduler.policy.journal import BlockNote, Journal
 from fourstroke.scheduler.policy.lane import Lane
 from fourstroke.scheduler.policy.planner import find_suspect, plan_step, plan_trial
@@ -19,6 +20,7 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self.lanes: dict[str, Lane] = {}
         self.journal = Journal()
+        self.culprits = Culprits()
         self._weights = ""  # the digest of those that all lanes have
         self._next_number = 0
 
@@ -61,7 +63,8 @@ class Scheduler:
 
     def lose_lane(self, lane: Lane) -> None:
         del self.lanes[lane.name]
-        lane.abandon()
+        for culprit in lane.abandon():
+            self._convict(culprit)
 
     def admit(self) -> None:
         for sequence in self.waiting.admit(self.lanes.values()):
@@ -87,6 +90,15 @@ class Scheduler:
         for sequence in self.sequences.values():
             sequence.adopt_weights(weights)
             self._drop_if_finished(sequence)
+
+    def _convict(self, culprit: Sequence) -> None:
+        """Its other choices, and retries that are queued already, would each crash workers anew."""
+        self.culprits.remember(culprit.request)
+        prompt = culprit.request.prompt
+        for twin in [each for each in self.waiting.sequences if not each.generated]:
+            if twin.request.prompt == prompt and self.culprits.seconds_left(twin.request):
+                twin.fail(culprit.error)
+                self._drop_if_finished(twin)
 
     def _drop_if_finished(self, sequence: Sequence) -> None:
         if sequence.finish:

@@ -19,7 +19,7 @@ from fourstroke.v1.request_pb2 import (
 
 DIGEST_BYTES = 16
 CRASHES_BEFORE_ISOLATION = 2
-CRASHES_BEFORE_FAILURE = 5
+CRASHES_BEFORE_FAILURE = CRASHES_BEFORE_ISOLATION + 1
 _BLOCKS, _SALTS = (hashlib.blake2b(digest_size=DIGEST_BYTES, person=person) for person in (b"", b"salt"))
 
 
@@ -148,13 +148,14 @@ class Sequence:
         else:
             self.fail(f"No worker that is left can hold {len(self.tokens)} tokens of context.")
 
-    def blame(self, site: range) -> None:
-        """A worker died with these positions in flight. Only deaths at one place add up."""
+    def blame(self, site: range, alone: bool) -> bool:
+        """A worker died with these positions in flight. Only deaths at one place add up. True if it fails."""
         same_place = max(site.start, self.crash_site.start) < min(site.stop, self.crash_site.stop)
         self.crashes = self.crashes + 1 if same_place else 1
         self.crash_site = site
-        if self.crashes >= CRASHES_BEFORE_FAILURE:
-            self.fail(f"A worker crashed on this request {self.crashes} times in a row.")
+        if guilty := alone and self.crashes >= CRASHES_BEFORE_FAILURE and not self.finish:
+            self.fail(f"A worker crashed on this request {self.crashes} times in a row, the last time alone.")
+        return guilty
 
     def write_log(self, progress: Progress, start: int) -> None:
         """Fill `progress` with the output from token `start` on."""

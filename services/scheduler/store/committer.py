@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable
 
@@ -136,8 +137,18 @@ class Committer:
             commit.commands += [
                 ("PEXPIRE", layout.CACHED + name, layout.LIFE_MS) for name in self._scheduler.lanes
             ]
+        if whole or renew or self._scheduler.culprits.unrecorded:
+            commit.commands += self._record_culprits()
         self._extra, self._resend = [], set()
         return commit
+
+    def _record_culprits(self) -> list[Command]:
+        culprits = self._scheduler.culprits
+        culprits.forget_old()
+        culprits.unrecorded = False
+        members = [part for digest, until in culprits.until.items() for part in (math.ceil(until), digest)]
+        additions: list[Command] = [("ZADD", layout.CULPRITS, *members)] if members else []
+        return [("DEL", layout.CULPRITS), *additions, ("PEXPIRE", layout.CULPRITS, layout.LIFE_MS)]
 
     def _whole_log(self, request_id: str) -> Progress | None:
         sequence = self._scheduler.sequences.get(request_id)

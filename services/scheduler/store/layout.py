@@ -13,6 +13,7 @@ META = "fourstroke:meta"  # hash: layout, identity, fence, commit
 LEASE = "fourstroke:lease"  # the leader's fence
 QUEUE = "fourstroke:queue"  # sorted set: request ids by arrival
 RUNNING = "fourstroke:running"  # hash: request id to lane; the others in the queue wait or have finished
+CULPRITS = "fourstroke:culprits"  # sorted set: digests of requests that crashed workers, by expiry
 REQUEST = "fourstroke:request:"  # + id: a Record, grown by appending
 BLOCKS = "fourstroke:blocks:"  # + id: the block table, as little-endian int32
 CACHED = "fourstroke:cached:"  # + lane: hash of block number to note

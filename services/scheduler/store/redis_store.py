@@ -50,6 +50,7 @@ class StoredRequest(NamedTuple):
 class Stored:
     identity: Identity
     requests: list[StoredRequest]
+    culprits: dict[bytes, float]
 
 
 class RedisStore:
@@ -98,7 +99,10 @@ class RedisStore:
     async def load(self) -> Stored:
         async with self._reaching(_READ_SECONDS):
             head = self._redis.pipeline().hget(layout.META, "identity").hgetall(layout.RUNNING)
-            identity, lanes, queue = await head.zrange(layout.QUEUE, 0, -1, withscores=True).execute()
+            head.zrange(layout.CULPRITS, 0, -1, withscores=True)
+            identity, lanes, culprits, queue = await head.zrange(
+                layout.QUEUE, 0, -1, withscores=True
+            ).execute()
             body = self._redis.pipeline()
             for name, _ in queue:
                 body.mget(layout.REQUEST + name.decode(), layout.BLOCKS + name.decode())
@@ -111,7 +115,7 @@ class RedisStore:
             ):  # else it expired or was evicted, and its gateway will bring it back
                 lane = lanes[name].decode() if name in lanes and blocks else None
                 requests.append(StoredRequest(int(number), record, lane, list(unpack_ids(blocks or b""))))
-        return Stored(Identity.FromString(identity or b""), requests)
+        return Stored(Identity.FromString(identity or b""), requests, dict(culprits))
 
     async def notes(self, lane: str) -> list[BlockNote]:
         async with self._reaching(_READ_SECONDS):

@@ -197,7 +197,7 @@ def test_a_request_that_kills_workers_fails_alone(position, workers):
     rig.fatal["poison"] = position
     rig.run()
     assert poison.finish == FINISH_ERROR and "crashed" in poison.error
-    assert rig.crashes == CRASHES_BEFORE_FAILURE
+    assert rig.crashes == CRASHES_BEFORE_FAILURE == 3
     assert all(output_of(sequence) == expected_output(sequence.request) for sequence in neighbours)
 
 

@@ -160,6 +160,19 @@ async def test_a_block_table_keeps_its_shape_when_another_kind_of_worker_joins(r
 
 
 @on_a_loop
+async def test_a_successor_knows_the_requests_that_crashed_workers(redis_url, client):
+    rig = Succession(limits(), redis_url, client)
+    await rig.take_over()
+    rig.scheduler.culprits.remember(request("first", [1, 2], 3))
+    await rig.term.committer.commit()
+    assert 0 < client.pttl(layout.CULPRITS) < 60_000
+    for _ in range(2):
+        await rig.take_over()
+    assert rig.scheduler.culprits.seconds_left(request("retry", [1, 2], 3))
+    await rig.store.close()
+
+
+@on_a_loop
 async def test_a_commit_does_not_grow_with_the_history_or_the_queue(redis_url, client):
     sizes = []
     for history, queued in [(20, 2), (2000, 500)]:
