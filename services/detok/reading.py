@@ -54,6 +54,7 @@ class Reading:
                 id=self.id,
                 tokens=progress.tokens[repeated:],
                 scores=progress.scores[repeated:],
+                routed_experts=progress.routed_experts,
                 finish=progress.finish,
                 error=progress.error,
                 offset=self._seen,

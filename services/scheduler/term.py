@@ -103,6 +103,7 @@ class Term:
     def _changed(self) -> None:
         if joined := self.groups.joined:
             self.intake.max_model_len = max(group.limits.max_model_len for group in joined)
+            self.intake.routed_experts_bytes = max(group.limits.routed_experts_bytes for group in joined)
             self.intake.vocab_size = joined[0].limits.vocab_size
         capacity = Capacity(obstacle=self.committer.trouble or "", max_model_len=self.intake.max_model_len)
         if not joined and not capacity.obstacle:

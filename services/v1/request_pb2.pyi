@@ -62,6 +62,7 @@ class Request(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     TRACE_ID_FIELD_NUMBER: _builtins.int
+    ROUTED_EXPERTS_START_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     prompt: _builtins.bytes
     """Token ids as little-endian int32; at least one."""
@@ -77,6 +78,8 @@ class Request(_message.Message):
     """Only requests with equal salts share cached blocks."""
     trace_id: _builtins.str
     """The X-Request-Id, for logs."""
+    routed_experts_start: _builtins.int
+    """If set, a worker that keeps each token's chosen experts gives them, from this position on."""
     @_builtins.property
     def end_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Sampling one of these finishes the request."""
@@ -96,19 +99,24 @@ class Request(_message.Message):
         priority: _builtins.int = ...,
         cache_salt: _builtins.str = ...,
         trace_id: _builtins.str = ...,
+        routed_experts_start: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_routed_experts_start", b"_routed_experts_start", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "routed_experts_start", b"routed_experts_start", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "cache_salt", b"cache_salt", "end_tokens", b"end_tokens", "id", b"id", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "priority", b"priority", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "sampling", b"sampling", "trace_id", b"trace_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_routed_experts_start", b"_routed_experts_start", "cache_salt", b"cache_salt", "end_tokens", b"end_tokens", "id", b"id", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "priority", b"priority", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "routed_experts_start", b"routed_experts_start", "sampling", b"sampling", "trace_id", b"trace_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
+    _WhichOneofReturnType__routed_experts_start: _TypeAlias = _typing.Literal["routed_experts_start"]  # noqa: Y015
+    _WhichOneofArgType__routed_experts_start: _TypeAlias = _typing.Literal["_routed_experts_start", b"_routed_experts_start"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__routed_experts_start) -> _WhichOneofReturnType__routed_experts_start | None: ...
 
 Global___Request: _TypeAlias = Request  # noqa: Y015
 
@@ -228,6 +236,43 @@ class Score(_message.Message):
 Global___Score: _TypeAlias = Score  # noqa: Y015
 
 @_typing.final
+class RoutedExperts(_message.Message):
+    """The experts that the routers chose at consecutive positions."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FIRST_POSITION_FIELD_NUMBER: _builtins.int
+    POSITIONS_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
+    CHOSEN_FIELD_NUMBER: _builtins.int
+    ID_BYTES_FIELD_NUMBER: _builtins.int
+    IDS_FIELD_NUMBER: _builtins.int
+    first_position: _builtins.int
+    positions: _builtins.int
+    layers: _builtins.int
+    chosen: _builtins.int
+    id_bytes: _builtins.int
+    ids: _builtins.bytes
+    """[positions, layers, chosen], unsigned and little-endian, best first; 0 in a dense layer."""
+    def __init__(
+        self,
+        *,
+        first_position: _builtins.int = ...,
+        positions: _builtins.int = ...,
+        layers: _builtins.int = ...,
+        chosen: _builtins.int = ...,
+        id_bytes: _builtins.int = ...,
+        ids: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chosen", b"chosen", "first_position", b"first_position", "id_bytes", b"id_bytes", "ids", b"ids", "layers", b"layers", "positions", b"positions"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RoutedExperts: _TypeAlias = RoutedExperts  # noqa: Y015
+
+@_typing.final
 class Speculation(_message.Message):
     """Counts for the acceptance rate."""
 
@@ -271,6 +316,7 @@ class Progress(_message.Message):
     OFFSET_FIELD_NUMBER: _builtins.int
     QUEUED_SECONDS_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
+    ROUTED_EXPERTS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     cached_tokens: _builtins.int
     """Prompt tokens served by the prefix cache; in the first stretch only."""
@@ -293,6 +339,10 @@ class Progress(_message.Message):
     def prompt_scores(self) -> _containers.RepeatedCompositeFieldContainer[Global___Score]:
         """All of them, in the first stretch only."""
 
+    @_builtins.property
+    def routed_experts(self) -> _containers.RepeatedCompositeFieldContainer[Global___RoutedExperts]:
+        """Those that are new, up to the position before the last token."""
+
     def __init__(
         self,
         *,
@@ -306,10 +356,11 @@ class Progress(_message.Message):
         offset: _builtins.int = ...,
         queued_seconds: _builtins.float = ...,
         weights: _builtins.str = ...,
+        routed_experts: _abc.Iterable[Global___RoutedExperts] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "error", b"error", "finish", b"finish", "id", b"id", "offset", b"offset", "prompt_scores", b"prompt_scores", "queued_seconds", b"queued_seconds", "scores", b"scores", "tokens", b"tokens", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "error", b"error", "finish", b"finish", "id", b"id", "offset", b"offset", "prompt_scores", b"prompt_scores", "queued_seconds", b"queued_seconds", "routed_experts", b"routed_experts", "scores", b"scores", "tokens", b"tokens", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -53,6 +53,7 @@ class DescribeResponse(_message.Message):
     DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     LOOKAHEAD_FIELD_NUMBER: _builtins.int
     PIPELINE_STAGES_FIELD_NUMBER: _builtins.int
+    ROUTED_EXPERTS_BYTES_FIELD_NUMBER: _builtins.int
     pools: _builtins.int
     """One per data-parallel rank. The limits below hold for each."""
     num_blocks: _builtins.int
@@ -76,6 +77,8 @@ class DescribeResponse(_message.Message):
     """Positions past a step's rows that a draft layer writes to; they have blocks, up to the log's last token."""
     pipeline_stages: _builtins.int
     """The scheduler keeps one step more than this in flight. 0 means 1."""
+    routed_experts_bytes: _builtins.int
+    """Of one token; 0 if this worker does not keep them."""
     @_builtins.property
     def identity(self) -> _identity_pb2.Identity: ...
     def __init__(
@@ -95,10 +98,11 @@ class DescribeResponse(_message.Message):
         draft_tokens: _builtins.int = ...,
         lookahead: _builtins.int = ...,
         pipeline_stages: _builtins.int = ...,
+        routed_experts_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "draft_tokens", b"draft_tokens", "fence", b"fence", "identity", b"identity", "incarnation", b"incarnation", "loading", b"loading", "lookahead", b"lookahead", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "num_blocks", b"num_blocks", "pipeline_stages", b"pipeline_stages", "pools", b"pools", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "draft_tokens", b"draft_tokens", "fence", b"fence", "identity", b"identity", "incarnation", b"incarnation", "loading", b"loading", "lookahead", b"lookahead", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "num_blocks", b"num_blocks", "pipeline_stages", b"pipeline_stages", "pools", b"pools", "routed_experts_bytes", b"routed_experts_bytes", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -213,6 +217,7 @@ class Arrival(_message.Message):
     COMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
     SCORED_TOKENS_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
+    ROUTED_TOKENS_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     output: _builtins.bytes
     """Tokens generated so far, as little-endian int32."""
@@ -220,6 +225,8 @@ class Arrival(_message.Message):
     """Leading tokens whose cache entries are already in `blocks`."""
     scored_tokens: _builtins.int
     """Prompt scores that the scheduler already has."""
+    routed_tokens: _builtins.int
+    """The position up to which the scheduler already has the routed experts."""
     @_builtins.property
     def request(self) -> _request_pb2.Request: ...
     @_builtins.property
@@ -233,10 +240,11 @@ class Arrival(_message.Message):
         computed_tokens: _builtins.int = ...,
         scored_tokens: _builtins.int = ...,
         blocks: _abc.Iterable[_builtins.int] | None = ...,
+        routed_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "computed_tokens", b"computed_tokens", "output", b"output", "request", b"request", "scored_tokens", b"scored_tokens", "slot", b"slot"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "computed_tokens", b"computed_tokens", "output", b"output", "request", b"request", "routed_tokens", b"routed_tokens", "scored_tokens", b"scored_tokens", "slot", b"slot"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -284,11 +292,33 @@ Global___RunResponse: _TypeAlias = RunResponse  # noqa: Y015
 class BatchResult(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class RoutedExpertsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        @_builtins.property
+        def value(self) -> _request_pb2.RoutedExperts: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _request_pb2.RoutedExperts | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     SLOTS_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     SCORES_FIELD_NUMBER: _builtins.int
     FAILURES_FIELD_NUMBER: _builtins.int
     SPECULATION_FIELD_NUMBER: _builtins.int
+    ROUTED_EXPERTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Slot slots[i] sampled tokens[i]. A slot that advanced by several tokens is listed for each."""
@@ -303,6 +333,10 @@ class BatchResult(_message.Message):
     def speculation(self) -> _request_pb2.Speculation:
         """Of this step."""
 
+    @_builtins.property
+    def routed_experts(self) -> _containers.MessageMap[_builtins.int, _request_pb2.RoutedExperts]:
+        """By slot: all that its request was still owed."""
+
     def __init__(
         self,
         *,
@@ -311,10 +345,11 @@ class BatchResult(_message.Message):
         scores: _abc.Iterable[Global___SlotScores] | None = ...,
         failures: _abc.Iterable[Global___SlotFailure] | None = ...,
         speculation: _request_pb2.Speculation | None = ...,
+        routed_experts: _abc.Mapping[_builtins.int, _request_pb2.RoutedExperts] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["speculation", b"speculation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failures", b"failures", "scores", b"scores", "slots", b"slots", "speculation", b"speculation", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failures", b"failures", "routed_experts", b"routed_experts", "scores", b"scores", "slots", b"slots", "speculation", b"speculation", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,7 +1,9 @@
 """transformers in float32: what a checkpoint's log-probabilities ought to be."""
 
+import contextlib
 import copy
 import json
+from functools import partial
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -40,6 +42,21 @@ class Oracle:
     def token_logprobs(self, tokens):
         """Of each token after the first."""
         return self.logprobs(tokens)[:-1].gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
+
+    def routed_experts(self, tokens):
+        """[len(tokens), layers, chosen], in ascending order; 0 in a dense layer."""
+        layers = self.model.model.layers
+        ids = torch.zeros(len(tokens), len(layers), self.model.config.num_experts_per_tok, dtype=torch.int64)
+
+        def note(number, _router, _inputs, outputs):
+            ids[:, number] = outputs[2].sort().values
+
+        with contextlib.ExitStack() as hooks:
+            for number, layer in enumerate(layers):
+                if hasattr(layer.mlp, "gate"):
+                    hooks.enter_context(layer.mlp.gate.register_forward_hook(partial(note, number)))
+            self.logprobs(tokens)
+        return ids.numpy()
 
     def survives_noise(self, tokens):
         """False if a near-tie in top-k or routing leaves the result to rounding, in correct code too."""

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 from pydantic import model_validator
 
 from fourstroke.gateway.api.logprobs import ScoreWriter
+from fourstroke.gateway.api.routed_experts import encode_routed_experts
 from fourstroke.gateway.engine.reply import Choice, Reply, Usage
 from fourstroke.gateway.http.streaming import ReplyWriter
 from fourstroke.gateway.inputs.model import ServedModel
@@ -30,6 +31,12 @@ class ChoicesBody(SamplingFields):
     prompt_logprobs: Count | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+    routed_experts_prompt_start: Count = 0
+
+    @property
+    def routed_experts_start(self) -> int | None:
+        """As in vLLM, a stream has no routed experts."""
+        return None if self.stream else self.routed_experts_prompt_start
 
     @model_validator(mode="after")
     def _settle(self) -> Self:
@@ -50,6 +57,7 @@ class ChoicesWriter(ReplyWriter):
         self._options = body.stream_options or StreamOptions()
         self._stop_tokens = set(body.stop_token_ids)
         self._prompt_logprobs = body.prompt_logprobs
+        self._routed_experts_start = body.routed_experts_prompt_start
         # Most of a chunk never changes, so it is encoded once.
         self._chunk_start = b"data: " + dump_json(self._envelope(self.chunk_object))[:-1] + b","
 
@@ -57,7 +65,7 @@ class ChoicesWriter(ReplyWriter):
     def whole_choice(self, choice: Choice) -> Json: ...
 
     def whole(self) -> Json:
-        choices = [self.whole_choice(choice) for choice in self.reply.choices]
+        choices = [self.whole_choice(choice) | self._routed_experts(choice) for choice in self.reply.choices]
         return self._envelope(self.whole_object) | {"choices": choices, "usage": _usage(self.reply.usage)}
 
     def opening(self) -> bytes:
@@ -91,6 +99,12 @@ class ChoicesWriter(ReplyWriter):
         if (count := self._prompt_logprobs) is None:
             return {}
         return {"prompt_logprobs": self.scores.for_prompt(choice.prompt, choice.prompt_scores, count)}
+
+    def _routed_experts(self, choice: Choice) -> Json:
+        if not choice.routed_experts:
+            return {}
+        positions = range(self._routed_experts_start, len(choice.prompt) + len(choice.tokens) - 1)
+        return {"routed_experts": encode_routed_experts(choice.routed_experts, positions)}
 
     def _event(self, fields: Json) -> bytes:
         return b"%b%b\n\n" % (self._chunk_start, dump_json(fields)[1:])

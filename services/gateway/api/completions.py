@@ -51,6 +51,7 @@ class CompletionBody(ChoicesBody):
             n=self.n,
             logprobs=self.logprobs,
             prompt_logprobs=max((count for count in wanted if count is not None), default=None),
+            routed_experts_start=self.routed_experts_start,
             add_special_tokens=self.add_special_tokens,
             response_format=self.response_format,
             default_max_tokens=_DEFAULT_MAX_TOKENS,

@@ -15,6 +15,7 @@ from fourstroke.v1.request_pb2 import (
     FINISH_END_TOKEN,
     FINISH_ERROR,
     FINISH_LENGTH,
+    RoutedExperts,
     Score,
 )
 
@@ -57,6 +58,7 @@ class Choice:
     tokens: list[int] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
     prompt_scores: list[Score] = field(default_factory=list)
+    routed_experts: list[RoutedExperts] = field(default_factory=list)
     cached_tokens: int = 0
     reasoning_tokens: int = 0
     deltas: int = 0
@@ -89,6 +91,8 @@ class Choice:
         self.tokens += progress.tokens[:]  # a slice is quicker than iterating over a repeated field
         if scores := progress.scores:
             self.scores.extend(scores)
+        if routed_experts := progress.routed_experts:
+            self.routed_experts.extend(routed_experts)
         self.reasoning_tokens += delta.reasoning_tokens
 
         events: list[ReplyEvent] = []

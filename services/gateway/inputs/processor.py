@@ -20,6 +20,7 @@ from fourstroke.gateway.inputs.stopping import (
     turn_markers,
 )
 from fourstroke.gateway.inputs.tokenizing import TokenizedPrompts, tokenize_prompts
+from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.request import Conversation, GenerationRequest
 from fourstroke.gateway.settings import GatewaySettings
 from fourstroke.v1.request_pb2 import Request
@@ -58,6 +59,7 @@ class InputProcessor:
                 sampling=sampling,
                 logprobs=request.logprobs,
                 prompt_logprobs=request.prompt_logprobs,
+                routed_experts_start=_routed_experts_start(request, len(ids)),
                 priority=request.sampling.priority,
                 cache_salt=request.sampling.cache_salt,
             )
@@ -83,3 +85,10 @@ class InputProcessor:
 
     def tokenize(self, request: GenerationRequest) -> TokenizedPrompts:
         return tokenize_prompts(self.model, self.settings, request)
+
+
+def _routed_experts_start(request: GenerationRequest, prompt_tokens: int) -> int | None:
+    if (start := request.routed_experts_start) and start > prompt_tokens:
+        name = "routed_experts_prompt_start"
+        raise ApiError(f"{name} is {start}, but the prompt has only {prompt_tokens} tokens.", name)
+    return start

@@ -59,6 +59,7 @@ class GenerationRequest:
     n: int = 1
     logprobs: int | None = None  # alternatives per scored token; None scores nothing
     prompt_logprobs: int | None = None
+    routed_experts_start: int | None = None  # None: the reply has no place for them
     add_special_tokens: bool = False
     response_format: Json | None = None  # as chat completions write it
     tool_choice: ToolChoice = "auto"

@@ -24,6 +24,7 @@ from fourstroke.v1.scheduler_pb2 import (
 )
 
 _RECORD_OVERHEAD_BYTES = 512
+MOST_PROMPT_EXPERTS_BYTES = 256 << 20  # of one submission, whose choices may all reach Redis in one commit
 
 
 @dataclass(eq=False)
@@ -36,8 +37,9 @@ class Intake:
     def __init__(
         self, scheduler: Scheduler, committer: Committer, groups: Groups, settings: SchedulerSettings
     ) -> None:
-        self.max_model_len = 0  # these two outlast the worker that they came from
+        self.max_model_len = 0  # these three outlast the worker that they came from
         self.vocab_size = 0
+        self.routed_experts_bytes = 0
         self._scheduler = scheduler
         self._committer = committer
         self._groups = groups
@@ -107,7 +109,7 @@ class Intake:
         log_request(
             requests[0].trace_id, "Queued; %d requests are waiting", len(self._scheduler.waiting.sequences)
         )
-        self._committer.room -= _record_bytes(requests)
+        self._committer.room -= self._record_bytes(requests)
         self._committer.then(lambda: link.outbox.next.verdicts.append(verdict))
 
     def _fault(self, requests: Sequence[Request]) -> str:
@@ -115,6 +117,11 @@ class Intake:
             return f"All choices' prompts have {tokens} tokens; the limit is {most} (--max-queued-tokens)."
         if len(requests) > (most := self._settings.max_queued_requests):
             return f"The request has {len(requests)} choices; the limit is {most} (--max-queued-requests)."
+        if (size := self._prompt_experts_bytes(requests)) > MOST_PROMPT_EXPERTS_BYTES:
+            return (
+                f"The routed experts of all choices' prompts would take {size >> 20} MiB; the limit is "
+                f"{MOST_PROMPT_EXPERTS_BYTES >> 20}. Leave some out with routed_experts_prompt_start."
+            )
         if seconds := max(map(self._scheduler.culprits.seconds_left, requests)):
             return (
                 "A worker crashed on this same request a short while ago, so it is refused for "
@@ -142,14 +149,21 @@ class Intake:
             return (
                 f"The queue is full: it holds {self._scheduler.prompt_tokens} tokens (--max-queued-tokens)."
             )
-        if _record_bytes(requests) > self._committer.room:
+        if self._record_bytes(requests) > self._committer.room:
             return "Redis is near its maxmemory."
         return ""
+
+    def _record_bytes(self, requests: Sequence[Request]) -> int:
+        settings = sum(request.ByteSize() + _RECORD_OVERHEAD_BYTES for request in requests)
+        return settings + self._prompt_experts_bytes(requests)
+
+    def _prompt_experts_bytes(self, requests: Sequence[Request]) -> int:
+        if not self.routed_experts_bytes:
+            return 0
+        asking = [request for request in requests if request.HasField("routed_experts_start")]
+        left_out = sum(request.routed_experts_start for request in asking)
+        return self.routed_experts_bytes * (_prompt_tokens(asking) - left_out)
 
 
 def _prompt_tokens(requests: Sequence[Request]) -> int:
     return sum(len(request.prompt) for request in requests) // 4
-
-
-def _record_bytes(requests: Sequence[Request]) -> int:
-    return sum(request.ByteSize() + _RECORD_OVERHEAD_BYTES for request in requests)

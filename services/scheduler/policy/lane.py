@@ -145,6 +145,7 @@ class Lane:
                 computed_tokens=allocation.computed,
                 scored_tokens=sequence.prompt_length if sequence.generated else len(sequence.prompt_scores),
                 blocks=allocation.blocks,
+                routed_tokens=sequence.routed_tokens,
             )
         else:
             for block in allocation.blocks[allocation.announced :]:
@@ -222,6 +223,8 @@ class Lane:
             if not (sequence := spans[scores.slot].sequence).finish:
                 sequence.prompt_scores += scores.prompt
                 sequence.scores += scores.output
+        for slot in result.routed_experts:
+            spans[slot].sequence.add_routed_experts(result.routed_experts[slot])
         for slot, token in zip(result.slots, result.tokens, strict=True):
             if not (sequence := spans[slot].sequence).finish:
                 sequence.append(token)

@@ -14,12 +14,14 @@ from fourstroke.v1.request_pb2 import (
     Finish,
     Progress,
     Request,
+    RoutedExperts,
     Score,
 )
 
 DIGEST_BYTES = 16
 CRASHES_BEFORE_ISOLATION = 2
 CRASHES_BEFORE_FAILURE = CRASHES_BEFORE_ISOLATION + 1
+MOST_ROUTED_BYTES = 384 << 20  # a record must fit one Redis string, of 512 MiB
 _BLOCKS, _SALTS = (hashlib.blake2b(digest_size=DIGEST_BYTES, person=person) for person in (b"", b"salt"))
 
 
@@ -61,6 +63,7 @@ class Sequence:
         self.max_length = self.prompt_length + request.max_tokens
         self.scores: list[Score] = []
         self.prompt_scores: list[Score] = []
+        self.routed_experts: list[RoutedExperts] = []
         self.weights = ""  # the digest of those that wrote its output, or are about to
         self.cached_tokens: int | None = None  # set when it is first admitted
         self.queued_seconds = 0.0
@@ -85,6 +88,11 @@ class Sequence:
         if self.request.HasField("prompt_logprobs") and not self.generated:
             return len(self.prompt_scores)
         return len(self.tokens) - 1
+
+    @property
+    def routed_tokens(self) -> int:
+        """The position up to which its routed experts are known."""
+        return sum(last.first_position + last.positions for last in self.routed_experts[-1:])
 
     @property
     def suspect(self) -> bool:
@@ -128,6 +136,14 @@ class Sequence:
         elif len(self.tokens) >= self.max_length:
             self.finish = FINISH_LENGTH
 
+    def add_routed_experts(self, stretch: RoutedExperts) -> None:
+        positions = stretch.first_position + stretch.positions - self.request.routed_experts_start
+        if positions * stretch.layers * stretch.chosen * stretch.id_bytes > MOST_ROUTED_BYTES:
+            self.fail(f"The routed experts of this answer exceed {MOST_ROUTED_BYTES >> 20} MiB.")
+        elif not self.finish:
+            self.routed_experts.append(RoutedExperts())
+            self.routed_experts[-1].CopyFrom(stretch)  # a part of a message keeps all of it in memory
+
     def catch_up(self, output: bytes, weights: str) -> None:
         """Take over tokens that were delivered, but are missing here. Nobody reads their scores again."""
         if output and weights:
@@ -157,11 +173,13 @@ class Sequence:
             self.fail(f"A worker crashed on this request {self.crashes} times in a row, the last time alone.")
         return guilty
 
-    def write_log(self, progress: Progress, start: int) -> None:
-        """Fill `progress` with the output from token `start` on."""
+    def write_log(self, progress: Progress, start: int, routed_start: int = 0) -> None:
+        """Fill `progress` from token `start` on, and with the experts from stretch `routed_start` on."""
         progress.tokens.extend(self.tokens[self.prompt_length + start :])
         if self.scores:
             progress.scores.extend(self.scores[start:])
+        if self.routed_experts:
+            progress.routed_experts.extend(self.routed_experts[routed_start:])
         if start == 0:
             progress.prompt_scores.extend(self.prompt_scores)
             progress.cached_tokens, progress.queued_seconds = self.cached_tokens or 0, self.queued_seconds
@@ -173,6 +191,7 @@ class Sequence:
         if progress.tokens or progress.finish:
             self.tokens.extend(progress.tokens)
             self.scores, self.prompt_scores = list(progress.scores), list(progress.prompt_scores)
+            self.routed_experts = list(progress.routed_experts)
             self.cached_tokens, self.queued_seconds = progress.cached_tokens, progress.queued_seconds
             self.finish, self.error, self.weights = progress.finish, progress.error, progress.weights
 

@@ -28,6 +28,7 @@ class _Mark:
     """How much of a sequence Redis has."""
 
     generated: int = 0
+    routed: int = 0  # stretches of experts
     finished: bool = False
     allocation: Allocation | None = None
     blocks: int = 0
@@ -95,7 +96,7 @@ class JournalRecorder:
 
         advanced = not mark.finished and (sequence.generated > mark.generated or sequence.finish)
         if advanced:
-            sequence.write_log(record.log, mark.generated)
+            sequence.write_log(record.log, mark.generated, mark.routed)
         if is_new:
             commands.append(
                 ("SET", layout.REQUEST + sequence.id, record.SerializeToString(), "PX", layout.LIFE_MS)
@@ -106,6 +107,7 @@ class JournalRecorder:
             record.log.id, record.log.offset = sequence.id, mark.generated
             commit.progress.append(record.log)
             mark.generated, mark.finished = sequence.generated, bool(sequence.finish)
+            mark.routed = len(sequence.routed_experts)
 
     @staticmethod
     def _record_allocation(request_id: str, allocation: Allocation | None, commands: list[Command]) -> None:

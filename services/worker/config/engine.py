@@ -66,6 +66,10 @@ def read_model(checkpoint: Checkpoint, settings: StepSettings) -> tuple[Architec
     config = architecture.read_config(checkpoint.config)
     if isinstance(config.attention, GroupedConfig) and choose_formats(settings, config).fp8_latents:
         raise StartupError("--kv-cache-dtype fp8 needs latent attention; this model has grouped-query heads.")
+    if settings.enable_return_routed_experts:
+        if config.experts is None:
+            raise StartupError("--enable-return-routed-experts needs routed experts; this model has none.")
+        config = replace(config, returns_experts=True)
     drafting = settings.speculative_config and settings.speculative_config.method == "mtp"
     return architecture, config.with_draft_layer() if drafting else config
 

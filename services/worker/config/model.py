@@ -79,6 +79,10 @@ class ExpertsConfig:
     group_judges: int = 2  # a group is as good as the sum of its best one or two experts
     has_bias: bool = True  # a correction that sways the choice
 
+    @property
+    def id_bytes(self) -> int:
+        return 1 if self.count <= 256 else 2
+
 
 @dataclass(frozen=True)
 class ModelConfig:
@@ -100,6 +104,7 @@ class ModelConfig:
     fp8_block: tuple[int, int] | None  # rows and columns under one scale of an FP8 weight
     drafts_share_topk: bool = False  # later drafts of a step reuse the first one's top-k indices
     drafting: bool = False  # the last layer is the checkpoint's draft layer
+    returns_experts: bool = False  # the main layers tell which experts each row chose
 
     @property
     def layers(self) -> int:
@@ -108,6 +113,12 @@ class ModelConfig:
     @property
     def main_layers(self) -> int:
         return self.layers - self.drafting
+
+    @property
+    def routed_experts_bytes(self) -> int:
+        """What one token's chosen experts take, if they are returned."""
+        experts = self.experts
+        return self.main_layers * experts.chosen * experts.id_bytes if experts and self.returns_experts else 0
 
     def with_draft_layer(self) -> "ModelConfig":
         if not self.draft_layers:

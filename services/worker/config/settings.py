@@ -75,6 +75,9 @@ class StepSettings(ModelSettings):
     speculative_config: SpeculativeConfig | None = option(
         None, read_speculative_config, 'as JSON: {"method": "mtp" or "ngram", "num_speculative_tokens": 5}'
     )
+    enable_return_routed_experts: bool = option(
+        False, switch, "give each token's chosen experts with every completion that is not streamed"
+    )
     tensor_parallel_size: int = option(1, integer(1), "ranks that share out each layer's heads and channels")
     pipeline_parallel_size: int = option(1, integer(1), "stages that share out the layers")
     data_parallel_size: int = option(

@@ -207,6 +207,11 @@ class GroupedAttention(ABC, Generic[A]):
         """
 
 
+class ExpertsOperator(Protocol[A]):
+    def __call__(self, x: A, choices: list[A] | None = None, /) -> A:
+        """`choices` gains the experts of each row, [rows, chosen] int32, best first, whoever holds them."""
+
+
 class Kernels(ABC, Generic[A]):
     stream = Stream()
 
@@ -301,7 +306,7 @@ class Kernels(ABC, Generic[A]):
         routed: ExpertReader,
         shared: MlpWeights | None,
         held: range | None = None,
-    ) -> Callable[[A], A]:
+    ) -> ExpertsOperator[A]:
         """Routing, the chosen experts and the shared one. Among equal scores the lower expert wins.
 
         If a rank has only the experts `held`, the others add nothing, and rows of zeros cost next to nothing.

@@ -9,6 +9,7 @@ from fourstroke.worker.distributed.group_coordinator import GroupCoordinator
 from fourstroke.worker.kernels.interface import A, ForwardBatch, Kernels
 from fourstroke.worker.kernels.weights import MlpWeights, Weights
 from fourstroke.worker.model.moe_dispatch import DispatchCombineExperts
+from fourstroke.worker.model.routed_experts import ChoiceCollector
 
 FeedForward = Callable[[A, ForwardBatch[A]], A]
 
@@ -30,9 +31,13 @@ def feed_forward(
         shared=None if dispatched else shared,
         held=shard.experts if dispatched or len(shard.experts) < config.count else None,
     )
+    collects = shard.config.returns_experts and layer < shard.config.main_layers
+    collector = ChoiceCollector(experts) if collects else None
+    routed: Callable[[A], A] = collector or experts
     if dispatched:
-        return DispatchCombineExperts(experts, kernels.mlp(shared) if shared else None, dp_group)
-    return _by_row(experts)
+        dispatch = DispatchCombineExperts(routed, kernels.mlp(shared) if shared else None, dp_group)
+        return collector.around(dispatch, dispatch.first_own_row) if collector else dispatch
+    return collector.around(_by_row(routed), lambda _: 0) if collector else _by_row(routed)
 
 
 def _by_row(operator: Callable[[A], A]) -> FeedForward[A]:

@@ -22,6 +22,10 @@ class DispatchCombineExperts(Generic[A]):
         self._shared = shared
         self._dp_group = dp_group
 
+    def first_own_row(self, rows: ForwardBatch[A]) -> int:
+        """Where this rank's rows start among all that the experts are given."""
+        return self._dp_group.rank_in_group * max(len(rows.positions), rows.widest)
+
     def __call__(self, x: A, rows: ForwardBatch[A]) -> A:
         count, widest = len(x), max(len(x), rows.widest)
         # Padding becomes zeros, which visit no expert. Otherwise it would all crowd onto the same few.

@@ -13,6 +13,7 @@ from fourstroke.worker.distributed.group_coordinator import as_tensor
 from fourstroke.worker.kernels.interface import A, ForwardBatch, SamplingMetadata
 from fourstroke.worker.model.decoder import GlmModel
 from fourstroke.worker.model.kv_cache import KVCache
+from fourstroke.worker.model.routed_experts import gather_choices
 from fourstroke.worker.runner.graph_runner import GraphRunner, PhaseShape
 from fourstroke.worker.runner.input_batch import InputBatch
 from fourstroke.worker.runner.step_plan import (
@@ -69,6 +70,9 @@ class DeviceStep(Generic[A]):
         self.sampled = graphs.carried(samples)
         self.accepted = graphs.carried(samples)  # drafts, of each request
         self.last_rows = graphs.carried(samples)  # of each request, the one whose token was drawn last
+        if config.experts and config.returns_experts:
+            expert_layers = sum(config.has_experts[: config.main_layers])
+            self.routed_experts = graphs.carried(limits.rows, expert_layers, config.experts.chosen)
         self.compute_logits = graphs.phase(self._compute_logits, samples)
         self.sample = graphs.phase(self._sample, samples)
 
@@ -112,9 +116,12 @@ class DeviceStep(Generic[A]):
         tokens, positions, slots = self.inputs[TOKEN : SLOT + 1, : shape.rows]
         if self._batch.runs_ahead:
             self._fill_in(tokens, positions, slots)
-        hidden = self.model.forward(self.forward_batch(tokens, positions, slots, shape), self.cache)
+        rows = self.forward_batch(tokens, positions, slots, shape)
+        hidden = self.model.forward(rows, self.cache)
         if self.model.shard.is_last:
             self.hidden.put(as_tensor(hidden))
+            if self.model.config.returns_experts:
+                self.routed_experts.put(gather_choices(rows))
 
     def _fill_in(self, tokens: Tensor, positions: Tensor, slots: Tensor) -> None:
         """Complete the rows that the host planned without knowing what the last step drew."""

@@ -20,6 +20,7 @@ from fourstroke.worker.runner.graph_runner import GraphRunner, PhaseShape
 from fourstroke.worker.runner.input_batch import InputBatch
 from fourstroke.worker.runner.logits_processors.batch import LogitsProcessors
 from fourstroke.worker.runner.pending_step import AwaitedStep, Downloads, PendingStep, SampledStep
+from fourstroke.worker.runner.routed_experts import RoutedExpertsCache, RoutedExpertsStep
 from fourstroke.worker.runner.scoring import Scorer
 from fourstroke.worker.runner.spec_decode.mtp import MtpDrafter
 from fourstroke.worker.runner.step import Step
@@ -54,6 +55,11 @@ class ModelRunner(Generic[A]):
         self.on_device = DeviceStep(model, self.cache, self.input_batch, limits, self.graphs, text_tokens)
         self.drafter = MtpDrafter(self.on_device, limits, self.graphs, context) if model.draft else None
         self._scorer = Scorer(self.on_device, self.input_batch)
+        reports = model.shard.is_last and model.groups.tp.rank_in_group == 0
+        keeps_experts = config.returns_experts and reports
+        self._routed_experts = (
+            RoutedExpertsCache(config, size.blocks, model.block_tokens) if keeps_experts else None
+        )
         self._pending: deque[PendingStep] = deque()  # oldest first
 
     @torch.inference_mode()
@@ -101,6 +107,12 @@ class ModelRunner(Generic[A]):
             self.drafter.propose(shape, requests, drafts)
             downloads.slot_tokens = on_device.stream.download(on_device.slot_tokens)
         downloads.prompt_scores = self._scorer.score_prompts(plan)
+        if self._routed_experts:
+            rows = len(plan.tokens)
+            ids = on_device.stream.download(on_device.routed_experts.value[:rows]) if rows else None
+            downloads.routed_experts = RoutedExpertsStep(
+                self._routed_experts, batch, plan, self.input_batch, ids
+            )
         event, pipelined = on_device.stream.record_event(), self._stages > 1
         self._pending.append(
             SampledStep(
@@ -145,7 +157,7 @@ class ModelRunner(Generic[A]):
             most = map(max, zip(*self.model.groups.dp_cpu.compare(*most), strict=True))
         most_rows, longest, most_requests, drafts = most
         narrows = self.kernels.stream.is_host and not self.drafter and rows > len(plan.sample_rows)
-        wanted = self._scorer.wanted_rows(plan) if narrows else ()
+        wanted = self._scorer.wanted_rows(plan) if narrows and not self.model.config.returns_experts else ()
         shape = PhaseShape(max(rows, 1), longest, most_rows, plan.spans, wanted)
         return shape, PhaseShape(requests, widest=most_requests), drafts
 

@@ -16,6 +16,7 @@ from fourstroke.worker.config.speculative import SpeculativeConfig
 from fourstroke.worker.device.stream import Event
 from fourstroke.worker.runner.logits_processors.batch import LogitsProcessors
 from fourstroke.worker.runner.request_state import RequestState
+from fourstroke.worker.runner.routed_experts import RoutedExpertsStep
 from fourstroke.worker.runner.scoring import ScoreTable
 from fourstroke.worker.runner.spec_decode.ngram import look_up
 from fourstroke.worker.runner.step_plan import Draw, StepPlan
@@ -34,6 +35,7 @@ class Downloads:
         default_factory=list
     )  # samples, and a row for each
     prompt_scores: dict[int, list[ScoreTable]] = field(default_factory=dict)  # by slot
+    routed_experts: RoutedExpertsStep | None = None
 
 
 class PendingStep(ABC):
@@ -134,6 +136,8 @@ class SampledStep(PendingStep):
             self._answer(report.result, slot, _up_to_the_end(tokens, request), first, scores)
         for slot, error in failures.items():
             report.result.failures.add(slot=slot, error=error)
+        if downloads.routed_experts:
+            downloads.routed_experts.land(kept, report.result)
         self._reply(report)
         return kept
 

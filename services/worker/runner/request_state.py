@@ -22,3 +22,6 @@ class RequestState:
         # The prompt rows whose logits are still to be scored: row p scores token p + 1.
         scoring = self.request.HasField("prompt_logprobs")
         self.unscored = range(arrival.scored_tokens, prompt_length - 1) if scoring else range(0)
+        self.routed: int | None = None  # the position from which it is still owed its chosen experts
+        if self.request.HasField("routed_experts_start"):
+            self.routed = max(self.request.routed_experts_start, arrival.routed_tokens)

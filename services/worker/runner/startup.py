@@ -84,6 +84,7 @@ def start_runner(
         max_num_batched_tokens=engine_config.step.rows,
         max_model_len=size.max_model_len,
         vocab_size=config.vocab_size,
+        routed_experts_bytes=config.routed_experts_bytes,
         draft_tokens=drafts,
         # Later drafts write to the cache unless they reuse the first one's top-k indices.
         lookahead=drafts - 1 if config.drafting and not config.drafts_share_topk else 0,

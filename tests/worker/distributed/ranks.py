@@ -83,8 +83,12 @@ class Ranks:
         while sum(map(bool, self._early.values())) < self.parallel.stage_ranks:
             rank, report = self._hear()
             self._early[rank].append(report)
-        for rank, own in self._early.items():
+        for rank, own in sorted(self._early.items()):
             dp_rank, report = self.parallel.place(rank).dp_rank, own.popleft()
+            if dp_rank in reports and (experts := reports[dp_rank].result.routed_experts):
+                report.result.MergeFrom(
+                    BatchResult(routed_experts=experts)
+                )  # only the first TP rank has them
             assert reports.setdefault(dp_rank, report) == report, "the TP ranks have drawn differently"
         return reports
 

@@ -58,6 +58,18 @@ def test_steps_with_drafts_replay_graphs_and_never_wait(tmp_path):
         assert (counts.eager_launches <= 8) == (scene.rows <= GRAPH_ROWS[-1] == 2048)
 
 
+def test_routed_experts_cost_two_launches_and_no_wait(tmp_path):
+    flags, scene = {"speculative_config": SpeculativeConfig("mtp", 2)}, Scene("decode", 4, 12, 8192)
+    off, on = (
+        counter(tmp_path, {"num_hidden_layers": 6}, enable_return_routed_experts=enabled, **flags).count(
+            scene
+        )
+        for enabled in (False, True)
+    )
+    assert on.kernels - off.kernels == {"torch.cat": 1, "torch.copy_": 1}
+    assert on.host_waits == 0 and on.eager_launches <= off.eager_launches + 1
+
+
 def test_eager_launches_and_waits_would_be_counted(tmp_path):
     flags = {"speculative_config": SpeculativeConfig("ngram", 2), "enforce_eager": True}
     counts = counter(tmp_path, {"num_hidden_layers": 1}, **flags).count(Scene("decode", 1, 3, 100))

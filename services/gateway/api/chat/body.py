@@ -181,6 +181,7 @@ class ChatBody(ChoicesBody, ConversationFields):
             n=self.n,
             logprobs=self.top_logprobs if self.logprobs else None,
             prompt_logprobs=self.prompt_logprobs,
+            routed_experts_start=self.routed_experts_start,
             add_special_tokens=self.add_special_tokens,
             response_format=self.response_format,
             parallel_tool_calls=self.parallel_tool_calls,

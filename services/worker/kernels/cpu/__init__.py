@@ -116,7 +116,7 @@ class CpuKernels(Kernels[Array]):
         routed: ExpertReader,
         shared: MlpWeights | None,
         held: range | None = None,
-    ) -> Callable[[Array], Array]:
+    ) -> CpuExperts:
         numbers = held or range(config.count)
         experts = CpuMlps(self.machine, lambda index: routed(numbers[index]), len(numbers))
         return CpuExperts(

@@ -59,13 +59,15 @@ class CpuExperts:
         self.rule = Rule(*(getattr(config, name) for name in Rule._fields))
         self.routed, self.shared, self.held = routed, shared, held
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, choices: list[Array] | None = None) -> Array:
         config = self.config
         chosen, weights = (
             np.empty((len(x), config.chosen), np.int32),
             np.empty((len(x), config.chosen), np.float32),
         )
         _route(self.gate(x), self.bias, self.rule, chosen, weights)
+        if choices is not None:
+            choices.append(chosen)
         total = self.shared(x) if self.shared else np.zeros_like(x)
         if self.held is None:
             outputs = self.routed(x, _group(chosen, config.count), config.chosen)

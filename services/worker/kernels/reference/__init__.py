@@ -97,7 +97,7 @@ class ReferenceKernels(Kernels[Tensor]):
         routed: ExpertReader,
         shared: MlpWeights | None,
         held: range | None = None,
-    ) -> Callable[[Tensor], Tensor]:
+    ) -> ReferenceExperts:
         experts = {expert: self.mlp(routed(expert)) for expert in held or range(config.count)}
         return ReferenceExperts(config, gate.dense(), bias, experts, self.mlp(shared) if shared else None)
 

@@ -36,8 +36,10 @@ class ReferenceExperts:
         self.experts = experts
         self.shared = shared
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, choices: list[Tensor] | None = None) -> Tensor:
         chosen, weights = route(functional.linear(x.float(), self.gate), self.bias, self.config)
+        if choices is not None:
+            choices.append(chosen.int())
         total = self.shared(x).float() if self.shared else torch.zeros(x.shape)
         for expert in filter(self.experts.__contains__, chosen.unique().tolist()):
             rows, ranks = torch.where(chosen == expert)

@@ -84,20 +84,20 @@ class Experts:
         fitting = self.few.tile_rows * config.count // (2 * config.chosen)
         self.few_rows = max(power_of_two_within(fitting), self.few.tile_rows)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, choices: list[Tensor] | None = None) -> Tensor:
         out = self.device.empty(*x.shape)
         if (shared := self.shared) is None:
-            parts, weights = self._run_stacked(x)
+            parts, weights = self._run_stacked(x, choices)
             return sum_parts(self.device, parts, out, weights)
         with self.device.beside(lambda: shared(x)) as extra:
-            parts, weights = self._run_stacked(x)
+            parts, weights = self._run_stacked(x, choices)
         return sum_parts(self.device, parts, out, weights, extra)
 
-    def _run_stacked(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _run_stacked(self, x: Tensor, choices: list[Tensor] | None) -> tuple[Tensor, Tensor]:
         """Each pair's output, and its weight."""
         rows = x.shape[0]
         projections = self.lone if rows == 1 else self.few if rows <= self.few_rows else self.many
-        schedule, weights = self.router(x, projections.tile_rows)
+        schedule, weights = self.router(x, projections.tile_rows, choices)
         return projections(x, schedule), weights
 
 

@@ -138,7 +138,7 @@ class TritonKernels(Kernels[Tensor]):
         routed: ExpertReader,
         shared: MlpWeights | None,
         held: range | None = None,
-    ) -> Callable[[Tensor], Tensor]:
+    ) -> Experts:
         return Experts(self.gpu, config, gate, bias, routed, shared, held)
 
     def sample(self, logits: Tensor, metadata: SamplingMetadata) -> Tensor:

@@ -54,6 +54,7 @@ def route(
     weights: tl.tensor,
     counts: tl.tensor,
     pairs: tl.tensor,
+    ids: tl.tensor,
     rows: int,
     first_held: int,
     held: int,
@@ -92,6 +93,8 @@ def route(
     chosen = ranks >= 0
     if C.normalise:
         scores /= tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20
+    if ids is not None:
+        tl.store(ids + row * C.chosen + ranks, experts, mask=chosen)
     experts -= first_held
     here = chosen & (experts >= 0) & (experts < held)
     if live is not None:
@@ -136,7 +139,7 @@ class ExpertRouter:
         )
         self.bias = bias.to(device.place, torch.float32, copy=True)
 
-    def __call__(self, x: Tensor, tile_rows: int) -> tuple[Schedule, Tensor]:
+    def __call__(self, x: Tensor, tile_rows: int, choices: list[Tensor] | None) -> tuple[Schedule, Tensor]:
         """The schedule, and each pair's weight [rows, slots]."""
         device, held, stacked, rows = self.device, self.held, self.stacked, x.shape[0]
         programs, counts, tiles = rows * self.slots, None, None
@@ -149,10 +152,13 @@ class ExpertRouter:
             pairs = device.empty(stacked, rows, dtype=torch.int32)
         weights = device.empty(rows, self.slots, dtype=torch.float32)
         live = x.any(dim=1).view(torch.uint8) if self.skips_zeros else None
+        ids = None
+        if choices is not None:
+            choices.append(ids := device.empty(rows, self.config.chosen, dtype=torch.int32))
         logits = self.gate(x)
         device.launch(
             route, (rows,), ONE_WARP,
-            logits, self.bias, live, weights, counts, pairs, rows, held.start, len(held),
+            logits, self.bias, live, weights, counts, pairs, ids, rows, held.start, len(held),
             Parts.of(logits), self.config, padded(self.config.count, 32), self.slots,
         )  # fmt: skip
         if tiles is not None:
