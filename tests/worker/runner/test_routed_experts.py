@@ -43,7 +43,7 @@ def check(folder, sequences):
         assert sum(each.positions for each in sequence.routed_experts) == len(positions), "Sent twice."
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("backend", [pytest.param("reference", marks=slow), "cpu"])
 def test_with_chunks_prefix_hits_and_preemption(folder, backend):
     engine = Engine(folder, attention_backend=backend, num_gpu_blocks_override=12, **FLAGS)
     prompt = random_tokens(0, 64)

@@ -95,3 +95,9 @@ def test_a_kernel_that_cannot_run_fails_the_command(tmp_path):
 def test_bad_flags_are_named(flags, message):
     with pytest.raises(StartupError, match=message):
         run(KernelsSettings(**flags))
+
+
+@pytest.mark.slow
+def test_the_router_that_returns_its_choices_fits(tmp_path):
+    flags = "--enable-return-routed-experts", "--only", "route"
+    assert_fit(report(write_config(tmp_path, **FP8), "sm90", *flags), "sm90")
