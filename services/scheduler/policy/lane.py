@@ -103,7 +103,7 @@ class Lane:
         limit = self._limit(sequence)
         end = max(limit - 1, sequence.prompt_length)
         sequence.allocate(
-            Allocation(self.name, self.free_slots.pop(), blocks, computed, limit, end, indexed=shared)
+            Allocation(self.name, self.free_slots.pop(), blocks, computed, limit, end, shared, self.shape)
         )
         insort(self.running, sequence, key=BY_PRIORITY)
         self._journal.changed.add(sequence.id)
@@ -145,6 +145,7 @@ class Lane:
                 computed_tokens=allocation.computed,
                 scored_tokens=sequence.prompt_length if sequence.generated else len(sequence.prompt_scores),
                 blocks=allocation.blocks,
+                routed_tokens=sequence.routed_tokens,
             )
         else:
             for block in allocation.blocks[allocation.announced :]:
@@ -191,22 +192,27 @@ class Lane:
             self._index(sequence, allocation)
             if sequence.crashes and done >= sequence.crash_site.stop:
                 sequence.crashes = 0
-            if done >= allocation.limit and not sequence.finish:  # it only wanted its prompt read
-                sequence.finish = FINISH_LENGTH
+            if done >= allocation.limit and not sequence.finish and not sequence.request.max_tokens:
+                sequence.finish = FINISH_LENGTH  # it only wanted its prompt read
             self._journal.changed.add(sequence.id)
-            if sequence.finish or allocation.leaving:
+            outgrown = sequence.generated and len(sequence.tokens) >= allocation.limit
+            if sequence.finish or allocation.leaving or outgrown:
                 self.dismiss(sequence)
         if returned.copied:
             self.pool.release(returned.copied)
             self.vacancies += 1
 
-    def abandon(self) -> None:
-        """The worker is lost, and its steps in flight with it."""
+    def abandon(self) -> list[Sequence]:
+        """The worker is lost, and its steps in flight with it. Returns those that are proved the cause."""
+        alone, guilty = any(step.trial for step in self.in_flight), []
         for sequence, allocation in list(self.allocations()):
-            if allocation.rows_in_flight:
-                sequence.blame(range(allocation.filled, allocation.computed))
+            if allocation.rows_in_flight and sequence.blame(
+                range(allocation.filled, allocation.computed), alone
+            ):
+                guilty.append(sequence)
             allocation.rows_in_flight = 0
             self.dismiss(sequence)
+        return guilty
 
     def _limit(self, sequence: Sequence) -> int:
         return min(sequence.max_length, self.max_model_len)
@@ -217,9 +223,11 @@ class Lane:
             if not (sequence := spans[scores.slot].sequence).finish:
                 sequence.prompt_scores += scores.prompt
                 sequence.scores += scores.output
+        for slot in result.routed_experts:
+            spans[slot].sequence.add_routed_experts(result.routed_experts[slot])
         for slot, token in zip(result.slots, result.tokens, strict=True):
             if not (sequence := spans[slot].sequence).finish:
-                sequence.append(token, spans[slot].allocation.limit)
+                sequence.append(token)
         for failure in result.failures:
             spans[failure.slot].sequence.fail(failure.error)
 

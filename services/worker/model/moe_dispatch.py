@@ -1,6 +1,6 @@
 """Experts under data-parallel attention: every DP rank's rows visit the experts of every rank."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Generic
 
 import torch
@@ -23,9 +23,15 @@ class DispatchCombineExperts(Generic[A]):
         self._shared = shared
         self._dp_group = dp_group
 
+    def first_own_row(self, rows: ForwardBatch[A]) -> int:
+        """Where this rank's rows start among all that the experts are given."""
+        if rows.dp_rows:
+            return sum(rows.dp_rows[: self._dp_group.rank_in_group])
+        return self._dp_group.rank_in_group * max(len(rows.positions), rows.widest)
+
     def __call__(self, x: A, rows: ForwardBatch[A]) -> A:
         own = as_tensor(x).masked_fill(as_tensor(rows.positions)[:, None] < 0, 0)
-        total = self._uneven(x, own, rows.dp_rows) if rows.dp_rows else self._even(x, own, rows.widest)
+        total = self._uneven(x, own, rows) if rows.dp_rows else self._even(x, own, rows.widest)
         if self._shared is not None:
             total += as_tensor(self._shared(x))
         return like(x, total)
@@ -37,13 +43,11 @@ class DispatchCombineExperts(Generic[A]):
         every = self._dp_group.all_gather(own)
         return self._dp_group.reduce_scatter(self._run(x, every.flatten(0, 1)).view(every.shape))[: len(x)]
 
-    def _uneven(self, x: A, own: Tensor, dp_rows: Sequence[int]) -> Tensor:
+    def _uneven(self, x: A, own: Tensor, rows: ForwardBatch[A]) -> Tensor:
         """The ranks' rows lie end to end. Both collectives are all-reduces, which take any shares."""
-        before = sum(dp_rows[: self._dp_group.rank_in_group])
-        every = functional.pad(own, (0, 0, before, sum(dp_rows) - before - len(own)))
-        return self._dp_group.all_reduce(self._run(x, self._dp_group.all_reduce(every)))[
-            before : before + len(own)
-        ].clone()
+        before, all_reduce = self.first_own_row(rows), self._dp_group.all_reduce
+        every = all_reduce(functional.pad(own, (0, 0, before, sum(rows.dp_rows) - before - len(own))))
+        return all_reduce(self._run(x, every))[before : before + len(own)].clone()
 
     def _run(self, x: A, every: Tensor) -> Tensor:
         outputs = [
