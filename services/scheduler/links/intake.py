@@ -1,6 +1,7 @@
 """Gateways' requests: checks them, queues them, and releases them when their gateway is done or gone."""
 
 import asyncio
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -23,6 +24,7 @@ from fourstroke.v1.scheduler_pb2 import (
 )
 
 _RECORD_OVERHEAD_BYTES = 512
+MOST_PROMPT_EXPERTS_BYTES = 256 << 20  # of one submission, whose choices may all reach Redis in one commit
 
 
 @dataclass(eq=False)
@@ -35,8 +37,9 @@ class Intake:
     def __init__(
         self, scheduler: Scheduler, committer: Committer, groups: Groups, settings: SchedulerSettings
     ) -> None:
-        self.max_model_len = 0  # these two outlast the worker that they came from
+        self.max_model_len = 0  # these three outlast the worker that they came from
         self.vocab_size = 0
+        self.routed_experts_bytes = 0
         self._scheduler = scheduler
         self._committer = committer
         self._groups = groups
@@ -47,7 +50,7 @@ class Intake:
     def handle(self, link: GatewayLink, message: SubmitRequest) -> None:
         for claim in message.claims:
             self.owners[claim.request.id] = link
-            self._scheduler.submit(self._adopt(claim.request), claim.output)
+            self._scheduler.submit(self._adopt(claim.request), claim.output, claim.weights)
         for submission in message.submissions:
             self._consider(link, [self._adopt(request) for request in submission.requests])
         for request_id in message.released:
@@ -64,7 +67,7 @@ class Intake:
         """A copy, because a part of a message keeps all of it in memory."""
         copy = Request.FromString(request.SerializeToString())
         if not self._settings.enable_prefix_caching:
-            copy.cache_salt = copy.id
+            copy.cache_salt += copy.id
         return copy
 
     def _release(self, link: GatewayLink, request_id: str) -> None:
@@ -106,7 +109,7 @@ class Intake:
         log_request(
             requests[0].trace_id, "Queued; %d requests are waiting", len(self._scheduler.waiting.sequences)
         )
-        self._committer.room -= _record_bytes(requests)
+        self._committer.room -= self._record_bytes(requests)
         self._committer.then(lambda: link.outbox.next.verdicts.append(verdict))
 
     def _fault(self, requests: Sequence[Request]) -> str:
@@ -114,15 +117,24 @@ class Intake:
             return f"All choices' prompts have {tokens} tokens; the limit is {most} (--max-queued-tokens)."
         if len(requests) > (most := self._settings.max_queued_requests):
             return f"The request has {len(requests)} choices; the limit is {most} (--max-queued-requests)."
+        if (size := self._prompt_experts_bytes(requests)) > MOST_PROMPT_EXPERTS_BYTES:
+            return (
+                f"The routed experts of all choices' prompts would take {size >> 20} MiB; the limit is "
+                f"{MOST_PROMPT_EXPERTS_BYTES >> 20}. Leave some out with routed_experts_prompt_start."
+            )
+        if seconds := max(map(self._scheduler.culprits.seconds_left, requests)):
+            return (
+                "A worker crashed on this same request a short while ago, so it is refused for "
+                f"{math.ceil(seconds)} more seconds."
+            )
         if not self.max_model_len:
             return ""
         for prompt, max_tokens in {(request.prompt, request.max_tokens) for request in requests}:
             if not prompt or len(prompt) % 4:
                 return "The prompt must have at least one whole token."
-            if (length := len(prompt) // 4 + max_tokens) > self.max_model_len:
-                return (
-                    f"The prompt and its output would be {length} tokens; the limit is {self.max_model_len}."
-                )
+            # The gateway may have reckoned max_tokens for a roomier worker, which has left since.
+            if (length := len(prompt) // 4 + min(max_tokens, 1)) > self.max_model_len:
+                return f"The request needs {length} tokens of context; the limit is {self.max_model_len}."
             if np.frombuffer(prompt, "<u4").max() >= self.vocab_size:  # unsigned, so negative ids count too
                 return f"The prompt has a token outside the model's vocabulary of {self.vocab_size}."
         return ""
@@ -137,14 +149,21 @@ class Intake:
             return (
                 f"The queue is full: it holds {self._scheduler.prompt_tokens} tokens (--max-queued-tokens)."
             )
-        if _record_bytes(requests) > self._committer.room:
+        if self._record_bytes(requests) > self._committer.room:
             return "Redis is near its maxmemory."
         return ""
+
+    def _record_bytes(self, requests: Sequence[Request]) -> int:
+        settings = sum(request.ByteSize() + _RECORD_OVERHEAD_BYTES for request in requests)
+        return settings + self._prompt_experts_bytes(requests)
+
+    def _prompt_experts_bytes(self, requests: Sequence[Request]) -> int:
+        if not self.routed_experts_bytes:
+            return 0
+        asking = [request for request in requests if request.HasField("routed_experts_start")]
+        left_out = sum(request.routed_experts_start for request in asking)
+        return self.routed_experts_bytes * (_prompt_tokens(asking) - left_out)
 
 
 def _prompt_tokens(requests: Sequence[Request]) -> int:
     return sum(len(request.prompt) for request in requests) // 4
-
-
-def _record_bytes(requests: Sequence[Request]) -> int:
-    return sum(request.ByteSize() + _RECORD_OVERHEAD_BYTES for request in requests)

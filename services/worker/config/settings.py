@@ -73,6 +73,9 @@ class StepSettings(ModelSettings):
     speculative_config: SpeculativeConfig | None = option(
         None, read_speculative_config, 'as JSON: {"method": "mtp" or "ngram", "num_speculative_tokens": 5}'
     )
+    enable_return_routed_experts: bool = option(
+        False, switch, "give each token's chosen experts with every completion that is not streamed"
+    )
     tensor_parallel_size: int = option(1, integer(1), "ranks that share out each layer's heads and channels")
     sequence_parallel_rows: int = option(
         512, integer(1), "fewest rows of a step that tensor-parallel ranks share out by rows"

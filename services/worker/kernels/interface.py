@@ -231,6 +231,11 @@ class GroupedBlock(Protocol[A]):
         """Add any `x` to `residual` in place; then normalise the sum, project, attend and project back."""
 
 
+class ExpertsOperator(Protocol[A]):
+    def __call__(self, x: A, choices: list[A] | None = None, /) -> A:
+        """`choices` gains the experts of each row, [rows, chosen] int32, best first, whoever holds them."""
+
+
 class Kernels(ABC, Generic[A]):
     stream = Stream()
 
@@ -336,7 +341,7 @@ class Kernels(ABC, Generic[A]):
         routed: ExpertReader,
         shared: MlpWeights | None,
         held: range | None = None,
-    ) -> Callable[[A], A]:
+    ) -> ExpertsOperator[A]:
         """Routing, the chosen experts and the shared one. Among equal scores the lower expert wins.
 
         If a rank has only the experts `held`, the others add nothing, and rows of zeros cost next to nothing.
