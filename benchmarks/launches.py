@@ -95,7 +95,10 @@ def main() -> None:
         sys.exit("Unset TRITON_INTERPRET.")
     driver, device = StubDriver(), StubDevice()
     triton.runtime.driver.set_active(driver)
-    config, groups = replace(GLM, quantization=Quantization(((LINEAR, BlockFp8(128, 128)),))), ParallelGroups.of(ParallelConfig(tensor=8), 0)
+    config, groups = (
+        replace(GLM, quantization=Quantization(((LINEAR, BlockFp8(128, 128)),))),
+        ParallelGroups.of(ParallelConfig(tensor=8), 0),
+    )
     kernels = TritonKernels(Formats("bfloat16", True, 16, 128), 512 << 20, device)
     weights = DummyWeights(groups.shard(config), glm_tensors(config), device.place)
     model = GlmModel(config, weights, kernels, groups)

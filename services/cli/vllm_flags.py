@@ -34,7 +34,9 @@ IGNORED: dict[str, tuple[Collection[str] | None, str]] = {
     "--disable-custom-all-reduce": (None, "collectives always use NCCL"),
     "--language-model-only": (None, "only text models are served"),
     "--quantization": (
-("fp8", "modelopt", "modelopt_fp4", "compressed-tensors"), "the checkpoint's config says how it is quantised",),
+        ("fp8", "modelopt", "modelopt_fp4", "compressed-tensors"),
+        "the checkpoint's config says how it is quantised",
+    ),
     "--tokenizer-mode": (("auto", "hf"), "tokenizer.json is always used"),
     "--generation-config": (("auto",), "the checkpoint's defaults are always used"),
     "--chat-template-content-format": (("auto", "string"), "text parts are always joined"),

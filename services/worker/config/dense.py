@@ -4,12 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from fourstroke.worker.config.fields import (
-    Fields,
-    UnsupportedCheckpoint,
-    check_plain_layers,
-    read_rope
-)
+from fourstroke.worker.config.fields import Fields, UnsupportedCheckpoint, check_plain_layers, read_rope
 from fourstroke.worker.config.model import GroupedConfig, ModelConfig
 from fourstroke.worker.config.quantization import read_quantization
 

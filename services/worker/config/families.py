@@ -75,20 +75,33 @@ _FLOAT32 = Tiles(
     merged_values=Tile(16, 64, warps=8, stages=2, waves=1),
     expanded=Tile(32, 16, warps=8),
 )
-# Packed weights are always the left operand, and a step takes at least 128 inputs. Only the products count here.
+
+
+def _packed_tiles(few: Tile, many: Tile, most: Tile) -> Tiles:
+    """Only the products' tiles count. Packed weights are always on the left, and a step takes 128 inputs or more."""
+    few_down = replace(few, span=768, slices=16)
+    lone = replace(few, rows=8, slices=3 * few.columns // 32), replace(few_down, rows=8, stages=3, span=128)
+    return replace(
+        _FLOAT32,
+        matmuls=(
+            (16, replace(few, waves=2)),
+            (256, replace(many, columns=few.columns, warps=4, waves=2)),
+            (ANY, most),
+        ),
+        lone_experts=ExpertTiles(*lone),
+        few_experts=ExpertTiles(few, few_down),
+        many_experts=ExpertTiles(many, Tile(64, few.columns, stages=3, depth_bytes=512, span=3072)),
+    )
+
+
 _FEW_PACKED = Tile(16, 64, stages=4, depth_bytes=512)
-_FEW_PACKED_DOWN = replace(_FEW_PACKED, span=768, slices=16)
-_MANY_PACKED = Tile(64, 128, stages=3, depth_bytes=256)
-_PACKED = replace(
-    _FLOAT32,
-    matmuls=(
-        (16, replace(_FEW_PACKED, waves=2)),
-        (256, replace(_MANY_PACKED, columns=64, waves=2)),
-        (ANY, replace(_MANY_PACKED, rows=128, warps=8)),
-    ),
-    lone_experts=ExpertTiles(replace(_FEW_PACKED, rows=8, slices=6), replace(_FEW_PACKED_DOWN, rows=8, stages=3, span=128)),
-    few_experts=ExpertTiles(_FEW_PACKED, _FEW_PACKED_DOWN),
-    many_experts=ExpertTiles(_MANY_PACKED, Tile(64, 64, stages=3, depth_bytes=512, span=3072)),
+_MANY_PACKED = Tile(64, 128, warps=8, stages=4, depth_bytes=256)
+_MOST_PACKED = Tile(128, 128, warps=8, stages=3, depth_bytes=256)
+_PACKED = _packed_tiles(_FEW_PACKED, _MANY_PACKED, _MOST_PACKED)
+_HOPPER_PACKED = _packed_tiles(_FEW_PACKED, replace(_MANY_PACKED, stages=3, depth_bytes=512), _MOST_PACKED)
+# With any other shape the widened weights pass through shared memory, and not straight to tensor memory.
+_BLACKWELL_PACKED = _packed_tiles(
+    *(replace(tile, columns=128, warps=4) for tile in (_FEW_PACKED, _MANY_PACKED, _MOST_PACKED))
 )
 
 
@@ -159,8 +172,8 @@ FAMILIES = {
         Family("sm80", 80, 163 * KIB, 108, False, _AMPERE),
         Family("sm86", 86, 99 * KIB, 84, False, _SMALL_SHARED_MEMORY),
         Family("sm89", 89, 99 * KIB, 142, True, _SMALL_SHARED_MEMORY),
-        Family("sm90", 90, 227 * KIB, 132, True, _HOPPER, cublas_fp8=True),
-        Family("sm100", 100, 227 * KIB, 148, True, _BLACKWELL),
+        Family("sm90", 90, 227 * KIB, 132, True, _HOPPER, packed_tiles=_HOPPER_PACKED, cublas_fp8=True),
+        Family("sm100", 100, 227 * KIB, 148, True, _BLACKWELL, packed_tiles=_BLACKWELL_PACKED),
         Family("sm120", 120, 99 * KIB, 188, True, _SMALL_SHARED_MEMORY),
     )
 }

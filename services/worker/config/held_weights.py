@@ -29,7 +29,9 @@ class HeldWeights:
             self._by_module |= dict.fromkeys(joined, None if others else first)
         return self._by_module[module]
 
-    def bytes(self, shard: ShardSpec, name: str, shape: tuple[int, ...], formats: Formats, on_gpu: bool) -> int:
+    def bytes(
+        self, shard: ShardSpec, name: str, shape: tuple[int, ...], formats: Formats, on_gpu: bool
+    ) -> int:
         """Only a GPU keeps weights quantised."""
         if (cut := shard.cut(name, shape)) is None:
             return 0

@@ -102,7 +102,9 @@ def stated_config(checkpoint: Checkpoint) -> Mapping[str, Any]:
             f"{algorithm!r}; keep only the one that describes the weights."
         )
     if algorithm not in _MODELOPT_ALGORITHMS:
-        raise UnsupportedCheckpoint(f"{MODELOPT_CONFIG} has quant_algo {algorithm!r}; only NVFP4 is supported.")
+        raise UnsupportedCheckpoint(
+            f"{MODELOPT_CONFIG} has quant_algo {algorithm!r}; only NVFP4 is supported."
+        )
     return checkpoint.config | {"quantization_config": apart | own | {"quant_method": method}}
 
 
@@ -146,7 +148,9 @@ def _read_compressed_tensors(stated: Fields) -> Quantization:
     if stated.get("transform_config"):
         raise UnsupportedCheckpoint("config.json has transform_config; rotated weights are not supported.")
     if (sparse := stated.section("sparsity_config").get("format", "dense")) != "dense":
-        raise UnsupportedCheckpoint(f"config.json has a sparsity_config in {sparse!r}, which is not supported.")
+        raise UnsupportedCheckpoint(
+            f"config.json has a sparsity_config in {sparse!r}, which is not supported."
+        )
     groups = stated.section("config_groups")
     targets: list[tuple[str, WeightFormat]] = []
     for group in map(groups.section, groups):
@@ -162,7 +166,9 @@ def _read_scheme(weights: Fields, stored_as: object) -> WeightFormat:
         raise UnsupportedCheckpoint(f"config.json has weights of num_bits {bits}; only 4 or 8 is supported.")
     # The other orders change only how the codes were chosen.
     if (order := weights.get("actorder", False)) not in (False, "weight", "static"):
-        raise UnsupportedCheckpoint(f"config.json has actorder {order!r}; activation ordering is not supported.")
+        raise UnsupportedCheckpoint(
+            f"config.json has actorder {order!r}; activation ordering is not supported."
+        )
     supported, read = _SCHEMES[kind, bits]
     if stored_as not in (None, "mixed-precision", supported):
         raise UnsupportedCheckpoint(

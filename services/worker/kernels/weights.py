@@ -50,7 +50,9 @@ class Weight:
         if self.scales is None:
             return self.values
         levels, scales = self.levels(), self.scales.float()
-        return levels.mul_(self._for_each_value(scales if self.gains is None else scales * self.gains[:, None], levels))
+        return levels.mul_(
+            self._for_each_value(scales if self.gains is None else scales * self.gains[:, None], levels)
+        )
 
     def above(self, lower: "Weight") -> "Weight":
         """One matrix that gives this one's outputs and then `lower`'s. Codes stay codes if the two agree."""
@@ -71,7 +73,9 @@ class Weight:
 
     def _for_each_value(self, by_block: Tensor, values: Tensor) -> Tensor:
         rows, columns = values.shape
-        return by_block.repeat_interleave(self.block[0], 0).repeat_interleave(self.block[1], 1)[:rows, :columns]
+        return by_block.repeat_interleave(self.block[0], 0).repeat_interleave(self.block[1], 1)[
+            :rows, :columns
+        ]
 
     def _scales_for(self, block_rows: int) -> Tensor:
         """Gives the scales for blocks with fewer rows, as a neighbour that was cut elsewhere has."""
@@ -86,7 +90,9 @@ class Weight:
 def _levels_of_bytes(code: Code) -> Tensor:
     """[256, codes in a byte]."""
     levels, shifts = code.levels, range(0, 8, code.bits)
-    return torch.tensor([[levels[(byte >> shift) % len(levels)] for shift in shifts] for byte in range(256)], device="cpu")
+    return torch.tensor(
+        [[levels[(byte >> shift) % len(levels)] for shift in shifts] for byte in range(256)], device="cpu"
+    )
 
 
 class MlpWeights(NamedTuple):

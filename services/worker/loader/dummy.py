@@ -46,7 +46,9 @@ class DummyWeights:
         codes = torch.empty(rows, columns * code.bits // 8, dtype=torch.uint8, device=self._place)
         if self._generator:
             codes.random_(generator=self._seeded(self._generator, name))
-        zero_points = torch.full_like(ones, code.zero_point, dtype=torch.uint8) if held.has_zero_points else None
+        zero_points = (
+            torch.full_like(ones, code.zero_point, dtype=torch.uint8) if held.has_zero_points else None
+        )
         gains = torch.full((rows,), spread / float(np.std(code.levels)), device=self._place)
         scales = ones.to(torch.float8_e4m3fn) if code is Code.E2M1 else ones
         return Weight(codes, scales, block, code, zero_points, gains)

@@ -75,7 +75,9 @@ class Planner:
             else:
                 specs.append(TensorSpec(shape, ("F32" if name.endswith("correction_bias") else "BF16",)))
         names = [each.name for each in config.quantization.formats]
-        return Stored(sum(map(math.prod, shapes.values())), len(specs), sum(spec.usual_bytes for spec in specs), names)
+        return Stored(
+            sum(map(math.prod, shapes.values())), len(specs), sum(spec.usual_bytes for spec in specs), names
+        )
 
     def fit(self, settings: WorkerSettings | None = None) -> Fit:
         settings = settings or self._settings
@@ -118,7 +120,9 @@ class Planner:
         """Finds the layouts that fit on the fewest GPUs."""
         if (gpu := self.backend.gpu) is None:
             return []
-        whole = memory.rank_weight_bytes(self.config, self.tensors, self.formats, ParallelConfig(), on_gpu=True)
+        whole = memory.rank_weight_bytes(
+            self.config, self.tensors, self.formats, ParallelConfig(), on_gpu=True
+        )
         fewest = whole / memory.gpu_share(self._settings, gpu)
         for ranks in (size for size in _GROUP_SIZES if size > fewest):
             fits = [

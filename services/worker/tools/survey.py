@@ -58,7 +58,9 @@ def shape_only_runner(
     parallel = ParallelConfig.of(settings)
     parallel.check(config)
     groups = ParallelGroups.of(replace(parallel, pipeline=1), 0)  # stages launch the same kernels
-    return meta_runner(architecture, _one_layer_of_each_kind(architecture, config), settings, meta_device, groups)
+    return meta_runner(
+        architecture, _one_layer_of_each_kind(architecture, config), settings, meta_device, groups
+    )
 
 
 def meta_runner(
@@ -81,7 +83,9 @@ def _one_layer_of_each_kind(architecture: Architecture, config: ModelConfig) -> 
     kinds: defaultdict[int, set[object]] = defaultdict(set)
     for name in architecture.tensors(config):
         if inner := re.fullmatch(r"model\.layers\.(\d+)\.(.+)\.weight", name):
-            kinds[int(inner[1])].add((inner[2], config.quantization.stated_format(name.removesuffix(".weight"))))
+            kinds[int(inner[1])].add(
+                (inner[2], config.quantization.stated_format(name.removesuffix(".weight")))
+            )
     firsts = {frozenset(kinds[layer]): layer for layer in reversed(range(config.main_layers))}
     kept = (*sorted(firsts.values()), *range(config.main_layers, config.layers))
     return replace(

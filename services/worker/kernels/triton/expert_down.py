@@ -49,8 +49,8 @@ def project_down(
 ) -> None:
     """Projects gate_up [pairs, 2 * width] to out [pairs, slices, hidden]."""
     follow()
-    LEFT: tl.constexpr = TILE.tokens_left
-    RIGHT: tl.constexpr = not TILE.tokens_left
+    LEFT: tl.constexpr = TILE.tokens_left and S.packing is None
+    RIGHT: tl.constexpr = not LEFT
     GROUPS: tl.constexpr = S.groups
     SPANS: tl.constexpr = S.hidden // S.span
     K: tl.constexpr = S.packing
@@ -85,7 +85,9 @@ def project_down(
             if K is None:
                 weights = tl.load(w + first * S.width + group * S.group)
             else:
-                weights = load_widened(w + first * K.words, w_scales + first, first_group + group, S.hidden, K, DTYPE)
+                weights = load_widened(
+                    w + first * K.words, w_scales + first, first_group + group, S.hidden, K, DTYPE
+                )
             if w_scales is None or K is not None:
                 total = oriented_product(inner[group], weights, total, LEFT)
             else:

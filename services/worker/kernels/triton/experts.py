@@ -1,38 +1,45 @@
 """A layer of experts: route, project up, project down, combine."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from fourstroke.common.errors import StartupError
-from fourstroke.worker.config.families import ExpertTiles
+from fourstroke.worker.config.families import ExpertTiles, Tile
 from fourstroke.worker.config.model import ExpertsConfig
 from fourstroke.worker.device.device import Device
 from fourstroke.worker.kernels.triton.expert_down import FusedDown
+from fourstroke.worker.kernels.triton.expert_stacks import stack_experts
 from fourstroke.worker.kernels.triton.jit import power_of_two_within
 from fourstroke.worker.kernels.triton.linear import Mlp, count_slices, prepare, sum_parts
-from fourstroke.worker.kernels.triton.matmul import Matrices, Product
+from fourstroke.worker.kernels.triton.matmul import Matrices, Product, tiles_for
 from fourstroke.worker.kernels.triton.routing import ExpertRouter
 from fourstroke.worker.kernels.triton.schedule import Schedule
 from fourstroke.worker.kernels.weights import ExpertReader, MlpWeights, Weight
 
 
 class _Projections:
-    """Both products of the stacked experts, under one pair of tiles."""
+    """Both products of the stacked experts, for one range of rows."""
 
     def __init__(
-        self, device: Device, gate_up: Matrices, down: Matrices, tiles: ExpertTiles, slots: int
+        self,
+        device: Device,
+        gate_up: Matrices,
+        down: Matrices,
+        up_tile: Tile,
+        down_tiles: ExpertTiles,
+        slots: int,
     ) -> None:
+        """The two may differ in format, and so in tiles. One schedule serves both, so they share their rows."""
         self.device = device
         self.slots = slots
-        self.tile_rows = tiles.up.rows
-        self.up = Product(device, gate_up, tiles.up, count_slices(gate_up, tiles.up.slices), slots=slots)
-        self.down = Product(device, down, tiles.up, slots=slots, x_by_pair=True)
-        self.fused_down = FusedDown.of(device, down, tiles.down, slots)
+        self.tile_rows = rows = up_tile.rows
+        self.up = Product(device, gate_up, up_tile, count_slices(gate_up, up_tile.slices), slots=slots)
+        self.down = Product(device, down, replace(down_tiles.up, rows=rows), slots=slots, x_by_pair=True)
+        self.fused_down = FusedDown.of(device, down, replace(down_tiles.down, rows=rows), slots)
         self.up_group, self.down_group = gate_up.activation_group(device), down.activation_group(device)
-        _, self.hidden, self.width = down.values.shape
+        _, self.hidden, self.width = down.shape
 
     def __call__(self, x: Tensor, schedule: Schedule) -> Tensor:
         """Each pair's output, [pairs, parts, hidden]."""
@@ -58,27 +65,20 @@ class Experts:
         held: range | None = None,
     ) -> None:
         self.device = device
-        numbers = held or range(config.count)
-        first = _matrices(device, routed(numbers[0]))
-        own = _matrices(device, shared) if shared else []
-        # A shared expert that is shaped like the others is one more of them, which every row chooses.
-        stacks_shared = _layout(own) == _layout(first)
+        gate_up, down, stacks_shared = stack_experts(device, routed, held or range(config.count), shared)
         self.shared: Callable[[Tensor], Tensor] | None = None
         if shared and not stacks_shared:
             self.shared = Mlp(device, shared)
         self.router = ExpertRouter(device, config, gate, bias, held, stacks_shared)
 
-        stacks = [_room_for(self.router.stacked, matrix) for matrix in first]
-        if device.place.type != "meta":  # which has no values to copy
-            _put(stacks, 0, first)
-            for place, number in enumerate(numbers[1:], 1):
-                _put(stacks, place, _matrices(device, routed(number)))
-            if stacks_shared:
-                _put(stacks, len(numbers), own)
-
+        for_up, for_down = tiles_for(device, gate_up), tiles_for(device, down)
         self.lone, self.few, self.many = (
-            _Projections(device, stacks[0], stacks[1], tiles, self.router.slots)
-            for tiles in (device.tiles.lone_experts, device.tiles.few_experts, device.tiles.many_experts)
+            _Projections(device, gate_up, down, up_tiles.up, down_tiles, self.router.slots)
+            for up_tiles, down_tiles in (
+                (for_up.lone_experts, for_down.lone_experts),
+                (for_up.few_experts, for_down.few_experts),
+                (for_up.many_experts, for_down.many_experts),
+            )
         )
         # Loads are uneven, so reckon with twice the mean.
         fitting = self.few.tile_rows * config.count // (2 * config.chosen)
@@ -99,30 +99,3 @@ class Experts:
         projections = self.lone if rows == 1 else self.few if rows <= self.few_rows else self.many
         schedule, weights = self.router(x, projections.tile_rows, choices)
         return projections(x, schedule), weights
-
-
-def _matrices(device: Device, weights: MlpWeights) -> list[Matrices]:
-    """Gate above up, and down."""
-    return [Matrices.of(device, weight) for weight in (weights.gate.above(weights.up), weights.down)]
-
-
-def _layout(matrices: Iterable[Matrices]) -> list[tuple[object, ...]]:
-    return [(each.values.shape[1:], each.values.dtype, each.block) for each in matrices]
-
-
-def _room_for(count: int, matrix: Matrices) -> Matrices:
-    values, scales = matrix.values, matrix.scales
-    return replace(
-        matrix,
-        values=values.new_empty(count, *values.shape[1:]),
-        scales=None if scales is None else scales.new_empty(count, *scales.shape[1:]),
-    )
-
-
-def _put(stacks: list[Matrices], place: int, matrices: list[Matrices]) -> None:
-    if _layout(stacks) != _layout(matrices):
-        raise StartupError("The routed experts of a layer must be all FP8 or all unquantised.")
-    for stack, matrix in zip(stacks, matrices, strict=True):
-        stack.values[place] = matrix.values[0]
-        if stack.scales is not None and matrix.scales is not None:
-            stack.scales[place] = matrix.scales[0]

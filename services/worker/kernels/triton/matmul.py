@@ -100,8 +100,8 @@ def matmul(
     TILE: tl.constexpr,
 ) -> None:
     """One tile of out [rows or pairs, groups, outputs]."""
-    LEFT: tl.constexpr = TILE.tokens_left
-    RIGHT: tl.constexpr = not TILE.tokens_left
+    LEFT: tl.constexpr = TILE.tokens_left and S.packing is None
+    RIGHT: tl.constexpr = not LEFT
     PER_BAND: tl.constexpr = BAND * ((S.outputs + TILE.columns - 1) // TILE.columns)
     band, within = tl.program_id(0) // PER_BAND, tl.program_id(0) % PER_BAND
     height = tl.minimum(row_tiles - band * BAND, BAND)
@@ -154,7 +154,9 @@ def matmul(
                 if S.block_outputs % TILE.columns == 0:
                     scale = tl.load(w_scales + first_output // S.block_outputs * S.w_scale_output + block)
                 else:
-                    scale = along(tl.load(w_scales + w_rows // S.block_outputs * S.w_scale_output + block), RIGHT)
+                    scale = along(
+                        tl.load(w_scales + w_rows // S.block_outputs * S.w_scale_output + block), RIGHT
+                    )
                 if x_scales is None:
                     weights = widen(weights, tokens.dtype)
                 else:
@@ -170,9 +172,9 @@ def matmul(
 
 
 def tiles_for(device: Device, matrices: Matrices) -> Tiles:
-    if matrices.packing and device.dtype != torch.float32:
-        return device.family.packed_tiles
-    return device.family.float32_tiles if matrices.values.dtype == torch.float32 else device.tiles
+    if device.dtype == torch.float32 or matrices.values.dtype == torch.float32:
+        return device.family.float32_tiles
+    return device.family.packed_tiles if matrices.packing else device.tiles
 
 
 @dataclass
@@ -236,7 +238,11 @@ class Product:
         if matrices.packing:
             return math.gcd(max(depth_bytes // x.itemsize, GRAIN), round_up(inputs, GRAIN))
         depth = depth_bytes // max(x.itemsize, matrices.values.itemsize)
-        return min(depth, padded(inputs, 32), matrices.block[1]) if matrices.is_fp8 else min(depth, padded(inputs))
+        return (
+            min(depth, padded(inputs, 32), matrices.block[1])
+            if matrices.is_fp8
+            else min(depth, padded(inputs))
+        )
 
     def _prefetch_bytes(self, inputs: int) -> int:
         """A kernel that starts early fetches its weights while the one before it runs."""

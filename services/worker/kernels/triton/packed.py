@@ -115,7 +115,12 @@ def _offset(word: tl.tensor, BIT: tl.constexpr, K: tl.constexpr, HALF: tl.conste
 
 @helper
 def _by_group(
-    DECODE: tl.constexpr, entry: tl.tuple, FIRST: tl.constexpr, BITS: tl.constexpr, K: tl.constexpr, HALF: tl.constexpr
+    DECODE: tl.constexpr,
+    entry: tl.tuple,
+    FIRST: tl.constexpr,
+    BITS: tl.constexpr,
+    K: tl.constexpr,
+    HALF: tl.constexpr,
 ) -> tl.tensor:
     """[outputs, GRAIN] from each group's field of BITS. The fields begin at bit FIRST of the `entry`."""
     parts: tl.tuple = ()
@@ -127,7 +132,12 @@ def _by_group(
 
 @helper
 def load_widened(
-    w: tl.tensor, table: tl.tensor, grain: tl.tensor, OUTPUTS: tl.constexpr, K: tl.constexpr, DTYPE: tl.constexpr
+    w: tl.tensor,
+    table: tl.tensor,
+    grain: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    K: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """The weights [outputs, GRAIN] of one grain, but for their gains. Each output has one of both pointers."""
     HALF: tl.constexpr = tl.bfloat16 if DTYPE == tl.float32 else DTYPE

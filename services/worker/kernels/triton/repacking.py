@@ -39,7 +39,10 @@ def pack(weight: Weight, packing: Packing, place: torch.device, dtype: torch.dty
     else:
         scales = scales.to(dtype)
     zero_points = [] if weight.zero_points is None else [for_each_group(weight.zero_points.to(place))]
-    fields = [each.contiguous().view(len(codes), packing.grains, -1).view(torch.uint8) for each in (scales, *zero_points)]
+    fields = [
+        each.contiguous().view(len(codes), packing.grains, -1).view(torch.uint8)
+        for each in (scales, *zero_points)
+    ]
     entries = _with_width(torch.cat(fields, dim=2), 4 * packing.entry_words).view(torch.int32)
     table = torch.cat([entries.flatten(1), gains[:, None].view(torch.int32)], dim=1)
     return _interleaved(codes, packing.bits).view(torch.int32), table.T.contiguous()

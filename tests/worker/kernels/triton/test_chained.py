@@ -7,19 +7,21 @@ import torch
 
 from fourstroke.worker.config.formats import Formats
 from fourstroke.worker.config.parallel import ParallelConfig
+from fourstroke.worker.config.fields import Fields
+from fourstroke.worker.config.quantization import read_quantization
 from fourstroke.worker.config.tensors import glm_tensors
 from fourstroke.worker.distributed.parallel_groups import ParallelGroups
 from fourstroke.worker.loader.dummy import DummyWeights
 from fourstroke.worker.model.decoder import GlmModel
 from fourstroke.worker.model.kv_cache import KVCache
 from tests.support.twins import Pages
-from tests.worker.kernels.triton.glm import GLM
+from tests.worker.kernels.triton.glm import FP8, GLM
 from tests.worker.kernels.triton.harness import needs_gpu, triton_kernels
 
 CONFIG = replace(
     GLM,
     vocab_size=8192,
-    fp8_block=(128, 128),
+    quantization=read_quantization(Fields(FP8)),
     experts=replace(GLM.experts, count=32),
     has_experts=(False, True, True),
     owns_indexer=(True, False, True),
