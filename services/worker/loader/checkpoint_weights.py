@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +14,13 @@ from tqdm import tqdm
 
 from fourstroke.common.errors import StartupError
 from fourstroke.worker.config.model import ModelConfig
-from fourstroke.worker.config.safetensors_header import HEAD
+from fourstroke.worker.config.safetensors_header import EMBEDDING, HEAD
 from fourstroke.worker.config.shard_spec import ShardSpec, TensorSlice, scale_block
 from fourstroke.worker.config.tensors import Shapes, indexer_tensors
 from fourstroke.worker.kernels.weights import Weight
 from fourstroke.worker.loader.damage import check_file_ends, check_scales, check_values
-from fourstroke.worker.loader.safetensors_file import SafetensorsFile
+from fourstroke.worker.loader.read_ahead import ReadAhead
+from fourstroke.worker.loader.safetensors_file import DTYPES, SafetensorsFile
 from fourstroke.worker.loader.stored import SCALE_SUFFIX, StoredTensor, list_tensors
 
 PLAIN_DTYPES = ("BF16", "F16", "F32")
@@ -27,28 +28,44 @@ NAMES_SHOWN = 5
 
 
 class CheckpointWeights:
-    def __init__(
-        self, stored: dict[str, StoredTensor], shard: ShardSpec, expected: Shapes, progress: "tqdm[Any]"
-    ) -> None:
+    def __init__(self, stored: dict[str, StoredTensor], shard: ShardSpec, expected: Shapes) -> None:
         self._stored = stored
         self._shard = shard
         self._shapes = expected
-        self._unread = set(expected)
-        self._progress = progress
+        cuts = {name: shard.cut(name, expected[name]) for name in sorted(expected, key=_is_read_last)}
+        self._unread = {name: math.prod(map(len, cut)) for name, cut in cuts.items() if cut}  # values
+        sizes = {
+            name: count * DTYPES[stored[name].get_dtype()].itemsize for name, count in self._unread.items()
+        }
+        self._ahead = ReadAhead(self._load, sizes)
+        quiet: dict[str, Any] = {"disable": True} if shard.rank else {}
+        total = sum(self._unread.values())
+        self._progress = tqdm(
+            desc="Loading weights", total=total, unit=" parameters", unit_scale=True, **quiet
+        )
 
     def vector(self, name: str) -> Tensor:
-        tensor = self._stored[name].read(self._cut(name))
-        if name in self._unread:
-            check_values(name, self._stored[name], tensor)
-            self._unread.remove(name)
-            self._progress.update(tensor.numel())
-        return tensor
+        return self._take(name).values
 
     def matrix(self, module: str) -> Weight:
-        name, stored_block = f"{module}.weight", self._shard.config.fp8_block
+        return self._take(f"{module}.weight")
+
+    def close(self) -> None:
+        self._ahead.close()
+        self._progress.close()
+
+    def _take(self, name: str) -> Weight:
+        weight = self._ahead.take(name)
+        self._progress.update(self._unread.pop(name, 0))
+        return weight
+
+    def _load(self, name: str) -> Weight:
+        """Reads and checks one tensor, with its scales. It runs on any thread."""
+        cut, stored_block = self._cut(name), self._shard.config.fp8_block
+        values = self._stored[name].read(cut)
+        check_values(name, self._stored[name], values)
         if stored_block is None or name + SCALE_SUFFIX not in self._stored:
-            return Weight(self.vector(name))
-        cut = self._cut(name)
+            return Weight(values)
         block = scale_block(cut, self._shapes[name], stored_block)
         rows, columns = (
             np.arange(run.start, run.stop, step) // stored
@@ -57,7 +74,7 @@ class CheckpointWeights:
         stored_scales = self._stored[name + SCALE_SUFFIX]
         scales = stored_scales.read().float()
         check_values(name + SCALE_SUFFIX, stored_scales, scales)
-        weight = Weight(self.vector(name), torch.from_numpy(scales.numpy()[np.ix_(rows, columns)]), block)
+        weight = Weight(values, torch.from_numpy(scales.numpy()[np.ix_(rows, columns)]), block)
         check_scales(name + SCALE_SUFFIX, stored_scales, weight)
         return weight
 
@@ -65,6 +82,10 @@ class CheckpointWeights:
         cut = self._shard.cut(name, self._shapes[name])
         assert cut is not None, f"{name} belongs to other ranks."
         return cut
+
+
+def _is_read_last(name: str) -> bool:
+    return name != EMBEDDING and not name.startswith("model.layers.")
 
 
 @contextmanager
@@ -75,18 +96,12 @@ def open_weights(
 
     Rows of the embedding and the head from `plain_tokens` on may be padding.
     """
-    with ExitStack() as stack:
-        stored = list_tensors([SafetensorsFile(path, stack) for path in paths], shard.config)
-        verify(stored, shard.config, expected)
-        used = {name: stored[name] for name in stored if name.removesuffix(SCALE_SUFFIX) in expected}
-        check_file_ends(used, plain_tokens)
-        cuts = (shard.cut(name, shape) for name, shape in expected.items())
-        total = sum(math.prod(map(len, cut)) for cut in cuts if cut)
-        quiet: dict[str, Any] = {"disable": True} if shard.rank else {}
-        progress = stack.enter_context(
-            tqdm(desc="Loading weights", total=total, unit=" parameters", unit_scale=True, **quiet)
-        )
-        yield CheckpointWeights(stored, shard, expected, progress)
+    stored = list_tensors(map(SafetensorsFile, paths), shard.config)
+    verify(stored, shard.config, expected)
+    used = {name: stored[name] for name in stored if name.removesuffix(SCALE_SUFFIX) in expected}
+    check_file_ends(used, plain_tokens)
+    with closing(CheckpointWeights(stored, shard, expected)) as weights:
+        yield weights
 
 
 def verify(stored: dict[str, Any], config: ModelConfig, expected: Shapes) -> None:

@@ -1,7 +1,6 @@
 """One safetensors file, from which a slice of a tensor can be read without the rest."""
 
 import mmap
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -18,25 +17,38 @@ DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F
 
 
 class SafetensorsFile:
-    def __init__(self, path: Path, stack: ExitStack) -> None:
-        """The file stays open until `stack` closes."""
+    def __init__(self, path: Path) -> None:
         self._path = path
         self.places = read_places(path)
         try:
-            # Mapped pages would stay resident beside the kernels' own copy.
-            self._file: Any = stack.enter_context(safe_open(path, "pt", backend="pread"))
+            with safe_open(path, "pt", backend="pread"):
+                pass  # the library has checked the header against the file
         except (OSError, SafetensorError) as error:
             raise StartupError(f"Cannot read {path}: {error}.") from None
 
     def read(self, name: str, cut: TensorSlice | None = None) -> Tensor:
+        """Threads may call this side by side: it holds no lock while it waits for the disk or copies."""
         place = self.places[name]
-        if cut is None or list(map(len, cut)) == place.shape:
-            whole: Tensor = self._file.get_tensor(name)
-            return whole
-        dtype = DTYPES[place.dtype]
+        cut, dtype = cut or tuple(map(range, place.shape)), DTYPES[place.dtype]
         own = torch.empty(*map(len, cut), dtype=dtype)
-        self._copy(name, cut, own.view(torch.uint8).numpy().view(f"u{dtype.itemsize}"))
+        if not own.numel():
+            return own
+        words = own.view(torch.uint8).numpy().view(f"u{dtype.itemsize}")
+        first, last = (int(np.ravel_multi_index([run[end] for run in cut], place.shape)) for end in (0, -1))
+        try:
+            if last - first + 1 == words.size:
+                self._read_run(place.start + first * dtype.itemsize, words)
+            else:
+                self._copy(name, cut, words)
+        except (OSError, ValueError) as error:
+            raise StartupError(f"Cannot read {name} from {self._path}: {error}.") from None
         return own
+
+    def _read_run(self, start: int, words: np.ndarray[Any, Any]) -> None:
+        with self._path.open("rb") as file:
+            file.seek(start)
+            if file.readinto(words.data) < words.nbytes:
+                raise ValueError("the file has become shorter")
 
     def _copy(self, name: str, cut: TensorSlice, words: np.ndarray[Any, Any]) -> None:
         """Maps just this tensor, and only meanwhile. Pages outside the slice are never touched."""

@@ -28,7 +28,7 @@ def test_a_slice_of_a_tensor_that_no_memory_could_hold(tmp_path):
         file.write(b"\x80\x3f")
     with ExitStack() as stack:
         stack.callback(path.unlink)
-        corner = SafetensorsFile(path, stack).read("w", (range(side - 2, side), range(side - 3, side)))
+        corner = SafetensorsFile(path).read("w", (range(side - 2, side), range(side - 3, side)))
     assert corner.tolist() == [[0, 0, 0], [0, 0, 1]]
 
 
