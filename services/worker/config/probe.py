@@ -4,7 +4,9 @@ import ctypes
 import importlib.util
 import os
 import shutil
+import sysconfig
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -56,8 +58,7 @@ def find_gpu() -> Gpu:
         raise NoGpu(f"torch {torch.__version__} was built without CUDA")
     if not torch.cuda.is_available():
         raise NoGpu(f"no GPU is visible, or the driver is too old for CUDA {torch.version.cuda}")
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        raise NoGpu("Triton needs a C compiler to launch kernels, and neither gcc nor clang is on PATH")
+    _check_build_tools()
     card = torch.cuda.get_device_properties(torch.cuda.current_device())
     return Gpu(
         card.name,
@@ -67,3 +68,17 @@ def find_gpu() -> Gpu:
         card.total_memory,
         torch.cuda.device_count(),
     )
+
+
+def _check_build_tools() -> None:
+    """Triton builds a C extension at its first launch, which comes only after the weights have loaded."""
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        raise NoGpu("Triton needs a C compiler to launch kernels, and neither gcc nor clang is on PATH")
+    scheme = sysconfig.get_default_scheme()  # Debian's own points into /usr/local, where Triton does not look
+    own = sysconfig.get_path("include", "posix_prefix" if scheme == "posix_local" else scheme)
+    added = [folder for name in ("CPATH", "C_INCLUDE_PATH") for folder in os.getenv(name, "").split(":")]
+    if not any(Path(folder, "Python.h").is_file() for folder in (own, *added) if folder):
+        raise NoGpu(
+            f"Triton needs Python's headers to launch kernels, and {own} has no Python.h: install "
+            f"python{sysconfig.get_python_version()}-dev, or your system's package like it"
+        )
