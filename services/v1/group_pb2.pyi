@@ -25,7 +25,6 @@ class RankMessage(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    BATCH_FIELD_NUMBER: _builtins.int
     REPORT_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
@@ -34,26 +33,21 @@ class RankMessage(_message.Message):
     refusal: _builtins.str
     """To rank 0: why the sender cannot start."""
     @_builtins.property
-    def batch(self) -> _worker_pb2.Batch:
-        """From rank 0: the next step of the receiver's pool."""
-
-    @_builtins.property
     def report(self) -> Global___Report:
         """From a pool's last stage. Rank 0 passes it on to the earlier stages."""
 
     def __init__(
         self,
         *,
-        batch: _worker_pb2.Batch | None = ...,
         report: Global___Report | None = ...,
         grammar: _builtins.str = ...,
         refusal: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "grammar", b"grammar", "kind", b"kind", "refusal", b"refusal", "report", b"report"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "kind", b"kind", "refusal", b"refusal", "report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch", b"batch", "grammar", b"grammar", "kind", b"kind", "refusal", b"refusal", "report", b"report"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "kind", b"kind", "refusal", b"refusal", "report", b"report"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["batch", "report", "grammar", "refusal"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["report", "grammar", "refusal"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

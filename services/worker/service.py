@@ -99,9 +99,12 @@ def run(settings: WorkerSettings) -> None:
     try:
         if seat.parallel.ranks == 1:
             from fourstroke.worker.runner.startup import start_runner
+            from fourstroke.worker.runner.startup_watchdog import StartupWatchdog
+            from fourstroke.worker.tools.precompile import precompile
 
             checkpoint = open_checkpoint(settings)
-            runner, description = start_runner(checkpoint, settings)
+            watchdog = StartupWatchdog(settings.startup_stall_timeout)
+            runner, description = start_runner(checkpoint, settings, None, watchdog, precompile)
             inbox = _open_inbox(checkpoint, description, settings, keep_whole)
             service.ready(description, inbox, runner.logits_processors.prepare)
             runner.run(inbox.steps)

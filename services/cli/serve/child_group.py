@@ -1,10 +1,14 @@
 """A process group and a private folder, neither of which outlives this process, however it ends."""
 
+import contextlib
+import os
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Self
+
+import psutil
 
 _LONGEST_FOLDER = 80  # a socket's path has at most 104 bytes on macOS
 # It leads the group and waits for its input to close, which the kernel does even after SIGKILL.
@@ -28,3 +32,16 @@ class ChildGroup:
         return subprocess.Popen(
             command, env=environment, stdin=subprocess.DEVNULL, process_group=self._reaper.pid
         )
+
+    def has_orphans(self, children: Collection[int]) -> bool:
+        """Whether a process is left that descends from none of `children`, such as a dead worker's rank."""
+        known = {self._reaper.pid, *children}
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):  # it has gone meanwhile
+                if os.getpgid(process.pid) != self._reaper.pid:
+                    continue
+                # A process shows as a zombie while its other threads are still giving back its memory.
+                is_gone = process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
+                if not is_gone and known.isdisjoint(each.pid for each in (process, *process.parents())):
+                    return True
+        return False

@@ -18,6 +18,7 @@ from fourstroke.cli.serve.child_group import ChildGroup
 from fourstroke.cli.serve.probes import gateway_is_ready, redis_answers
 from fourstroke.cli.serve.settings import ServeSettings
 from fourstroke.common.errors import StartupError
+from fourstroke.worker.distributed.launch import DYING_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +92,7 @@ class Supervisor:
     def _tend(self, child: Child) -> None:
         now = time.monotonic()
         if child.process is None:
-            if now >= child.start_at:
+            if now >= child.start_at and not self._awaits_ranks(child, now):
                 child.process, child.responded_at = self._group.spawn(child.command, child.environment), now
             return
         if (status := child.process.poll()) is None:
@@ -111,6 +112,12 @@ class Supervisor:
         delay = 0.25 * (2 ** (child.failures - 1) - 1)
         log.warning("The %s %s; restarting it%s", child.name, fate, f" in {delay:g} s" if delay else "")
         child.process, child.start_at = None, now + delay
+
+    def _awaits_ranks(self, child: Child, now: float) -> bool:
+        """The ranks of a killed worker hold their GPUs' memory until they are gone."""
+        if child.name != "worker" or not child.failures or now > child.start_at + DYING_SECONDS:
+            return False
+        return self._group.has_orphans([each.process.pid for each in self._children if each.process])
 
     def _end_frozen(self) -> None:
         """A service whose code hangs is ended by its own watchdog. That cannot help a suspended process."""

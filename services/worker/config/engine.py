@@ -52,6 +52,7 @@ class EngineConfig:
     backend: Backend
     step: StepLimits
     cache: CacheSize  # on a GPU, an upper bound: the worker measures what a step needs beside it
+    symmetric_memory: bool = False
 
 
 def choose_formats(settings: StepSettings, config: ModelConfig) -> Formats:
@@ -97,7 +98,7 @@ def _make(
     else:
         room = host_room_for_cache(config, tensors, formats, parallel)
     on_gpu = backend.gpu is not None
-    cache = size_cache(config, formats, settings, room, on_gpu)
-    return EngineConfig(
-        architecture, config, tensors, formats, backend, StepLimits.of(settings, on_gpu), cache
-    )
+    if (symmetric_memory := settings.allreduce_use_symm_mem) and not (on_gpu and parallel.tensor > 1):
+        raise StartupError("--allreduce-use-symm-mem needs GPUs, and a --tensor-parallel-size above 1.")
+    step, cache = StepLimits.of(settings, on_gpu), size_cache(config, formats, settings, room, on_gpu)
+    return EngineConfig(architecture, config, tensors, formats, backend, step, cache, symmetric_memory)

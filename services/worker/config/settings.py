@@ -90,6 +90,12 @@ class StepSettings(ModelSettings):
 class WorkerSettings(StepSettings):
     worker_listen: str = option("127.0.0.1:8102", str, "HOST:PORT or unix:PATH that the worker listens on")
     step_timeout: float = option(120.0, positive_number, "seconds after which one step counts as a hang")
+    startup_stall_timeout: float = option(
+        600.0, positive_number, "seconds without progress after which a start counts as a hang"
+    )
+    allreduce_use_symm_mem: bool = option(
+        False, switch, "sum small tensors in symmetric memory instead of NCCL; never yet run on a GPU"
+    )
     attention_backend: str = option(
         "auto",
         one_of("auto", "reference", "cpu", "triton"),

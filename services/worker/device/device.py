@@ -115,15 +115,24 @@ class CudaDevice(Device):
         main.wait_stream(self._side)
 
     def capture(self, works: Sequence[Callable[[], T]]) -> list[Callable[[], T]]:
+        for work in works:
+            work()  # nothing may compile or load while the stream is being captured
+        # `torch.cuda.graph` would do these two for every graph, and each would allocate anew.
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
         # Graphs never run at the same time, so they can share one pool of memory.
         pool = torch.cuda.graph_pool_handle()
         replays: list[Callable[[], T]] = []
-        for work in works:
-            work()  # nothing may compile or load while the stream is being captured
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-                result = work()
-            replays.append(partial(_replay, graph, result))
+        with torch.cuda.stream(torch.cuda.Stream()):  # the default stream cannot be captured
+            for work in works:
+                graph = torch.cuda.CUDAGraph()
+                graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+                try:
+                    result = work()
+                finally:
+                    graph.capture_end()
+                replays.append(partial(_replay, graph, result))
+        torch.cuda.synchronize()  # beginning a capture queues a little work on that stream
         return replays
 
     def record_event(self) -> Event:

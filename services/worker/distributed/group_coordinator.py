@@ -1,10 +1,12 @@
 """Collectives among some ranks. None of them makes the host wait for a GPU, so graphs can hold them."""
 
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from fourstroke.worker.distributed.collectives import Collectives
 
 A = TypeVar("A")  # the array type of a set of kernels
 
@@ -20,45 +22,64 @@ def like(specimen: A, tensor: Tensor) -> A:
 
 
 class GroupCoordinator:
-    def __init__(self, rank_in_group: int = 0, world_size: int = 1, wire: Any = None) -> None:
-        """`wire` is a gloo or NCCL process group. Without one, results have only the right shapes."""
+    def __init__(
+        self, rank_in_group: int = 0, world_size: int = 1, collectives: Collectives | None = None
+    ) -> None:
+        """Without `collectives`, results have only the right shapes."""
         self.rank_in_group = rank_in_group
         self.world_size = world_size
-        self._wire = wire
+        self.collectives = collectives
 
     def all_reduce(self, x: A) -> A:
         """Sums `x` over the ranks, in place."""
-        if self._wire is not None:
-            self._wire.allreduce([as_tensor(x)]).wait()
+        if self.collectives is not None:
+            self.collectives.all_reduce(as_tensor(x))
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Gives every rank's `x`, as [world_size, ...]."""
         every = x.new_empty(self.world_size, *x.shape)
-        if self._wire is not None:
-            self._wire._allgather_base(every.view(-1), x.contiguous().view(-1)).wait()
+        if self.collectives is not None:
+            self.collectives.all_gather(every.view(-1), x.contiguous().view(-1))
         return every
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
         """Sums x [world_size, ...] over the ranks, and gives the part that is meant for this one."""
         own = x.new_empty(x.shape[1:])
-        if self._wire is not None:
-            self._wire._reduce_scatter_base(own.view(-1), x.contiguous().view(-1)).wait()
+        if self.collectives is not None:
+            self.collectives.reduce_scatter(own.view(-1), x.contiguous().view(-1))
         return own
+
+    def all_to_all(self, x: Tensor) -> Tensor:
+        """Sends each rank its part of x [world_size, ...], and gives the part that each has for this one."""
+        received = x.new_empty(x.shape)
+        if self.collectives is not None:
+            self.collectives.all_to_all(received, x.contiguous())
+        return received
+
+    def broadcast(self, x: Tensor, source: int) -> Tensor:
+        """Fills `x` with that of the group's rank `source`, in place."""
+        if self.collectives is not None:
+            self.collectives.broadcast(x, source)
+        return x
 
     def send(self, x: Tensor) -> None:
         """Sends `x` to the next rank."""
-        if self._wire is not None:
-            self._wire.send([x], self.rank_in_group + 1, 0).wait()
+        if self.collectives is not None:
+            self.collectives.send(x, self.rank_in_group + 1)
 
     def recv(self, x: Tensor) -> Tensor:
         """Receives from the previous rank, into `x`."""
-        if self._wire is not None:
-            self._wire.recv([x], self.rank_in_group - 1, 0).wait()
+        if self.collectives is not None:
+            self.collectives.recv(x, self.rank_in_group - 1)
         return x
 
     def compare(self, *numbers: int) -> list[tuple[int, ...]]:
         """Gives each rank's numbers, once all have given theirs. The group must be on the host."""
-        if self._wire is None:
+        if self.collectives is None:
             return [numbers]
         return [tuple(row) for row in self.all_gather(torch.from_numpy(np.array(numbers, np.int64))).tolist()]
+
+    def barrier(self) -> None:
+        """Waits for all ranks. The group must be on the host."""
+        self.compare(0)

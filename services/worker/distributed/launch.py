@@ -6,7 +6,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from fourstroke.common.errors import StartupError
@@ -14,6 +15,7 @@ from fourstroke.worker.config.parallel import ParallelConfig
 
 STORE_VARIABLE = "FOURSTROKE_RANK_STORE"  # set by rank 0 for its children
 PR_SET_PDEATHSIG = 1
+DYING_SECONDS = 60  # a process that is stuck in a driver may never end
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,13 @@ class Children:
         )
 
     def kill(self) -> None:
+        """Waits until they are gone, since the next group needs the GPU memory that they hold till then."""
         for process in self.processes.values():
             process.kill()
+        deadline = time.monotonic() + DYING_SECONDS
+        for process in self.processes.values():
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(max(deadline - time.monotonic(), 0))
         self._files.close()
 
 

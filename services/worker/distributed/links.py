@@ -1,26 +1,27 @@
 """Messages between rank 0 and each other rank, with a pulse that shows when one has died or frozen."""
 
 import contextlib
-import struct
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
 
-import torch
+import torch.distributed as dist
+from torch import Tensor
 
 from fourstroke.v1.group_pb2 import RankMessage
+from fourstroke.worker.distributed.framing import read_message, split_message
 from fourstroke.worker.distributed.network import FOR_EVER
 
 PULSE_SECONDS = 1.0
-FRAME_BYTES = 4096  # a receiver must know the size, so a longer message's rest follows by itself
-LENGTH = struct.Struct("<Q")
 
 
 class Links:
-    def __init__(self, wire: Any, others: Sequence[int], lose: Callable[[int, str], None]) -> None:
-        """`lose` hears of a rank and its fate."""
-        self._wire = wire
+    def __init__(
+        self, group: dist.ProcessGroup, others: Sequence[int], lose: Callable[[int, str], None]
+    ) -> None:
+        """`group` is a gloo group of all ranks. `lose` hears of a rank and its fate."""
+        self._group = group
         self._lose = lose
         self._sending = {rank: threading.Lock() for rank in others}
         self._silent_pulses = dict.fromkeys(others, 0)
@@ -32,39 +33,24 @@ class Links:
         threading.Thread(target=self._watch, args=(patience,), daemon=True).start()
 
     def send(self, ranks: Sequence[int], message: RankMessage) -> None:
-        body = message.SerializeToString()
-        packet = bytearray((LENGTH.pack(len(body)) + body).ljust(FRAME_BYTES, b"\0"))
-        whole = torch.frombuffer(packet, dtype=torch.uint8)
-        parts = [whole] if len(packet) == FRAME_BYTES else [whole[:FRAME_BYTES], whole[FRAME_BYTES:]]
+        parts = split_message(message.SerializeToString())
         for rank in ranks:
             with self._sending[rank], contextlib.suppress(RuntimeError):  # the reader reports the loss
                 for part in parts:
-                    self._wire.send([part], rank, 0).wait(FOR_EVER)
+                    _finish(dist.isend(part, group=self._group, group_dst=rank))
 
     def _read(self, rank: int, receive: Callable[[int, RankMessage], None]) -> None:
         fate = "sent what could not be handled"
         try:
-            while (body := self._next_body(rank)) is not None:
+            while (body := read_message(partial(self._fill, rank))) is not None:
                 self._silent_pulses[rank] = 0
                 receive(rank, RankMessage.FromString(body))
             fate = "has ended"
         finally:
             self._lose(rank, fate)
 
-    def _next_body(self, rank: int) -> bytes | None:
-        try:
-            packet = self._take(rank, FRAME_BYTES)
-            end = LENGTH.size + LENGTH.unpack_from(packet)[0]
-            if end > FRAME_BYTES:
-                packet += self._take(rank, end - FRAME_BYTES)
-        except RuntimeError:  # all that gloo raises
-            return None
-        return packet[LENGTH.size : end]
-
-    def _take(self, rank: int, size: int) -> bytes:
-        buffer = bytearray(size)
-        self._wire.recv([torch.frombuffer(buffer, dtype=torch.uint8)], rank, 0).wait(FOR_EVER)
-        return bytes(buffer)
+    def _fill(self, rank: int, part: Tensor) -> None:
+        _finish(dist.irecv(part, group=self._group, group_src=rank))
 
     def _pulse(self) -> None:
         while True:
@@ -79,3 +65,8 @@ class Links:
                 self._silent_pulses[rank] += 1
                 if (self._silent_pulses[rank] - 1) * PULSE_SECONDS > patience:
                     self._lose(rank, f"has been silent for {patience:g} s")
+
+
+def _finish(work: dist.Work | None) -> None:
+    assert work is not None, "This rank is not in the group."
+    work.wait(FOR_EVER)

@@ -1,61 +1,64 @@
 """Makes torch.distributed's process groups: NCCL for tensors on GPUs, gloo for the rest."""
 
 import os
+import sys
 from datetime import timedelta
 from typing import Any
 
-import torch.distributed
+import torch.distributed as dist
 
+from fourstroke.worker.distributed.collectives import TorchCollectives
 from fourstroke.worker.distributed.group_coordinator import GroupCoordinator
+from fourstroke.worker.distributed.parallel_groups import group_of
 
-# Ranks may wait for each other through a whole download. Links and the step's watchdog notice a lost one.
+# Ranks may wait for each other through a whole download. Links and the watchdogs notice a lost one.
 FOR_EVER = timedelta(days=365)
 MEETING_TIME = timedelta(minutes=10)
-
-_distributed: Any = torch.distributed  # its annotations lack the groups' options and methods
-
-
-def open_store(path: str | None, ranks: int) -> Any:
-    """Where ranks leave their addresses: a private file, or else torchrun's store."""
-    if path:
-        return _distributed.FileStore(path, ranks)
-    store, _, _ = next(_distributed.rendezvous("env://", timeout=MEETING_TIME))
-    return _distributed.PrefixStore(f"fourstroke/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 
 
 class Network:
-    def __init__(self, store: Any, rank: int, one_machine: bool) -> None:
+    """All ranks must ask for the same kinds of group, in the same order."""
+
+    def __init__(self, rank: int, ranks: int) -> None:
         self.rank = rank
-        self._store = store
-        self._groups: dict[tuple[range, bool], Any] = {}
-        gloo = _distributed.ProcessGroupGloo
+        self.ranks = ranks
+        self._connected: dict[tuple[range, bool], TorchCollectives] = {}
+
+    @classmethod
+    def join(cls, store_path: str | None, rank: int, ranks: int, one_machine: bool) -> "Network":
+        """Waits for the other ranks. A process can join only one network."""
         if one_machine:
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-            self._device = gloo.create_device(hostname="127.0.0.1")
-        elif interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
-            self._device = gloo.create_device(interface=interfaces.split(",")[0])
-        else:
-            self._device = gloo.create_default_device()
+            os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", LOOPBACK)
+        store = _open_store(store_path, ranks)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=MEETING_TIME)
+        return cls(rank, ranks)
 
-    def connect(self, members: range, on_gpu: bool) -> Any:
+    def connect(self, members: range, on_gpu: bool) -> TorchCollectives:
         """Coordinators of the same ranks share a process group, because one thread makes all their calls."""
-        if (members, on_gpu) not in self._groups:
-            make = self._nccl if on_gpu else self.gloo
-            self._groups[members, on_gpu] = make(f"{members} {on_gpu}", members, FOR_EVER)
-        return self._groups[members, on_gpu]
+        if (members, on_gpu) not in self._connected:
+            self._connected[members, on_gpu] = TorchCollectives(self.new_group(members, on_gpu))
+        return self._connected[members, on_gpu]
 
-    def everyone(self, ranks: int) -> GroupCoordinator:
-        return GroupCoordinator(self.rank, ranks, self.connect(range(ranks), False))
+    def everyone(self) -> GroupCoordinator:
+        return GroupCoordinator(self.rank, self.ranks, self.connect(range(self.ranks), False))
 
-    def gloo(self, name: str, members: range, timeout: timedelta) -> Any:
-        options = _distributed.ProcessGroupGloo._Options()
-        options._devices, options._threads, options._timeout = [self._device], 1, timeout
-        return _distributed.ProcessGroupGloo(*self._place(name, members), options)
+    def new_group(self, members: range, on_gpu: bool = False) -> dist.ProcessGroup:
+        """torch wants every rank to make every group, so this makes the other ranks' groups too."""
+        siblings = dict.fromkeys(group_of(rank, len(members), members.step) for rank in range(self.ranks))
+        groups: dict[range, dist.ProcessGroup] = {
+            each: dist.new_group(list(each), FOR_EVER, "nccl" if on_gpu else "gloo") for each in siblings
+        }
+        return groups[members]
 
-    def _nccl(self, name: str, members: range, timeout: timedelta) -> Any:
-        options = _distributed.ProcessGroupNCCL.Options()
-        options._timeout = timeout
-        return _distributed.ProcessGroupNCCL(*self._place(name, members), options)
 
-    def _place(self, name: str, members: range) -> tuple[Any, int, int]:
-        return _distributed.PrefixStore(name, self._store), members.index(self.rank), len(members)
+def _open_store(path: str | None, ranks: int) -> Any:
+    """Where ranks leave their addresses: a private file, or else torchrun's store."""
+    stores: Any = dist  # its annotations lack them
+    if path:
+        store = stores.FileStore(path, ranks)
+        store.set_timeout(MEETING_TIME)
+        return store
+    store, _, _ = next(stores.rendezvous("env://", timeout=MEETING_TIME))
+    return stores.PrefixStore(f"fourstroke/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)

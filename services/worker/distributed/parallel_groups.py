@@ -2,15 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+
+import torch
 
 from fourstroke.worker.config.model import ModelConfig
 from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.shard_spec import ShardSpec
+from fourstroke.worker.distributed.collectives import Collectives
 from fourstroke.worker.distributed.group_coordinator import GroupCoordinator
 
 # The process group of these ranks, for tensors on a GPU or on the host.
-Connect = Callable[[range, bool], Any]
+Connect = Callable[[range, bool], Collectives]
+
+
+def group_of(rank: int, size: int, stride: int) -> range:
+    """The `size` ranks, `stride` apart, that `rank` is one of."""
+    first = rank - rank // stride % size * stride
+    return range(first, first + size * stride, stride)
 
 
 @dataclass(frozen=True)
@@ -31,9 +39,9 @@ class ParallelGroups:
         """All ranks call this together. Without `connect` there are no others, as on the meta device."""
 
         def group(size: int, stride: int, on_gpu: bool) -> GroupCoordinator:
-            own = rank // stride % size
-            members = range(rank - own * stride, rank + (size - own) * stride, stride)
-            return GroupCoordinator(own, size, connect(members, on_gpu) if connect and size > 1 else None)
+            members = group_of(rank, size, stride)
+            collectives = connect(members, on_gpu) if connect and size > 1 else None
+            return GroupCoordinator(members.index(rank), size, collectives)
 
         return cls(
             parallel,
@@ -45,6 +53,17 @@ class ParallelGroups:
             dp_cpu=group(parallel.data, parallel.tensor, False),
             world_cpu=group(parallel.ranks, 1, False),
         )
+
+    def warm_up(self, place: torch.device) -> None:
+        """NCCL connects at a group's first collective, and at the first send between two ranks."""
+        token = torch.zeros(1, device=place)
+        for group in (self.tp, self.dcp, self.dp):
+            group.all_reduce(token)
+        if self.pp.rank_in_group > 0:
+            self.pp.recv(token)
+        if self.pp.rank_in_group < self.pp.world_size - 1:
+            self.pp.send(token)
+        token.item()  # waits for the device, so that a hang shows here
 
     def shard(self, config: ModelConfig) -> ShardSpec:
         return ShardSpec(config, self.parallel, self.rank)

@@ -22,11 +22,14 @@ from fourstroke.worker.config.engine import make_engine_config
 from fourstroke.worker.config.settings import WorkerSettings
 from fourstroke.worker.distributed.launch import STORE_VARIABLE, Children, Seat
 from fourstroke.worker.distributed.links import Links
-from fourstroke.worker.distributed.network import MEETING_TIME, Network, open_store
+from fourstroke.worker.distributed.network import Network
+from fourstroke.worker.distributed.step_broadcast import StepBroadcast
 from fourstroke.worker.inbox import Answer
 from fourstroke.worker.runner.model_runner import ModelRunner
 from fourstroke.worker.runner.startup import start_runner
+from fourstroke.worker.runner.startup_watchdog import StartupWatchdog
 from fourstroke.worker.runner.step import Step
+from fourstroke.worker.tools.precompile import precompile
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +41,7 @@ class Member:
 
     runner: ModelRunner[Any]
     _links: Links
+    _broadcast: StepBroadcast
 
     def __init__(self, seat: Seat, settings: WorkerSettings) -> None:
         self._seat = seat
@@ -65,18 +69,22 @@ class Member:
         self, store: str | None, others: range, patience: float
     ) -> tuple[Checkpoint, DescribeResponse]:
         seat, ranks = self._seat, range(self._parallel.ranks)
-        network = Network(open_store(store, len(ranks)), seat.rank, self._parallel.local_ranks == len(ranks))
-        self._links = Links(network.gloo("links", ranks, MEETING_TIME), others, self._lose)
-        self._links.listen(self._receive, patience)
+        watchdog = StartupWatchdog(self._settings.startup_stall_timeout)
+        network = Network.join(store, seat.rank, len(ranks), self._parallel.local_ranks == len(ranks))
+        with watchdog.watching():
+            self._links = Links(network.new_group(ranks), others, self._lose)
+            self._links.listen(self._receive, patience)
+            self._broadcast, everyone = StepBroadcast(network.new_group(ranks)), network.everyone()
         if self._settings.attention_backend in ("auto", "triton"):
             probe.select_gpu(seat.local_rank)
         if seat.local_rank == 0:  # one download for each machine
             checkpoint = self._check_model()
             if self._settings.load_format != "dummy":
                 checkpoint.weight_files()
-        network.everyone(len(ranks)).compare(0)  # the others wait for it
+        everyone.barrier()  # the others wait for it
         checkpoint = Checkpoint.open(self._settings)
-        self.runner, description = start_runner(checkpoint, self._settings, network)
+        compiler = precompile if seat.local_rank == 0 else None  # a machine's ranks share Triton's cache
+        self.runner, description = start_runner(checkpoint, self._settings, network, watchdog, compiler)
         return checkpoint, description
 
     def _check_model(self) -> Checkpoint:
@@ -128,10 +136,9 @@ class Leader(Member):
         return self._start(store, range(1, self._parallel.ranks), self._settings.hang_timeout)
 
     def hand_out(self, batches: Sequence[Batch], answer: Answer) -> Step:
-        """Sends the other ranks their DP rank's batch, and returns this one's step."""
+        """Sends the other ranks the step, and returns this one's part of it."""
         self._answers.append(answer)
-        for dp_rank, batch in enumerate(batches):
-            self._links.send(self._ranks(dp_rank, range(self._parallel.pipeline)), RankMessage(batch=batch))
+        self._broadcast.write(batches)
         return Step(batches[0], self._report)
 
     def prepare(self, grammar: str) -> None:
@@ -186,15 +193,20 @@ class Follower(Member):
         with self.to_the_end():
             # More patient than rank 0, whose pulse stops while it waits for a frozen rank.
             self._start(os.environ.get(STORE_VARIABLE), range(1), 2 * self._settings.hang_timeout)
+            threading.Thread(target=self._read_steps, daemon=True).start()
             self.runner.run(self._steps)
+
+    def _read_steps(self) -> None:
+        with self.to_the_end():
+            for batch in self._broadcast.read(self._parallel.place(self._seat.rank).dp_rank):
+                self._steps.put(Step(batch, self._report))
+            raise ConnectionError("The broadcast of steps has broken off.")
 
     def _tell_leader(self, message: RankMessage) -> None:
         self._links.send([0], message)
 
     def _receive(self, rank: int, message: RankMessage) -> None:
         match message.WhichOneof("kind"):
-            case "batch":
-                self._steps.put(Step(message.batch, self._report))
             case "report":
                 self.runner.reports.put(message.report)
             case "grammar":  # rank 0 compiles it too, and tells of any error

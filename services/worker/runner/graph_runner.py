@@ -78,17 +78,24 @@ class GraphRunner:
         zeros = torch.zeros(most_rows if self.enabled else 1, *shape, dtype=dtype, device=self._stream.place)
         return Carried(zeros, self.enabled)
 
-    def capture(self) -> int:
-        """Returns the number of graphs. The largest go first, and the others fit into what they free."""
-        if not self.enabled:
-            return 0
+    def shapes(self) -> list[tuple[Phase, int, int]]:
+        """Each graph's phase, rows and length. The largest go first, and the rest fit into what they free."""
         keys = [
             (phase, size, length) for phase in self.phases for size in phase.sizes for length in phase.lengths
         ]
-        keys.sort(key=lambda key: key[1:], reverse=True)
-        replays = self._stream.capture(
-            [partial(phase.run, PhaseShape(size, length)) for phase, size, length in keys]
-        )
+        return sorted(keys, key=lambda key: key[1:], reverse=True)
+
+    def capture(self, pet: Callable[[], None]) -> int:
+        """Returns the number of graphs. `pet` is called for each."""
+        if not self.enabled:
+            return 0
+
+        def run(phase: Phase, size: int, length: int) -> None:
+            pet()
+            phase.run(PhaseShape(size, length))
+
+        keys = self.shapes()
+        replays = self._stream.capture([partial(run, *key) for key in keys])
         for (phase, size, length), replay in zip(keys, replays, strict=True):
             phase.graphs[size, length] = replay
         return len(keys)

@@ -1,7 +1,7 @@
 """Runs steps. Each is launched before the last one's tokens are back, so that the device never idles."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from queue import Empty, SimpleQueue
 from typing import Generic
 
@@ -75,10 +75,10 @@ class ModelRunner(Generic[A]):
         return reports[-1].result
 
     @torch.inference_mode()
-    def capture_graphs(self) -> int:
+    def capture_graphs(self, pet: Callable[[], None] = lambda: None) -> int:
         """Returns their number. They are captured on padding, which writes to no cache."""
         self.on_device.upload(StepPlan(), self.on_device.forward.most_rows)
-        return self.graphs.capture()
+        return self.graphs.capture(pet)
 
     def step(self, step: Step) -> None:
         batch, on_device = step.batch, self.on_device

@@ -1,6 +1,6 @@
 """Made-up steps that launch every variant of every kernel, and that need as much memory as any real step."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, cast
 
 import torch
@@ -27,18 +27,31 @@ class DummyBatch(NamedTuple):
     expand: bool = False
 
 
-def profile_run(runner: ModelRunner[Tensor], limits: StepLimits, context: int) -> None:
+def profile_run(
+    runner: ModelRunner[Tensor], limits: StepLimits, context: int, pet: Callable[[], None] = lambda: None
+) -> None:
     """Every page is block 0, so a cache of one block will do. Graphs must not have been captured yet."""
     for array in runner.cache.arrays:
         array[:, 0].zero_()
     router = cast(TritonKernels, runner.kernels).router
     for dummy in _dummy_batches(runner, router, limits, context):
+        pet()
         with router.overruled(dummy.expand):
             batch = _batch(dummy, limits, context, runner.model.block_tokens)
             runner.execute(batch)
         runner.execute(Batch(vacated_slots=batch.slots))
     if runner.model.shard.is_last:
         _sample_padding(runner, limits)
+
+
+@torch.inference_mode()
+def run_largest_graphs(runner: ModelRunner[Tensor], pet: Callable[[], None]) -> None:
+    """Runs them as plain calls, which take the memory that all graphs will share."""
+    runner.on_device.upload(StepPlan(), runner.on_device.forward.most_rows)
+    for phase, size, length in runner.graphs.shapes():
+        if size == phase.sizes[-1]:
+            pet()
+            phase.run(PhaseShape(size, length))
 
 
 @torch.inference_mode()

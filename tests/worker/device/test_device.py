@@ -56,21 +56,29 @@ def test_side_work_follows_its_input_and_precedes_its_reader(monkeypatch):
 
 
 def test_graphs_are_warmed_first_and_share_a_pool(monkeypatch):
-    Streams(monkeypatch)
-    graph = mock.create_autospec(torch.cuda.graph)  # refuses arguments that torch would
-    monkeypatch.setattr(torch.cuda, "graph", graph)
-    monkeypatch.setattr(torch.cuda, "CUDAGraph", mock.Mock)
+    streams, story, real, graphs = Streams(monkeypatch), [], torch.cuda.CUDAGraph, []
+    default = streams.current
+
+    def new_graph():
+        graphs.append(graph := mock.create_autospec(real, instance=True))  # refuses what torch would
+        graph.capture_begin.side_effect = lambda **_: story.append("begin")
+        graph.capture_end.side_effect = lambda: story.append("end")
+        return graph
+
+    def work():
+        story.append("warm" if streams.current is default else "work")
+        return len(story)
+
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", new_graph)
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
-
-    def capturing():
-        return graph.return_value.__enter__.call_count > graph.return_value.__exit__.call_count
-
-    work = mock.Mock(side_effect=capturing)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: story.append("wait"))
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: story.append("empty"))
     _, second = CudaDevice(FAMILIES["sm90"], torch.bfloat16).capture([work, work])
-    assert second() is True
-    assert work.call_count == 4
-    assert [call.args[0].replay.call_count for call in graph.call_args_list] == [0, 1]
-    assert len({call.kwargs["pool"] for call in graph.call_args_list}) == 1
+    assert second() == 9
+    assert story == ["warm", "warm", "wait", "empty", *["begin", "work", "end"] * 2, "wait"]
+    assert streams.current is default
+    assert [graph.replay.call_count for graph in graphs] == [0, 1]
+    assert len({graph.capture_begin.call_args.kwargs["pool"] for graph in graphs}) == 1
 
 
 def test_a_kernel_that_outgrows_the_card_is_named(monkeypatch):

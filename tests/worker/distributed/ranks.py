@@ -1,20 +1,19 @@
 """A group's ranks as threads of this process, on real gloo. To its driver it looks like one runner."""
 
-import sys
 import threading
 from collections import defaultdict, deque
 from queue import SimpleQueue
 from types import SimpleNamespace
 
 import torch
+import torch.distributed as dist
 
 from fourstroke.v1.worker_pb2 import Batch, BatchResult
 from fourstroke.worker.config.parallel import ParallelConfig
-from fourstroke.worker.distributed.network import Network
+from fourstroke.worker.distributed.network import FOR_EVER, Network
 from fourstroke.worker.runner.startup import start_runner
 from fourstroke.worker.runner.step import Step
 
-LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 SIZES = {
     "tp": "tensor_parallel_size",
     "pp": "pipeline_parallel_size",
@@ -37,6 +36,49 @@ def flags_of(layout):
     ]
 
 
+class ThreadNetwork(Network):
+    """torch's public API gives a process one rank, so these groups are put together from its parts."""
+
+    def __init__(self, store, rank, ranks):
+        super().__init__(rank, ranks)
+        self._store, self._made = store, 0
+
+    def new_group(self, members, on_gpu=False):
+        self._made += 1
+        place = (
+            dist.PrefixStore(f"{self._made} {members}", self._store),
+            members.index(self.rank),
+            len(members),
+        )
+        options = dist.ProcessGroupGloo._Options()
+        options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+        options._threads, options._timeout = 1, FOR_EVER
+        group, gloo = dist.ProcessGroup(*place), dist.ProcessGroup.BackendType.GLOO
+        group._set_default_backend(gloo)
+        group._register_backend(torch.device("cpu"), gloo, dist.ProcessGroupGloo(*place, options))
+        return group
+
+
+def on_ranks(count, work):
+    """Gives what `work` returns for each rank's network. A failure is raised while the others still wait."""
+    store, ended = dist.HashStore(), SimpleQueue()
+    networks, results = [ThreadNetwork(store, rank, count) for rank in range(count)], [None] * count
+
+    def live(network):
+        try:
+            results[network.rank] = work(network)
+            ended.put(None)
+        except BaseException as error:
+            ended.put(error)
+
+    for network in networks:
+        threading.Thread(target=live, args=(network,), daemon=True).start()
+    for _ in networks:
+        if error := ended.get():
+            raise error
+    return results
+
+
 class Ranks:
     """Slot s runs on DP rank s % pools, so requests must share no blocks."""
 
@@ -46,7 +88,7 @@ class Ranks:
         self._early = defaultdict(deque)  # what ranks have reported, of steps that are still to be heard
 
     def start(self, checkpoint, settings):
-        self.parallel, store = ParallelConfig.of(settings), torch.distributed.HashStore()
+        self.parallel, store = ParallelConfig.of(settings), dist.HashStore()
         for rank in range(self.parallel.ranks):
             self._steps.append(SimpleQueue())
             arguments = rank, store, checkpoint, settings
@@ -107,7 +149,8 @@ class Ranks:
 
     def _live(self, rank, store, checkpoint, settings):
         try:
-            self.runners[rank], description = start_runner(checkpoint, settings, Network(store, rank, True))
+            network = ThreadNetwork(store, rank, self.parallel.ranks)
+            self.runners[rank], description = start_runner(checkpoint, settings, network)
             self._heard.put(description)
             self.runners[rank].run(self._steps[rank])
         except Exception as error:

@@ -8,10 +8,11 @@ import subprocess
 import psutil
 import pytest
 
+from fourstroke.worker.distributed.network import LOOPBACK
 from tests.support.checkpoints import read_tensors, write_checkpoint, write_tensors
 from tests.support.server import FOURSTROKE, clean_environment, eventually, free_port, running_server
 from tests.support.streams import Stream, results, sixteen_bodies, start_streams
-from tests.worker.distributed.ranks import LOOPBACK, flags_of
+from tests.worker.distributed.ranks import flags_of
 
 pytestmark = pytest.mark.slow
 

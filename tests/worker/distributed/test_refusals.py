@@ -1,9 +1,6 @@
 """What cannot work is refused from the config alone, with the reason."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
-import torch
 
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.errors import StartupError
@@ -13,10 +10,9 @@ from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.settings import WorkerSettings
 from fourstroke.worker.distributed.agreement import check_alike
 from fourstroke.worker.distributed.launch import Seat
-from fourstroke.worker.distributed.network import Network
 from tests.support.checkpoints import CONFIG
 from tests.support.relatives import RELATIVES
-from tests.worker.distributed.ranks import settings_of
+from tests.worker.distributed.ranks import on_ranks, settings_of
 from tests.worker.kernels.triton.glm import FP8, STATED, write_config
 
 
@@ -73,13 +69,14 @@ def test_torchrun_must_start_as_many_ranks_as_the_layout_has(monkeypatch):
 
 def test_ranks_whose_flags_differ(tmp_path):
     engine_configs = [draw(tmp_path, CONFIG, "tp2", block_size=size) for size in (16, 32)]
-    store = torch.distributed.HashStore()
 
-    def meet(rank):
+    def meet(network):
         with pytest.raises(StartupError, match=r"Rank 1 differs from rank 0 in its .* block size"):
-            check_alike(
-                engine_configs[rank], ParallelConfig(tensor=2), Network(store, rank, True).everyone(2)
-            )
+            check_alike(engine_configs[network.rank], ParallelConfig(tensor=2), network.everyone())
 
-    with ThreadPoolExecutor(2) as threads:
-        list(threads.map(meet, range(2)))
+    on_ranks(2, meet)
+
+
+def test_symmetric_memory_without_gpus(tmp_path):
+    with pytest.raises(StartupError, match="--allreduce-use-symm-mem needs GPUs"):
+        draw(tmp_path, CONFIG, "tp2", attention_backend="cpu", allreduce_use_symm_mem=True)

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from fourstroke.worker.config import probe
+from fourstroke.worker.distributed.network import LOOPBACK
 from tests.support.checkpoints import CONFIG, random_tokens, write_checkpoint
 from tests.support.cluster import Cluster
 from tests.support.metrics import Metrics
@@ -13,7 +14,7 @@ from tests.support.oracle import Oracle
 from tests.support.scored import complete, complete_all
 from tests.support.server import clean_environment, eventually, free_port, running_server
 from tests.worker.distributed.checkpoints import AWKWARD, quantise, without_draft
-from tests.worker.distributed.ranks import LOOPBACK, flags_of, settings_of
+from tests.worker.distributed.ranks import flags_of, settings_of
 from tests.worker.runner.spec_decode.drafting import speculative, write_with_draft
 
 K = CONFIG["index_topk"]

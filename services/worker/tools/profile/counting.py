@@ -47,7 +47,7 @@ class CountingDevice(MetaDevice):
         self.counts.kernels[name] += 1
         self.counts.eager_launches += not self._in_graph
 
-    def count_collective(self) -> None:
+    def count_collective(self, size: int) -> None:
         self.counts.collectives += 1
 
     def mm(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:

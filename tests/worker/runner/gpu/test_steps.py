@@ -2,6 +2,7 @@
 
 import logging
 import random
+from itertools import pairwise
 
 import pytest
 import torch
@@ -204,13 +205,14 @@ class TestCacheSize:
             monkeypatch.setattr(probe, "find_gpu", lambda: self.CARD)
             monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
             monkeypatch.setattr(torch.cuda, "empty_cache", meter.empty_cache)
+            monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: meter.held)
             total = self.CARD.memory_bytes
             monkeypatch.setattr(
                 torch.cuda, "mem_get_info", lambda: (total - meter.others - meter.held, total)
             )
             yield meter
 
-    def start(self, folder, **flags):
+    def start(self, folder, pet=lambda: None, **flags):
         config = {"num_hidden_layers": 2, "first_k_dense_replace": 1, "max_position_embeddings": 1 << 23}
         checkpoint = Checkpoint("glm", write_config(folder, **FP8, **FEW_EXPERTS, **config))
         settings = WorkerSettings(max_num_seqs=4, block_size=128, **flags)
@@ -223,7 +225,7 @@ class TestCacheSize:
             weights = DummyWeights(ShardSpec(plan.config), plan.tensors, kernels.device)
             return GlmModel(plan.config, weights, kernels)
 
-        return start_gpu_runner(plan, settings, load_model, NoLogitsProcessors(), plan.config.vocab_size)
+        return start_gpu_runner(plan, settings, load_model, NoLogitsProcessors(), plan.config.vocab_size, pet)
 
     def test_long_prefills_stay_within_the_share(self, tmp_path, meter):
         runner, size = self.start(tmp_path, gpu_memory_utilization=0.75)
@@ -240,6 +242,24 @@ class TestCacheSize:
         step(runner, [(0, 8192)], scored=True)
         assert 10 * GIB < meter.held <= 12 * GIB
         assert "Only 12.0 GiB of the GPU was free" in caplog.text
+
+    def test_a_neighbour_that_exits_meanwhile_changes_nothing(self, tmp_path, meter, caplog):
+        flags = {"gpu_memory_utilization": 0.5, "max_num_batched_tokens": 16}
+        alone = self.start(tmp_path, **flags)[1]
+        meter.others = 10 * GIB
+        with caplog.at_level(logging.INFO, "fourstroke"):
+            assert self.start(tmp_path, lambda: setattr(meter, "others", 0), **flags)[1] == alone
+        assert meter.others == 0 and "A step needs 0." in caplog.text
+
+    def test_each_graph_is_captured_once_and_no_work_goes_unwatched(self, tmp_path, meter, monkeypatch):
+        story, capture, forward = [], Journal.capture, GlmModel.forward
+        monkeypatch.setattr(Journal, "capture", lambda *both: story.append(len(both[1])) or capture(*both))
+        monkeypatch.setattr(GlmModel, "forward", lambda *three: story.append("model") or forward(*three))
+        runner, _ = self.start(tmp_path, lambda: story.append("pet"), max_num_batched_tokens=16)
+        graphs = sum(len(phase.graphs) for phase in runner.graphs.phases)
+        assert [event for event in story if isinstance(event, int)] == [graphs]
+        assert story[story.index(graphs) :].count("pet") == graphs
+        assert {before for before, event in pairwise([None, *story]) if event == "model"} == {"pet"}
 
     def test_a_context_that_a_step_leaves_no_room_for_is_refused(self, tmp_path, meter):
         with pytest.raises(StartupError, match="--max-model-len 7000000 does not fit"):
