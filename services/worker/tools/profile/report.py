@@ -59,6 +59,7 @@ class Profiler:
             "eager_launches": counts.eager_launches,
             "host_waits": counts.host_waits,
             "collectives": counts.collectives,
+            "collective_bytes": counts.collective_bytes,
             "kernels": [{"name": name, "launches": count} for name, count in counts.kernels.most_common()],
         }
 
