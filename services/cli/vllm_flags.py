@@ -31,7 +31,7 @@ IGNORED: dict[str, tuple[Collection[str] | None, str]] = {
     "--enable-prompt-tokens-details": (None, "usage always has cached_tokens"),
     "--disable-log-stats": (None, "statistics go only to /metrics"),
     "--disable-uvicorn-access-log": (None, "there is no access log"),
-    "--disable-custom-all-reduce": (None, "collectives always use NCCL"),
+    "--disable-custom-all-reduce": (None, "collectives use NCCL by default"),
     "--language-model-only": (None, "only text models are served"),
     "--quantization": (
         ("fp8", "modelopt", "modelopt_fp4", "compressed-tensors"),
@@ -49,7 +49,7 @@ IGNORED: dict[str, tuple[Collection[str] | None, str]] = {
     "--safetensors-load-strategy": ((), "each rank reads only its slices"),
     "--linear-backend": ((), "--attention-backend chooses all kernels"),
     "--moe-backend": ((), "--attention-backend chooses all kernels"),
-    "--all2all-backend": ((), "collectives always use NCCL"),
+    "--all2all-backend": ((), "collectives use NCCL by default"),
     "--swap-space": ((), "a preempted request is recomputed"),
     "--uvicorn-log-level": ((), "--log-level covers all services"),
     "--seed": ((), "a request's own seed decides its sampling"),
