@@ -4,7 +4,9 @@ Zeros alone prove nothing, since biases, padding rows and the outputs of an inse
 purpose. But those fill whole rows, while a download stops anywhere, and most often leaves the end of a file.
 """
 
+import math
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,6 +17,7 @@ from torch import Tensor
 
 from fourstroke.common.errors import StartupError
 from fourstroke.worker.config.safetensors_header import EMBEDDING, HEAD
+from fourstroke.worker.config.weight_formats.codes import Code
 from fourstroke.worker.kernels.weights import Weight
 from fourstroke.worker.loader.stored import SCALE_SUFFIX, StoredTensor
 
@@ -36,7 +39,7 @@ _CHUNK_BYTES = 1 << 18  # small enough to stay in the processor's cache
 def check_values(name: str, stored: StoredTensor, values: Tensor) -> None:
     """`values` are what this rank has just read, so nothing is read twice."""
     words = _words(values)
-    if not _all_finite(words, _LEAST_NOT_FINITE[values.dtype]):
+    if values.is_floating_point() and not _all_finite(words, _LEAST_NOT_FINITE[values.dtype]):
         raise StartupError(f"The tensor {name} in {stored.place.path} has values that are NaN or infinite.")
     if words.ndim == 1 and name.endswith("norm.weight") and not words.any():
         _refuse_zeros(name, stored)
@@ -45,9 +48,14 @@ def check_values(name: str, stored: StoredTensor, values: Tensor) -> None:
 
 
 def check_scales(name: str, stored: StoredTensor, weight: Weight) -> None:
-    """A quantiser gives the scale zero only to a block of zeros."""
+    """A quantiser gives the scale zero only to a block of zeros, unless scales are so narrow that they underflow."""
     assert weight.scales is not None
-    if not weight.scales.all() and Weight(weight.values, weight.scales == 0, weight.block).dense().any():
+    scales = _words(weight.scales)
+    if weight.gains is not None and not 0 < abs(float(weight.gains[0])) < math.inf and weight.levels().any():
+        raise StartupError(f"The scale of the whole matrix is zero, beside {name} in {stored.place.path}.")
+    if weight.packed is Code.E2M1 and scales.any():
+        return
+    if not scales.all() and replace(weight, scales=torch.from_numpy(scales == 0)).dense().any():
         _refuse_zeros(name, stored)
 
 
@@ -59,7 +67,7 @@ def check_file_ends(tensors: Mapping[str, StoredTensor], plain_tokens: int) -> N
     for name in sorted(covered, key=lambda name: (places[name].path, places[name].start)):
         place = places[name]
         zero_bytes = place.end - max(written[place.path], place.start)
-        zeros = zero_bytes * int(np.prod(place.shape)) // (place.end - place.start)
+        zeros = zero_bytes * math.prod(place.shape) // (place.end - place.start)
         if not _may_end_in_zeros(name, tensors[name], zeros, plain_tokens):
             _refuse_zeros(name, tensors[name])
 
@@ -68,8 +76,8 @@ def _may_end_in_zeros(name: str, stored: StoredTensor, zeros: int, plain_tokens:
     shape = stored.get_shape()
     if name.endswith("bias"):
         return True
-    if len(shape) == 1:
-        return zeros < min(_TELLING_ZEROS, shape[0])
+    if len(shape) < 2:
+        return zeros < min(_TELLING_ZEROS, math.prod(shape))
     rows, columns = shape
     kept = rows - zeros // columns
     if not kept:

@@ -13,7 +13,14 @@ from fourstroke.common.errors import StartupError
 from fourstroke.worker.config.safetensors_header import read_places
 from fourstroke.worker.config.shard_spec import TensorSlice
 
-DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F8_E4M3": torch.float8_e4m3fn}
+DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "U8": torch.uint8,
+    "I32": torch.int32,
+}
 
 
 class SafetensorsFile:
@@ -29,6 +36,7 @@ class SafetensorsFile:
     def read(self, name: str, cut: TensorSlice | None = None) -> Tensor:
         """Threads may call this side by side: it holds no lock while it waits for the disk or copies."""
         place = self.places[name]
+        place = place if place.shape else place._replace(shape=[1])  # a scalar comes as a vector
         cut, dtype = cut or tuple(map(range, place.shape)), DTYPES[place.dtype]
         own = torch.empty(*map(len, cut), dtype=dtype)
         if not own.numel():

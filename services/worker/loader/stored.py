@@ -12,7 +12,7 @@ from fourstroke.worker.config.safetensors_header import EMBEDDING, HEAD, TensorP
 from fourstroke.worker.config.shard_spec import TensorSlice
 from fourstroke.worker.loader.safetensors_file import SafetensorsFile
 
-SCALE_SUFFIX = "_scale_inv"  # despite the name, codes are multiplied by it
+SCALE_SUFFIX = "_scale_inv"  # of FP8 weights
 _FUSED = re.compile(rf"(.+\.experts)\.(gate_up|down)_proj({SCALE_SUFFIX})?")
 
 
@@ -73,7 +73,8 @@ def _unfuse(tensor: StoredTensor, config: ModelConfig) -> Iterator[tuple[str, St
         yield tensor.name, tensor
         return
     prefix, parts, suffix = fused[1], fused[2].split("_"), fused[3] or ""
-    ragged = config.experts and config.fp8_block and config.experts.width % config.fp8_block[0]
+    fp8 = config.quantization.fp8
+    ragged = config.experts and fp8 and config.experts.width % fp8.rows
     if suffix and len(parts) > 1 and ragged:
         raise StartupError(f"{tensor.name} has scales that gate and up share; save the experts unfused.")
     rows = -(-shape[1] // len(parts))

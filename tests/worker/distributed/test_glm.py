@@ -19,7 +19,8 @@ from fourstroke.worker.config.shard_spec import ShardSpec
 from fourstroke.worker.config.speculative import SpeculativeConfig
 from fourstroke.worker.config.tensors import glm_tensors
 from fourstroke.worker.distributed.parallel_groups import ParallelGroups
-from fourstroke.worker.loader.checkpoint_weights import SCALE_SUFFIX, verify
+from fourstroke.worker.loader.layout import verify
+from fourstroke.worker.loader.stored import SCALE_SUFFIX
 from fourstroke.worker.runner.model_runner import ModelRunner
 from tests.worker.kernels.triton.glm import FP8, STATED
 

@@ -62,7 +62,7 @@ def _e2m1(words: tl.tensor, FIELD: tl.constexpr, HALF: tl.constexpr) -> tl.tenso
     """A code's bits in a float's places, where it reads 2^-126 of its value in BF16 and 2^-14 in float16."""
     LOW: tl.constexpr = 4 * (FIELD % 2)
     codes = (words >> (8 * (FIELD // 2))) & (BOTH_HALVES * (0xF << LOW))
-    if HALF == tl.bfloat16:  # one product makes both shifts, whose bits do not meet
+    if tl.bfloat16 == HALF:  # one product makes both shifts, whose bits do not meet
         pairs = (codes * (0x1040 >> LOW)) & (SIGNS | 0x01C001C0)
     else:
         pairs = ((codes << (12 - LOW)) & SIGNS) | ((codes << (9 - LOW)) & 0x0E000E00)
@@ -76,7 +76,7 @@ def _integers(words: tl.tensor, FIELD: tl.constexpr, BITS: tl.constexpr, HALF: t
     BF16's fraction is one bit short of a byte. There the top bit is dealt with apart, which takes 128 off.
     """
     codes = words >> (BITS * FIELD)
-    if HALF == tl.float16:
+    if tl.float16 == HALF:
         values = _halves((codes & (BOTH_HALVES * ((1 << BITS) - 1))) | 0x64006400, HALF)
     elif BITS == 4:
         values = _halves((codes & 0x000F000F) | 0x43004300, HALF)
@@ -93,7 +93,7 @@ def _scale(word: tl.tensor, BIT: tl.constexpr, K: tl.constexpr, HALF: tl.constex
         scale = word.to(tl.float32, bitcast=True)
     else:
         if K.floating:  # in both halves at once, which the compiler shares with the other half's group
-            if HALF == tl.bfloat16:
+            if tl.bfloat16 == HALF:
                 word = ((word >> 4 if BIT % 16 else word << 4) & 0x0FF00FF0) | 0x70007000
             else:
                 word = (word >> 1 if BIT % 16 else word << 7) & 0x7F807F80
@@ -105,10 +105,10 @@ def _scale(word: tl.tensor, BIT: tl.constexpr, K: tl.constexpr, HALF: tl.constex
 def _offset(word: tl.tensor, BIT: tl.constexpr, K: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
     """What takes `_integers` to the code less the zero point at BIT."""
     zero_point = (word >> BIT) & 0xFF
-    if K.bits == 8 and HALF == tl.bfloat16:
+    if K.bits == 8 and tl.bfloat16 == HALF:
         offset = (128 - zero_point).to(tl.float32).to(HALF)
     else:
-        negative = zero_point | (0xC300 if HALF == tl.bfloat16 else 0xE400)
+        negative = zero_point | (0xC300 if tl.bfloat16 == HALF else 0xE400)
         offset = negative.to(tl.int16).to(HALF, bitcast=True)
     return offset
 
@@ -140,7 +140,7 @@ def load_widened(
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """The weights [outputs, GRAIN] of one grain, but for their gains. Each output has one of both pointers."""
-    HALF: tl.constexpr = tl.bfloat16 if DTYPE == tl.float32 else DTYPE
+    HALF: tl.constexpr = tl.bfloat16 if tl.float32 == DTYPE else DTYPE
     RUNS: tl.constexpr = GRAIN * K.bits // (32 * RUN_WORDS)
     fields: tl.tuple = ()
     for run in tl.static_range(RUNS):
@@ -155,8 +155,8 @@ def load_widened(
     levels, one = _side_by_side(fields), _constant(1.0, HALF)
     if K.has_zero_points:
         levels = _fused(levels, one, _by_group(_offset, entry, GRAIN // K.group * K.scale_bits, 8, K, HALF))
-    elif not K.floating and (K.bits == 4 or HALF == tl.float16):
-        ADDED: tl.constexpr = 128 if HALF == tl.bfloat16 else 1024
+    elif not K.floating and (K.bits == 4 or tl.float16 == HALF):
+        ADDED: tl.constexpr = 128 if tl.bfloat16 == HALF else 1024
         levels = _fused(levels, one, _constant(-ADDED - (1 << (K.bits - 1)), HALF))
     scales = _by_group(_scale, entry, 0, K.scale_bits, K, HALF)
     if K.scale_bits == 32:

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from fourstroke.worker.config.fields import Fields
 from fourstroke.worker.config.formats import Formats
 from fourstroke.worker.config.parallel import ParallelConfig
-from fourstroke.worker.config.fields import Fields
 from fourstroke.worker.config.quantization import read_quantization
 from fourstroke.worker.config.tensors import glm_tensors
 from fourstroke.worker.distributed.parallel_groups import ParallelGroups
