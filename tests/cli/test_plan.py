@@ -7,7 +7,7 @@ from fourstroke.cli import plan
 from fourstroke.cli.main import read_settings
 from fourstroke.common.errors import StartupError
 from tests.support.server import FOURSTROKE, clean_environment, free_port
-from tests.worker.kernels.triton.glm import FP8, write_config
+from tests.worker.kernels.triton.glm import FP8, NOT_NVFP4, NVFP4, write_config
 
 GIB = 1 << 30
 RECIPE = [
@@ -37,12 +37,25 @@ def report(glm, capsys):
 def test_glm_on_eight_h200(report):
     found = report(*RECIPE, "--gpu", "h200")
     assert (found["parameters"], found["cache_bytes_per_token"]) == (753_329_940_480, 54_728)
+    assert (found["checkpoint_tensors"], found["checkpoint_bytes"]) == (118_629, 755_617_140_416)
     assert found["fits"] and found["backend"] == "triton backend with sm90 tiles"
     assert 89 * GIB < found["weight_bytes_per_rank"] < 91 * GIB
     assert found["longest_context"] == found["cache_tokens"] < 1 << 20
     assert found["concurrency"][0] == {"tokens": 32768, "requests": found["cache_tokens"] // 32768}
     # A token reads 41.4 GB of FP8 weights; what every rank holds whole makes that more than an eighth each.
     assert 0.6 < found["estimated_decode_bound_tokens_per_second"] / (4800 / (41.4 / 8)) < 1
+
+
+@pytest.mark.parametrize("apart", [False, True], ids=["config.json", "hf_quant_config.json"])
+def test_nvfp4_on_eight_h100(tmp_path, capsys, apart):
+    write_config(tmp_path, num_nextn_predict_layers=1, **{} if apart else NVFP4)
+    if apart:
+        described = {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": NOT_NVFP4}
+        (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": described}))
+    plan.run(read_settings(["plan", str(tmp_path), "--gpu", "h100", "-tp", "8"], {}).settings)
+    text = capsys.readouterr().out
+    assert "232,385 tensors, 464.8 GB; NVFP4" in text
+    assert "54.8 GiB per GPU" in text and "Longest context" in text
 
 
 def test_the_draft_layer_counts_in_the_cache_only_when_it_is_used(report):

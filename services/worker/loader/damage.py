@@ -48,12 +48,12 @@ def check_values(name: str, stored: StoredTensor, values: Tensor) -> None:
 
 
 def check_scales(name: str, stored: StoredTensor, weight: Weight) -> None:
-    """A quantiser gives the scale zero only to a block of zeros, unless scales are so narrow that they underflow."""
+    """A quantiser gives the scale zero only to a block of zeros."""
     assert weight.scales is not None
-    scales = _words(weight.scales)
-    if weight.gains is not None and not 0 < abs(float(weight.gains[0])) < math.inf and weight.levels().any():
-        raise StartupError(f"The scale of the whole matrix is zero, beside {name} in {stored.place.path}.")
-    if weight.packed is Code.E2M1 and scales.any():
+    scales, gain = _words(weight.scales), 1.0 if weight.gains is None else float(weight.gains[0])
+    if math.isinf(gain) or (not gain and weight.levels().any()):  # one format stores its inverse
+        raise StartupError(f"The matrix of {name} in {stored.place.path} has a global scale of zero.")
+    if weight.packed is Code.E2M1 and scales.any():  # these scales are so narrow that some may underflow
         return
     if not scales.all() and replace(weight, scales=torch.from_numpy(scales == 0)).dense().any():
         _refuse_zeros(name, stored)
@@ -81,7 +81,7 @@ def _may_end_in_zeros(name: str, stored: StoredTensor, zeros: int, plain_tokens:
     rows, columns = shape
     kept = rows - zeros // columns
     if not kept:
-        return name.endswith(_OUTPUTS)
+        return any(output in name for output in _OUTPUTS)
     if kept < (min(plain_tokens, rows) if name in (EMBEDDING, HEAD) else rows // 2 + 1):
         return False
     return kept < 2 or not _breaks_off(*_words(stored.read((range(kept - 2, kept), range(columns)))))

@@ -7,6 +7,7 @@ import pytest
 from fourstroke.common.tokens import pack_ids
 from fourstroke.v1.request_pb2 import Request
 from fourstroke.v1.worker_pb2 import Arrival, Batch
+from fourstroke.worker.config.speculative import SpeculativeConfig
 from fourstroke.worker.kernels.reference.experts import ReferenceExperts
 from fourstroke.worker.model.attention import IndexerLayer
 from fourstroke.worker.model.sequence_parallel import RowSplit
@@ -16,6 +17,7 @@ from tests.support.checkpoints import (
     write_checkpoint,
 )
 from tests.support.late import run_late
+from tests.support.quantised import write_quantised
 from tests.support.relatives import write_relative
 from tests.worker.distributed.checkpoints import AWKWARD, quantise
 from tests.worker.distributed.ranks import settings_of
@@ -236,3 +238,17 @@ def test_slices_that_cut_through_fp8_blocks(tmp_path, ranks, layout, backend):
     folder = write_checkpoint(tmp_path / "plain", **AWKWARD)
     twin = quantise(folder, (32, 24))
     assert_alike(generate(twin, backend, start=ranks.start, **settings_of(layout)), generate(folder, backend))
+
+
+@pytest.mark.parametrize(
+    ("recipe", "layout", "backend"),
+    [
+        ("integers", "tp2 pp2", "reference"),
+        ("modelopt", "tp2 dcp2 ep", "cpu"),
+        ("nvfp4 and fp8", "dp2 ep", "cpu"),
+    ],
+)
+def test_four_bit_weights_and_their_draft_layer(tmp_path, ranks, recipe, layout, backend):
+    folder, twin = write_quantised(tmp_path, recipe)
+    flags = {"speculative_config": SpeculativeConfig("mtp", 2), **settings_of(layout)}
+    assert_alike(generate(folder, backend, start=ranks.start, **flags), generate(twin, backend))

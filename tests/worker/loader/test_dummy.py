@@ -10,7 +10,7 @@ from tests.support.checkpoints import random_tokens, write_checkpoint
 from tests.support.scored import complete
 from tests.support.server import running_server
 from tests.worker.driver import Driver
-from tests.worker.kernels.triton.glm import FP8
+from tests.worker.kernels.triton.glm import FP8, INT4, NVFP4, compressed
 
 
 def without_weights(folder, **config):
@@ -18,7 +18,11 @@ def without_weights(folder, **config):
     return folder
 
 
-@pytest.mark.parametrize("config", [{}, FP8], ids=["BF16", "FP8"])
+@pytest.mark.parametrize(
+    "config",
+    [{}, FP8, NVFP4, compressed({"Linear": INT4 | {"symmetric": False}})],
+    ids=["BF16", "FP8", "NVFP4", "INT4"],
+)
 def test_the_experts_are_chosen_evenly(tmp_path, monkeypatch, config):
     driver = Driver(without_weights(tmp_path, **config), load_format="dummy", attention_backend="reference")
     route, chosen = experts.route, []

@@ -2,10 +2,13 @@
 
 import math
 import os
+import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
+import httpx
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -15,6 +18,7 @@ from fourstroke.common.checkpoint import DEMO_SOURCE, Checkpoint, demo_folder
 from fourstroke.common.errors import StartupError
 from fourstroke.worker.tools.demo import ensure_demo, files
 from tests.support.oracle import Oracle
+from tests.support.quantised import integers, nvfp4, quantise
 from tests.support.scored import complete
 from tests.support.server import running_server
 from tests.worker.driver import Driver
@@ -128,3 +132,26 @@ def test_served_perplexity(demo, tokens, monkeypatch):
         print(f"Perplexity with flags {flags}: {served:.3f}; transformers: {expected:.3f}")
         assert served == pytest.approx(expected, abs=margin)
         assert served < TOP_512_PERPLEXITY
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "scheme", [nvfp4, partial(integers, group=32, symmetric=False)], ids=["NVFP4", "INT4"]
+)
+def test_in_four_bits_it_still_writes_english(demo, tokens, tmp_path, scheme):
+    twin = shutil.copytree(demo, tmp_path / "twin")
+    folder = quantise(twin, tmp_path / "quantised", [scheme(r"re:.*mlp\..*_proj$")])
+    shutil.rmtree(twin)
+    with running_server(folder) as server:
+        served = perplexity(complete(server, tokens, 0, echo=True).logprobs)
+        asked = {
+            "messages": [{"role": "user", "content": "What is the capital of France?"}],
+            "temperature": 0,
+        }
+        reply = httpx.post(
+            f"{server.url}/v1/chat/completions", json=asked | {"max_tokens": 24}, timeout=100, trust_env=False
+        )
+    text = reply.json()["choices"][0]["message"]["content"]
+    print(f"Perplexity in four bits: {served:.3f}; it says {text!r}")
+    assert "capital of France is Paris" in text
+    assert served < 1.5 * TOP_512_PERPLEXITY

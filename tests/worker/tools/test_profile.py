@@ -18,7 +18,7 @@ from fourstroke.worker.tools.profile.counting import StepCounter
 from fourstroke.worker.tools.profile.scenes import scenes
 from tests.support.server import FOURSTROKE, clean_environment
 from tests.worker.distributed.ranks import flags_of, settings_of
-from tests.worker.kernels.triton.glm import FP8, write_config
+from tests.worker.kernels.triton.glm import FP8, NVFP4, write_config
 from tests.worker.kernels.triton.test_grouped import QWEN3_8B
 
 RANK = {"tensor_parallel_size": 8, "kv_cache_dtype": "fp8"}
@@ -27,7 +27,7 @@ MTP = '--speculative-config={"method": "mtp", "num_speculative_tokens": 2}'
 
 
 def counter(folder, config=None, **flags):
-    checkpoint = Checkpoint("glm", write_config(folder, **FP8, **DRAFTING, **config or {}))
+    checkpoint = Checkpoint("glm", write_config(folder, **FP8 | DRAFTING | (config or {})))
     return StepCounter(checkpoint, WorkerSettings(**RANK | flags), FAMILIES["sm90"])
 
 
@@ -46,6 +46,18 @@ def test_one_request_decodes_in_1300_launches(tmp_path):
         assert counts.kernels["absorbed_attention"] == 78
         assert any(name.startswith("torch.") for name in counts.kernels)
         assert counts.collectives == 2 * 78 + 2
+
+
+def test_packed_experts_add_only_the_launches_of_the_shared_expert_beside_them(tmp_path):
+    fp8, nvfp4 = (
+        counter(tmp_path, {"num_hidden_layers": 5} | config, max_num_seqs=1).count(
+            Scene("decode", 1, 1, 8192)
+        )
+        for config in (FP8, NVFP4)
+    )
+    assert nvfp4.kernels["project_down"] == 2
+    assert nvfp4.kernels.total() == fp8.kernels.total() + 2 * 3
+    assert nvfp4.host_waits == 0
 
 
 def test_steps_with_drafts_replay_graphs_and_never_wait(tmp_path):

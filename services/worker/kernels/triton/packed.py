@@ -193,7 +193,7 @@ def multiply_packed(
     for step in tl.range(0, (S.inputs + S.depth - 1) // S.depth, num_stages=TILE.stages):
         for within in tl.static_range(GRAINS):
             grain, wanted = step * GRAINS + within, real[:, None]
-            if S.inputs % GRAIN != 0:
+            if S.inputs % S.depth != 0:
                 wanted &= grain * GRAIN + columns < S.inputs
             tokens = tl.load(x + grain * GRAIN, mask=wanted, other=0.0)
             weights = load_widened(w, entries, grain, S.outputs, K, tokens.dtype)

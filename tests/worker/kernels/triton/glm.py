@@ -31,6 +31,29 @@ STATED = {
 FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 GLM = read_glm_config(STATED)
 
+# nvidia/GLM-5.2-NVFP4 quantises only the routed experts of the main layers.
+NOT_NVFP4 = [
+    "lm_head",
+    "model.embed_tokens",
+    "model.layers.0*",
+    "model.layers.1.*",
+    "model.layers.2.*",
+    "model.layers.78*",
+]
+NOT_NVFP4 += [
+    f"model.layers.{layer}.{part}*" for layer in range(3, 78) for part in ("self_attn", "mlp.shared_experts")
+]
+NVFP4 = {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": NOT_NVFP4}}
+INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 128}
+
+
+def compressed(weights_by_target):
+    groups = {
+        target: {"targets": [target], "weights": weights} for target, weights in weights_by_target.items()
+    }
+    stated = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}
+    return {"quantization_config": stated}
+
 
 def write_config(folder, **overrides):
     (folder / "config.json").write_text(json.dumps(STATED | overrides))
