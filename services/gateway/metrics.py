@@ -6,6 +6,7 @@ once, whatever crashes. So sums over gateways are right.
 
 import time
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 
@@ -35,6 +36,7 @@ class Metrics:
     def __init__(self, model_name: str) -> None:
         registry = self._registry = CollectorRegistry()
         self._reported_running = 0
+        self._model_name = model_name
 
         def counter(name: str, description: str) -> Counter:
             return Counter(f"vllm:{name}", description, ["model_name"], registry=registry).labels(model_name)
@@ -57,6 +59,12 @@ class Metrics:
         self.drafts = counter("spec_decode_num_drafts", "Times that a request's drafts were verified.")
         self.draft_tokens = counter("spec_decode_num_draft_tokens", "Drafts that were verified.")
         self.accepted_tokens = counter("spec_decode_num_accepted_tokens", "Drafts that were accepted.")
+        self._accepted_per_pos = Counter(
+            "vllm:spec_decode_num_accepted_tokens_per_pos",
+            "Drafts that were accepted, by their position.",
+            ["model_name", "position"],
+            registry=registry,
+        )
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones too.")
         self.generation_tokens = counter("generation_tokens", "Generated tokens.")
         self.cache_queries = counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
@@ -111,9 +119,14 @@ class Metrics:
     def show(self, load: Load) -> None:
         self._reported_running = load.running
         self.preemptions.inc(load.events.preemptions)
-        self.drafts.inc(load.events.speculation.drafts)
-        self.draft_tokens.inc(load.events.speculation.draft_tokens)
-        self.accepted_tokens.inc(load.events.speculation.accepted_tokens)
+        counts = load.events.speculation
+        self.drafts.inc(counts.drafts)
+        self.draft_tokens.inc(counts.draft_tokens)
+        self.accepted_tokens.inc(counts.accepted_tokens)
+        # A position that was verified shows even if it was never accepted.
+        by_position = zip_longest(counts.accepted_tokens_per_pos, counts.draft_tokens_per_pos, fillvalue=0)
+        for position, (accepted, _) in enumerate(by_position):
+            self._accepted_per_pos.labels(self._model_name, position).inc(accepted)
         for gauge in (self.cache_usage, self.former_cache_usage):
             gauge.set(load.held_blocks / max(load.blocks, 1))
         self._cache_shape.clear()

@@ -2,7 +2,20 @@
 
 from dataclasses import dataclass
 
-from fourstroke.common.settings import RedisSettings, integer, option, several, switch
+from fourstroke.common.settings import RedisSettings, integer, option, positive_number, several, switch
+from fourstroke.scheduler.policy.pace import Pace
+
+
+def _pace(text: str) -> Pace:
+    match text.lower():
+        case "auto":
+            return "auto"
+        case "off":
+            return "off"
+    try:
+        return positive_number(text)
+    except ValueError:
+        raise ValueError("expected auto, off, or seconds above 0") from None
 
 
 @dataclass(frozen=True)
@@ -16,3 +29,6 @@ class SchedulerSettings(RedisSettings):
     )
     max_queued_requests: int = option(16384, integer(1), "most requests held at once, waiting or running")
     max_queued_tokens: int = option(1 << 25, integer(1), "most prompt tokens held at once")
+    decode_pace: Pace = option(
+        "auto", _pace, "seconds between a stream's tokens while prompts are read, or auto, or off"
+    )

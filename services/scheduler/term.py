@@ -36,7 +36,7 @@ class Term:
         on_change: Callable[["Term"], None],
     ) -> None:
         self.fence = fence
-        self.scheduler = Scheduler()
+        self.scheduler = Scheduler(settings.decode_pace)
         self.readers = Readers()
         self.committer = Committer(self.scheduler, store, fence, self.readers.publish, self._changed)
         self.groups = Groups(self.scheduler, store, self.committer, workers, fence, self._changed)

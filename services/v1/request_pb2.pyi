@@ -236,20 +236,30 @@ class Speculation(_message.Message):
     DRAFTS_FIELD_NUMBER: _builtins.int
     DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
+    DRAFT_TOKENS_PER_POS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_TOKENS_PER_POS_FIELD_NUMBER: _builtins.int
     drafts: _builtins.int
     """Requests whose drafts were verified."""
     draft_tokens: _builtins.int
     accepted_tokens: _builtins.int
+    @_builtins.property
+    def draft_tokens_per_pos(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The same two, by a draft's position. Zeros at the end may be left out."""
+
+    @_builtins.property
+    def accepted_tokens_per_pos(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
         drafts: _builtins.int = ...,
         draft_tokens: _builtins.int = ...,
         accepted_tokens: _builtins.int = ...,
+        draft_tokens_per_pos: _abc.Iterable[_builtins.int] | None = ...,
+        accepted_tokens_per_pos: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "draft_tokens", b"draft_tokens", "drafts", b"drafts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "accepted_tokens_per_pos", b"accepted_tokens_per_pos", "draft_tokens", b"draft_tokens", "draft_tokens_per_pos", b"draft_tokens_per_pos", "drafts", b"drafts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -53,6 +53,7 @@ class DescribeResponse(_message.Message):
     DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
     LOOKAHEAD_FIELD_NUMBER: _builtins.int
     PIPELINE_STAGES_FIELD_NUMBER: _builtins.int
+    DRAFTS_PER_BATCH_SIZE_FIELD_NUMBER: _builtins.int
     pools: _builtins.int
     """One per data-parallel rank. The limits below hold for each."""
     num_blocks: _builtins.int
@@ -78,6 +79,12 @@ class DescribeResponse(_message.Message):
     """The scheduler keeps one step more than this in flight. 0 means 1."""
     @_builtins.property
     def identity(self) -> _identity_pb2.Identity: ...
+    @_builtins.property
+    def drafts_per_batch_size(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Drafts to propose for a batch of 1, of 2, and so on; the last holds for all larger ones.
+        If empty, the scheduler chooses.
+        """
+
     def __init__(
         self,
         *,
@@ -95,10 +102,11 @@ class DescribeResponse(_message.Message):
         draft_tokens: _builtins.int = ...,
         lookahead: _builtins.int = ...,
         pipeline_stages: _builtins.int = ...,
+        drafts_per_batch_size: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "draft_tokens", b"draft_tokens", "fence", b"fence", "identity", b"identity", "incarnation", b"incarnation", "loading", b"loading", "lookahead", b"lookahead", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "num_blocks", b"num_blocks", "pipeline_stages", b"pipeline_stages", "pools", b"pools", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "draft_tokens", b"draft_tokens", "drafts_per_batch_size", b"drafts_per_batch_size", "fence", b"fence", "identity", b"identity", "incarnation", b"incarnation", "loading", b"loading", "lookahead", b"lookahead", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "num_blocks", b"num_blocks", "pipeline_stages", b"pipeline_stages", "pools", b"pools", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -250,10 +258,13 @@ class RunResponse(_message.Message):
     RESULTS_FIELD_NUMBER: _builtins.int
     ASSIGNED_AT_FIELD_NUMBER: _builtins.int
     INCARNATION_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     """In the first response: the last step received on earlier streams."""
     incarnation: _builtins.str
     """In the first response."""
+    seconds: _builtins.float
+    """What the step took, from the later of its arrival and the previous reply. 0 if it had no rows."""
     @_builtins.property
     def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___BatchResult]:
         """One per pool."""
@@ -271,10 +282,11 @@ class RunResponse(_message.Message):
         results: _abc.Iterable[Global___BatchResult] | None = ...,
         assigned_at: _abc.Iterable[_builtins.bytes] | None = ...,
         incarnation: _builtins.str = ...,
+        seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assigned_at", b"assigned_at", "incarnation", b"incarnation", "results", b"results", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assigned_at", b"assigned_at", "incarnation", b"incarnation", "results", b"results", "seconds", b"seconds", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

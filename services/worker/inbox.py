@@ -126,8 +126,9 @@ class Inbox:
     def _reply(
         self, replies: Replies, step: int, queued_at: float | None, results: Sequence[BatchResult]
     ) -> None:
-        replies.put(RunResponse(step=step, results=results))
         now = time.perf_counter()
+        seconds = 0.0 if queued_at is None else now - max(queued_at, self._answered_at)
+        replies.put(RunResponse(step=step, results=results, seconds=seconds))
         if queued_at is not None:
-            _MODEL_SECONDS.observe(now - max(queued_at, self._answered_at))
+            _MODEL_SECONDS.observe(seconds)
         self._answered_at, self._answered = now, self._answered + 1

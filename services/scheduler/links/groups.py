@@ -161,8 +161,7 @@ class Groups:
             self._on_change()
             async for result in results:
                 started = time.perf_counter()
-                for lane, batch_result in zip(lanes, result.results, strict=True):
-                    lane.absorb(result.step, batch_result)
+                self._scheduler.absorb(lanes, result)
                 self._committer.soon(steps=1)
                 self.pump()
                 _PLAN_SECONDS.observe(time.perf_counter() - started)

@@ -4,6 +4,7 @@ from bisect import insort
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from fourstroke.common.tokens import pack_ids
 from fourstroke.scheduler.policy.block_pool import BlockPool
 from fourstroke.scheduler.policy.journal import BlockNote, Journal
 from fourstroke.scheduler.policy.sequence import Allocation, BlockShape, Sequence
+from fourstroke.scheduler.policy.step_cost import StepWork, count_pairs
 from fourstroke.v1.request_pb2 import FINISH_LENGTH, Speculation
 from fourstroke.v1.scheduler_pb2 import Events
 from fourstroke.v1.worker_pb2 import Batch, BatchResult, DescribeResponse
@@ -32,6 +34,25 @@ class InFlightStep:
     spans: dict[int, ScheduledSpan] = field(default_factory=dict)  # by slot
     copied: list[int] = field(default_factory=list)  # sources and targets, held until then
     trial: bool = False
+    decodes: int = 0
+    decode_history: int = 0  # of all those
+    proposes: int = 0  # drafts for each
+    prefill_rows: int = 0
+    prefill_pairs: int = 0
+
+    def work(self, verified: int | None = None) -> StepWork:
+        """A worker may have `verified` fewer drafts than it had rows for."""
+        if verified is None:
+            verified = sum(span.drafts for span in self.spans.values())
+        rows = self.decodes + verified
+        return StepWork(
+            decode_rows=rows,
+            decode_pairs=rows * self.decode_history / max(self.decodes, 1),
+            draft_passes=self.proposes if self.decodes else 0,
+            prefills=min(self.prefill_rows, 1),
+            prefill_rows=self.prefill_rows,
+            prefill_pairs=self.prefill_pairs,
+        )
 
 
 class Lane:
@@ -39,6 +60,7 @@ class Lane:
         self, name: str, limits: DescribeResponse, journal: Journal, requeue: Callable[[Sequence], None]
     ) -> None:
         self.name = name
+        self.limits = limits
         self.block_size = limits.block_size
         self.shape = BlockShape(limits.block_size, limits.identity.block_overlap)
         self.budget = limits.max_num_batched_tokens
@@ -49,12 +71,13 @@ class Lane:
         self.pool = BlockPool(limits.num_blocks)
         self.running: list[Sequence] = []  # by priority key
         self.in_flight: deque[InFlightStep] = deque()
-        self.next_step = InFlightStep()
+        self.next_step = InFlightStep(proposes=self.drafts)
         self.last_step = 0  # that came back
         self.vacancies = 0  # how often room was made: admission tries again when this changes
         self.events = Events()  # not reported yet
         # With no more slots than rows, every sequence that decodes gets a row in every step.
         self.free_slots = list(range(min(limits.max_num_seqs, self.budget) - 1, -1, -1))
+        self.proposed = [0] * len(self.free_slots)  # drafts that each slot's latest step was asked for
         self._journal = journal
         self._requeue = requeue
         self._batch = Batch()  # of the next step
@@ -120,6 +143,7 @@ class Lane:
         if allocation.announced:
             self._batch.vacated_slots.append(allocation.slot)
         self.free_slots.append(allocation.slot)
+        self.proposed[allocation.slot] = 0
         digests = sequence.digests(self.shape)[: allocation.filled // self.block_size]
         self._journal.note_blocks(self.name, allocation.blocks, digests, allocation.step)
         self.pool.release(allocation.blocks)
@@ -153,24 +177,34 @@ class Lane:
         allocation.announced = len(allocation.blocks)
         self._batch.slots.append(allocation.slot)
         self._batch.counts.append(rows)
+        step = self.next_step
+        if len(sequence.tokens) - allocation.computed > 1:
+            step.prefill_rows += rows
+            step.prefill_pairs += count_pairs(allocation.computed, rows)
+        else:
+            step.decodes += 1
+            step.decode_history += allocation.computed
+        self.proposed[allocation.slot] = step.proposes
         allocation.computed += rows
         allocation.rows_in_flight += rows
         allocation.drafts_in_flight += drafts
         allocation.planned = self._launched
-        self.next_step.spans[allocation.slot] = ScheduledSpan(sequence, allocation, rows, drafts)
+        step.spans[allocation.slot] = ScheduledSpan(sequence, allocation, rows, drafts)
         self._index(sequence, allocation)  # steps run in order, so later ones can count on these blocks
         if allocation.followers:
             self._release_followers(allocation)
 
     def limit_drafts(self, drafts: int) -> None:
         """The step that is being planned proposes no more than this for each sequence."""
-        self._batch.draft_tokens = drafts
+        self.next_step.proposes = drafts
 
     def launch(self) -> Batch:
         """What has been planned, which is in flight from now on."""
         batch = self._batch
+        if self.next_step.proposes < self.drafts:
+            batch.draft_tokens = self.next_step.proposes
         self.in_flight.append(self.next_step)
-        self._batch, self.next_step = Batch(), InFlightStep()
+        self._batch, self.next_step = Batch(), InFlightStep(proposes=self.drafts)
         self._launched += 1
         return batch
 
@@ -259,3 +293,8 @@ def add_speculation(total: Speculation, more: Speculation) -> None:
     total.drafts += more.drafts
     total.draft_tokens += more.draft_tokens
     total.accepted_tokens += more.accepted_tokens
+    for own, added in (
+        (total.draft_tokens_per_pos, more.draft_tokens_per_pos),
+        (total.accepted_tokens_per_pos, more.accepted_tokens_per_pos),
+    ):
+        own[:] = [sum(counts) for counts in zip_longest(own, added, fillvalue=0)]

@@ -1,33 +1,57 @@
-"""Shares out one step's rows among the sequences of a lane."""
+"""Shares out one step's rows and time among the sequences of a worker group."""
 
+from fourstroke.scheduler.policy.draft_count import DraftCount
 from fourstroke.scheduler.policy.lane import Lane
+from fourstroke.scheduler.policy.pace import LEAST_PREFILL_ROWS, Pace, PrefillBudget, paced_budget
 from fourstroke.scheduler.policy.sequence import Allocation, Sequence
+from fourstroke.scheduler.policy.step_cost import StepCost, StepWork
+from fourstroke.v1.worker_pb2 import RunResponse
 
 Allocated = tuple[Sequence, Allocation]
 
 
-def plan_step(lane: Lane) -> None:
-    decodes: list[Allocated] = []
-    prefills: list[Allocated] = []
-    for sequence, allocation in lane.allocations():
-        if not allocation.leaving and not (sequence.crashes and _on_trial(sequence, allocation)):
-            (prefills if len(sequence.tokens) - allocation.computed > 1 else decodes).append(
-                (sequence, allocation)
-            )
-    if lane.stages > 1:
-        decodes = _microbatch(lane, decodes)
+class StepPlanner:
+    """The lanes of a group step together, so a prefill in one holds up the streams of all."""
 
-    rows = lane.budget
-    spare = (rows - len(decodes)) // (2 if prefills else 1)  # drafts must not starve prefills
-    drafts = min(lane.drafts, spare // max(len(decodes), 1))
-    if drafts < lane.drafts:  # the next step will hardly have room for more
-        lane.limit_drafts(drafts)
-    for sequence, allocation in decodes:
-        if not allocation.leaving:  # it may have been preempted for an earlier one
-            rows -= _plan_decode(lane, sequence, allocation, drafts)
-    _plan_prefills(
-        lane, rows, [(sequence, allocation) for sequence, allocation in prefills if not allocation.leaving]
-    )
+    def __init__(self, lanes: list[Lane], pace: Pace) -> None:
+        self._lanes = lanes
+        self._pace = pace
+        self._cost = StepCost()
+        self._draft_count = DraftCount(lanes[0].limits)
+
+    def plan(self) -> None:
+        lanes = self._lanes
+        decodes, prefills = zip(*map(_decodes_and_prefills, lanes), strict=True)
+        turns = [_microbatch(lane, own) for lane, own in zip(lanes, decodes, strict=True)]
+        drafts = self._choose_drafts(max(turns, key=len))
+        spare_rows = [
+            _plan_decodes(lane, turn, drafts, beside_prefills=bool(waiting))
+            for lane, turn, waiting in zip(lanes, turns, prefills, strict=True)
+        ]
+        if not any(prefills):
+            return
+        pace = self._pace if any(decodes) else "off"
+        work = StepWork.slowest(lane.next_step.work() for lane in lanes)
+        for lane, rows, waiting in zip(lanes, spare_rows, prefills, strict=True):
+            if staying := [each for each in waiting if not each[1].leaving]:
+                _plan_prefills(lane, paced_budget(pace, self._cost, work, rows, lane.stages), staying)
+
+    def learn(self, response: RunResponse) -> None:
+        """From the oldest step in flight, before the lanes absorb it."""
+        steps = [lane.in_flight[0] for lane in self._lanes]
+        if not response.seconds or not any(step.spans for step in steps):
+            return
+        counts = [result.speculation for result in response.results]
+        works = (step.work(own.draft_tokens) for step, own in zip(steps, counts, strict=True))
+        self._cost.learn(StepWork.slowest(works), response.seconds)
+        if self._lanes[0].drafts and any(step.decodes for step in steps):
+            self._draft_count.learn((span.drafts for step in steps for span in step.spans.values()), counts)
+
+    def _choose_drafts(self, decodes: list[Allocated]) -> int:
+        if not self._lanes[0].drafts:
+            return 0
+        history = sum(allocation.computed for _, allocation in decodes) / max(len(decodes), 1)
+        return self._draft_count.choose(self._cost, len(decodes), history)
 
 
 def find_suspect(lane: Lane) -> Allocated | None:
@@ -48,11 +72,36 @@ def _on_trial(sequence: Sequence, allocation: Allocation) -> bool:
     return sequence.suspect and not allocation.leaving and allocation.computed >= sequence.crash_site.start
 
 
+def _decodes_and_prefills(lane: Lane) -> tuple[list[Allocated], list[Allocated]]:
+    decodes: list[Allocated] = []
+    prefills: list[Allocated] = []
+    for sequence, allocation in lane.allocations():
+        if not allocation.leaving and not (sequence.crashes and _on_trial(sequence, allocation)):
+            (prefills if len(sequence.tokens) - allocation.computed > 1 else decodes).append(
+                (sequence, allocation)
+            )
+    return decodes, prefills
+
+
 def _microbatch(lane: Lane, decodes: list[Allocated]) -> list[Allocated]:
     """A token must leave a pipeline before its successor enters, so sequences take turns in equal groups."""
+    if lane.stages == 1:
+        return decodes
     inside = {slot for step in list(lane.in_flight)[1 - lane.stages :] for slot in step.spans}
     ready = sorted((each for each in decodes if each[1].slot not in inside), key=lambda each: each[1].planned)
     return sorted(ready[: -(-len(decodes) // lane.stages)], key=lambda each: each[0].priority_key)
+
+
+def _plan_decodes(lane: Lane, decodes: list[Allocated], drafts: int, beside_prefills: bool) -> int:
+    """Verifies the drafts that were proposed, and has `drafts` new ones proposed. Returns the rows left."""
+    rows = lane.budget
+    spare = (rows - len(decodes)) // (2 if beside_prefills else 1)  # drafts must not starve prefills
+    room = spare // max(len(decodes), 1)
+    lane.limit_drafts(min(drafts, room))  # the next step will hardly have more room than this one
+    for sequence, allocation in decodes:
+        if not allocation.leaving:  # it may have been preempted for an earlier one
+            rows -= _plan_decode(lane, sequence, allocation, min(lane.proposed[allocation.slot], room))
+    return rows
 
 
 def _plan_decode(lane: Lane, sequence: Sequence, allocation: Allocation, drafts: int) -> int:
@@ -64,17 +113,21 @@ def _plan_decode(lane: Lane, sequence: Sequence, allocation: Allocation, drafts:
     return rows
 
 
-def _plan_prefills(lane: Lane, rows: int, prefills: list[Allocated]) -> None:
-    """The first in priority is sure of half the rows; the rest go to whichever finish soonest."""
-    wanted = {sequence: _prefill_end(sequence) - allocation.computed for sequence, allocation in prefills}
-    granted = {sequence: min(wanted[sequence], (rows + 1) // 2) for sequence, _ in prefills[:1]}
-    rows -= sum(granted.values())
+def _plan_prefills(lane: Lane, budget: PrefillBudget, prefills: list[Allocated]) -> None:
+    """The first in priority is sure of half the budget; the rest goes to whichever finish soonest."""
+    starts = {sequence: allocation.computed for sequence, allocation in prefills}
+    wanted = {sequence: _prefill_end(sequence) - start for sequence, start in starts.items()}
+    first, half = prefills[0][0], budget.half()
+    least = min(LEAST_PREFILL_ROWS, wanted[first], half.rows)
+    granted = {first: max(half.affords(starts[first], wanted[first]), least)}
+    budget.spend(starts[first], granted[first])
     for sequence in sorted(wanted, key=lambda each: (each.priority_key[0], wanted[each])):
-        if not rows:
+        had = granted.get(sequence, 0)
+        more = budget.affords(starts[sequence] + had, wanted[sequence] - had)
+        budget.spend(starts[sequence] + had, more)
+        granted[sequence] = had + more
+        if granted[sequence] < wanted[sequence]:
             break
-        more = min(wanted[sequence] - granted.get(sequence, 0), rows)
-        granted[sequence] = granted.get(sequence, 0) + more
-        rows -= more
     for sequence, allocation in prefills:
         if granted.get(sequence):
             lane.add_rows(sequence, allocation, granted[sequence])

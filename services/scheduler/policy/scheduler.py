@@ -5,14 +5,15 @@ from collections.abc import Iterable
 from fourstroke.scheduler.policy.admission import WaitingQueue
 from fourstroke.scheduler.policy.journal import BlockNote, Journal
 from fourstroke.scheduler.policy.lane import Lane
-from fourstroke.scheduler.policy.planner import find_suspect, plan_step, plan_trial
+from fourstroke.scheduler.policy.pace import Pace
+from fourstroke.scheduler.policy.planner import StepPlanner, find_suspect, plan_trial
 from fourstroke.scheduler.policy.sequence import Sequence
 from fourstroke.v1.request_pb2 import FINISH_ABORTED, Request
-from fourstroke.v1.worker_pb2 import Batch, DescribeResponse
+from fourstroke.v1.worker_pb2 import Batch, DescribeResponse, RunResponse
 
 
 class Scheduler:
-    def __init__(self) -> None:
+    def __init__(self, pace: Pace = "auto") -> None:
         self.sequences: dict[str, Sequence] = {}  # until released, also when finished
         self.prompt_tokens = 0  # of all those
         self.unclaimed: set[str] = set()  # read from Redis; their gateways may have seen more of them
@@ -20,6 +21,8 @@ class Scheduler:
         self.lanes: dict[str, Lane] = {}
         self.journal = Journal()
         self._next_number = 0
+        self._pace = pace
+        self._planners: dict[Lane, StepPlanner] = {}  # by each group's first lane
 
     def recover(self, sequence: Sequence) -> None:
         self.unclaimed.add(self._add(sequence).id)
@@ -56,6 +59,7 @@ class Scheduler:
 
     def lose_lane(self, lane: Lane) -> None:
         del self.lanes[lane.name]
+        self._planners.pop(lane, None)
         lane.abandon()
 
     def admit(self) -> None:
@@ -70,12 +74,22 @@ class Scheduler:
         if any(step.trial for lane in lanes for step in lane.in_flight):
             return None
         if not suspects:
-            for lane in lanes:
-                plan_step(lane)
+            self._planner(lanes).plan()
         elif not lanes[0].in_flight:
             lane, suspect = suspects[0]
             plan_trial(lane, *suspect)
         return [lane.launch() for lane in lanes] if any(lane.has_work for lane in lanes) else None
+
+    def absorb(self, lanes: list[Lane], response: RunResponse) -> None:
+        """A worker group's oldest step in flight has come back."""
+        self._planner(lanes).learn(response)
+        for lane, result in zip(lanes, response.results, strict=True):
+            lane.absorb(response.step, result)
+
+    def _planner(self, lanes: list[Lane]) -> StepPlanner:
+        if lanes[0] not in self._planners:
+            self._planners[lanes[0]] = StepPlanner(lanes, self._pace)
+        return self._planners[lanes[0]]
 
     def _add(self, sequence: Sequence) -> Sequence:
         self._next_number = max(self._next_number, sequence.number + 1)

@@ -168,3 +168,10 @@ def _count(counts: Speculation, drafts: int, accepted: int) -> None:
     counts.drafts += 1
     counts.draft_tokens += drafts
     counts.accepted_tokens += accepted
+    for per_pos, reached in (
+        (counts.draft_tokens_per_pos, drafts),
+        (counts.accepted_tokens_per_pos, accepted),
+    ):
+        per_pos.extend([0] * (reached - len(per_pos)))
+        for position in range(reached):
+            per_pos[position] += 1

@@ -74,7 +74,8 @@ def start_runner(
     log.info("The cache holds %d blocks of %d tokens", size.blocks, block_tokens)
     if groups.rank == 0 and not settings.max_model_len and size.max_model_len < config.max_positions:
         log.warning("The context is %d tokens, all that the cache holds", size.max_model_len)
-    drafts = engine_config.step.speculation.drafts if engine_config.step.speculation else 0
+    speculation = engine_config.step.speculation
+    drafts = speculation.drafts if speculation else 0
     description = DescribeResponse(
         pools=parallel.data,
         pipeline_stages=parallel.pipeline,
@@ -85,6 +86,7 @@ def start_runner(
         max_model_len=size.max_model_len,
         vocab_size=config.vocab_size,
         draft_tokens=drafts,
+        drafts_per_batch_size=speculation.drafts_per_batch_size(settings.max_num_seqs) if speculation else (),
         # Later drafts write to the cache unless they reuse the first one's top-k indices.
         lookahead=drafts - 1 if config.drafting and not config.drafts_share_topk else 0,
     )
