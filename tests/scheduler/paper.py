@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from fourstroke.common.tokens import pack_ids, unpack_ids
 from fourstroke.scheduler.policy.scheduler import Scheduler
 from fourstroke.v1.request_pb2 import Request, Score
-from fourstroke.v1.worker_pb2 import BatchResult, DescribeResponse
+from fourstroke.v1.worker_pb2 import BatchResult, DescribeResponse, RunResponse
 
 VOCABULARY = 50
 
@@ -165,9 +165,10 @@ class PaperWorker:
 class Rig:
     """A scheduler and paper workers, with as many steps in flight as in a server."""
 
-    def __init__(self, limits, workers=1):
+    def __init__(self, limits, workers=1, pace="auto", timer=lambda batch: 0):
         self.limits = limits
-        self.scheduler = Scheduler()
+        self.scheduler = Scheduler(pace)
+        self.timer = timer
         self.workers = {}  # by lane
         self.queues = {}
         self.fatal = {}
@@ -201,7 +202,8 @@ class Rig:
             self.crash(lane)
         else:
             self.steps += 1
-            lane.absorb(self.steps, result)
+            response = RunResponse(step=self.steps, results=[result], seconds=self.timer(batch))
+            self.scheduler.absorb([lane], response)
 
     def step(self):
         """False if there was nothing to do."""

@@ -4,14 +4,15 @@ import asyncio
 import dataclasses
 import secrets
 import time
+from collections.abc import Iterable
 
 import uvloop
 from tqdm import tqdm
 
 from fourstroke.cli.bench.client import Client, RequestFailed, TimedReply
-from fourstroke.cli.bench.report import Result, summarise
+from fourstroke.cli.bench.report import Result, summarise, summarise_turns
 from fourstroke.cli.bench.settings import BenchSettings
-from fourstroke.cli.bench.workloads import WARM_UP, BenchWorkload
+from fourstroke.cli.bench.workloads import WARM_UP, AnyWorkload, Conversations
 from fourstroke.common.errors import StartupError
 
 
@@ -26,7 +27,7 @@ def measure(settings: BenchSettings) -> list[Result]:
     return uvloop.run(connect_and_measure())  # asyncio's own loop would double the cost of a chunk
 
 
-async def _measure(client: Client, workloads: list[BenchWorkload], settings: BenchSettings) -> list[Result]:
+async def _measure(client: Client, workloads: list[AnyWorkload], settings: BenchSettings) -> list[Result]:
     seed = secrets.randbelow(1 << 31) if settings.seed is None else settings.seed
     try:
         model = settings.model_name or await asyncio.wait_for(client.first_model(), settings.timeout)
@@ -46,25 +47,30 @@ async def _measure(client: Client, workloads: list[BenchWorkload], settings: Ben
 
 
 async def _run(
-    client: Client, model: str, workload: BenchWorkload, seed: int, settings: BenchSettings
+    client: Client, model: str, workload: AnyWorkload, seed: int, settings: BenchSettings
 ) -> Result:
     places = asyncio.Semaphore(workload.concurrency)
     total = workload.requests * workload.output_tokens
     progress = tqdm(desc=workload.name, total=total, unit=" tokens", leave=False, disable=None)
 
-    async def send(prompt: list[int], due: float) -> TimedReply:
-        await asyncio.sleep(due)
-        async with places:
-            reply = await client.complete(model, prompt, workload.output_tokens, progress.update)
+    async def send(prompt: list[int]) -> TimedReply:
+        reply = await client.complete(model, prompt, workload.output_tokens, progress.update)
         progress.update(max(workload.output_tokens - len(reply.chunk_times), 0))
         return reply
 
-    plan = zip(workload.prompts(seed, settings.token_ids), workload.arrivals(seed), strict=True)
+    async def play(prompts: Iterable[list[int]], due: float) -> list[TimedReply]:
+        await asyncio.sleep(due)
+        async with places:
+            return [await send(prompt) for prompt in prompts]
+
+    plan = zip(workload.exchanges(seed, settings.token_ids), workload.arrivals(seed), strict=True)
     started = time.perf_counter()
-    tasks = [asyncio.create_task(send(prompt, due)) for prompt, due in plan]
+    tasks = [asyncio.create_task(play(prompts, due)) for prompts, due in plan]
     try:
-        replies = await asyncio.wait_for(asyncio.gather(*tasks), settings.timeout)
-        return summarise(workload, replies, time.perf_counter() - started)
+        exchanges = await asyncio.wait_for(asyncio.gather(*tasks), settings.timeout)
+        replies = [reply for exchange in exchanges for reply in exchange]
+        figures = summarise(workload, replies, time.perf_counter() - started)
+        return figures | (summarise_turns(workload, exchanges) if isinstance(workload, Conversations) else {})
     except TimeoutError:
         raise RequestFailed(f"not finished after {settings.timeout:g} s; see --timeout") from None
     finally:

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from fourstroke.cli.bench.client import TimedReply
-from fourstroke.cli.bench.workloads import BenchWorkload
+from fourstroke.cli.bench.workloads import AnyWorkload, Conversations
 
 Result = dict[str, Any]
 
@@ -19,9 +19,18 @@ COLUMNS = {
     "itl_p99_ms": "ITL p99 ms",
     "cached_tokens": "cached",
 }
+TURN_ROWS = {
+    "first_turn_ttft_p50_ms": "TTFT of first turns, p50 ms",
+    "later_turn_ttft_p50_ms": "TTFT of later turns, p50 ms",
+    "later_turn_ttft_p99_ms": "TTFT of later turns, p99 ms",
+    "tpot_p50_ms": "time per output token, p50 ms",
+    "tpot_p99_ms": "time per output token, p99 ms",
+    "itl_max_ms": "longest gap, ms",
+    "cache_hit_percent": "cache hits, % of prompt tokens",
+}
 
 
-def summarise(workload: BenchWorkload, replies: Sequence[TimedReply], seconds: float) -> Result:
+def summarise(workload: AnyWorkload, replies: Sequence[TimedReply], seconds: float) -> Result:
     """Rates are over the whole workload, prefill included, and the total counts cached tokens too."""
     produced = workload.requests * workload.output_tokens
     waits = [reply.chunk_times[0] - reply.sent_at for reply in replies]
@@ -41,15 +50,41 @@ def summarise(workload: BenchWorkload, replies: Sequence[TimedReply], seconds: f
     }
 
 
+def summarise_turns(workload: Conversations, conversations: Sequence[Sequence[TimedReply]]) -> Result:
+    """A first turn reads its whole prompt, so its wait is told apart from those that a cache shortens."""
+    replies = [reply for turns in conversations for reply in turns]
+    waits = [[reply.chunk_times[0] - reply.sent_at for reply in turns] for turns in conversations]
+    later_waits = [wait for turns in waits for wait in turns[1:]]
+    paces = [(each.chunk_times[-1] - each.chunk_times[0]) / (workload.output_tokens - 1) for each in replies]
+    gaps = [later - earlier for reply in replies for earlier, later in pairwise(reply.chunk_times)]
+    cached = [reply.cached_tokens for reply in replies if reply.cached_tokens is not None]
+    prompt_tokens = workload.requests * workload.prompt_tokens
+    return {
+        "first_turn_ttft_p50_ms": _percentile_ms([turns[0] for turns in waits], 50),
+        "later_turn_ttft_p50_ms": _percentile_ms(later_waits, 50),
+        "later_turn_ttft_p99_ms": _percentile_ms(later_waits, 99),
+        "tpot_p50_ms": _percentile_ms(paces, 50),
+        "tpot_p99_ms": _percentile_ms(paces, 99),
+        "itl_max_ms": _percentile_ms(gaps, 100),
+        "cache_hit_percent": round(100 * sum(cached) / prompt_tokens, 1) if cached else None,
+    }
+
+
 def table(results: Sequence[Result]) -> str:
-    lines = ["workload" + "".join(f"{title:>14}" for title in COLUMNS.values())]
+    width = max(len("workload"), *(len(result["workload"]) for result in results))
+    lines = ["workload".ljust(width) + "".join(f"{title:>14}" for title in COLUMNS.values())]
     for result in results:
         if result["ok"]:
-            cells = "".join(f"{'-' if result[key] is None else f'{result[key]:,}':>14}" for key in COLUMNS)
+            cells = "".join(_cell(result[key]) for key in COLUMNS)
         else:
             cells = f"  failed: {result['error']}"
-        lines.append(f"{result['workload']:<8}{cells}")
+        lines.append(f"{result['workload']:<{width}}{cells}")
+        lines += [f"  {title:<32}{_cell(result[key])}" for key, title in TURN_ROWS.items() if key in result]
     return "\n".join(lines)
+
+
+def _cell(figure: float | None) -> str:
+    return ("-" if figure is None else f"{figure:,}").rjust(14)
 
 
 def _percentile_ms(seconds: Sequence[float], percent: int) -> float | None:

@@ -1,10 +1,20 @@
 """The flags of `fourstroke bench`."""
 
+import contextlib
 from dataclasses import dataclass
 
-from fourstroke.cli.bench.workloads import STANDARD, BenchWorkload
+from fourstroke.cli.bench.workloads import STANDARD, AnyWorkload, BenchWorkload, Conversations
 from fourstroke.common.errors import StartupError
 from fourstroke.common.settings import flag_name, http_url, integer, keys, option, positive_number, several
+
+SCALES = 0.001, 16
+
+
+def _scale(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if SCALES[0] <= float(text) <= SCALES[1]:
+            return float(text)
+    raise ValueError(f"expected a number from {SCALES[0]} to {SCALES[1]}")
 
 
 @dataclass(frozen=True)
@@ -13,8 +23,13 @@ class BenchSettings:
     api_key: tuple[str, ...] = option((), keys, "the server's API key", secret=True)
     model_name: str | None = option(None, str, "the model to ask for; the first one listed if absent")
     workload: tuple[str, ...] = option(
-        (), several, f"any of {', '.join(STANDARD)}; all if absent, unless other flags describe your own"
+        (),
+        several,
+        f"any of {', '.join(STANDARD)}, conversations; "
+        "all but the last if absent, unless other flags describe your own",
     )
+    num_conversations: int | None = option(None, integer(1), "conversations: how many run at once (8)")
+    scale: float | None = option(None, _scale, "conversations: times 64K tokens in and 400 out (1)")
     input_len: int | None = option(None, integer(1), "your own workload: tokens in each prompt (128)")
     prefix_len: int | None = option(None, integer(0), "your own workload: shared tokens before them (0)")
     output_len: int | None = option(None, integer(1), "your own workload: tokens in each answer (128)")
@@ -33,13 +48,21 @@ class BenchSettings:
         """The lowest ids are left out: many vocabularies keep their control tokens there."""
         return range(self.max_token_id // 30, self.max_token_id + 1)
 
-    def workloads(self) -> list[BenchWorkload]:
-        if unknown := [name for name in self.workload if name not in STANDARD]:
-            raise StartupError(f"There is no workload {unknown[0]!r}; choose from {', '.join(STANDARD)}.")
+    def workloads(self) -> list[AnyWorkload]:
+        conversations = Conversations(concurrency=self.num_conversations or Conversations.concurrency)
+        named: dict[str, AnyWorkload] = {
+            **STANDARD,
+            conversations.name: conversations.scaled(self.scale or 1),
+        }
+        if unknown := [name for name in self.workload if name not in named]:
+            raise StartupError(f"There is no workload {unknown[0]!r}; choose from {', '.join(named)}.")
+        for name in ("num_conversations", "scale"):
+            if getattr(self, name) is not None and conversations.name not in self.workload:
+                raise StartupError(f"{flag_name(name)} needs --workload {conversations.name}.")
         own = ("input_len", "prefix_len", "output_len", "num_prompts", "request_rate", "max_concurrency")
         given = [name for name in own if getattr(self, name) is not None]
         if not given:
-            return [STANDARD[name] for name in dict.fromkeys(self.workload or STANDARD)]
+            return [named[name] for name in dict.fromkeys(self.workload or STANDARD)]
         if self.workload:
             raise StartupError(
                 f"{flag_name(given[0])} describes a workload of your own: leave out --workload."

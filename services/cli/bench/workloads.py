@@ -1,8 +1,12 @@
 """What is sent, and when."""
 
 import random
-from dataclasses import dataclass
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from itertools import accumulate
+
+FEWEST_OUTPUT_TOKENS = 16  # of a scaled conversation's turn, so that it still shows a pace
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,10 @@ class BenchWorkload:
             shared + [generator.choice(ids) for _ in range(self.own_tokens)] for _ in range(self.requests)
         ]
 
+    def exchanges(self, seed: int, ids: range) -> list[Iterable[list[int]]]:
+        """The prompts of each exchange are sent one after another, and exchanges run side by side."""
+        return [[prompt] for prompt in self.prompts(seed, ids)]
+
     def arrivals(self, seed: int) -> list[float]:
         """Seconds from the start at which each request is due: a Poisson process, or all at once."""
         if self.request_rate is None:
@@ -35,6 +43,43 @@ class BenchWorkload:
         gaps = (generator.expovariate(self.request_rate) for _ in range(self.requests - 1))
         return list(accumulate(gaps, initial=0.0))
 
+
+@dataclass(frozen=True)
+class Conversations:
+    """Each turn's prompt extends the one before it, from 0.8 to 1.2 times the mean.
+
+    Only as many tokens as the last prompt has are ever new, so twelve turns make 90% cache hits.
+    """
+
+    name: str = "conversations"
+    concurrency: int = 8
+    turns: int = 12
+    prompt_tokens: int = 65536  # the mean
+    output_tokens: int = 400
+
+    @property
+    def requests(self) -> int:
+        return self.concurrency * self.turns
+
+    def scaled(self, scale: float) -> "Conversations":
+        prompt, output = round(self.prompt_tokens * scale), round(self.output_tokens * scale)
+        return replace(self, prompt_tokens=prompt, output_tokens=max(output, FEWEST_OUTPUT_TOKENS))
+
+    def exchanges(self, seed: int, ids: range) -> list[Iterable[list[int]]]:
+        """Random tokens stand for the answers too, as if a template had rewritten them."""
+        generator, last = random.Random(f"{self.name}:{seed}"), self.turns - 1
+        lengths = [round(self.prompt_tokens * (0.8 + 0.4 * turn / last)) for turn in range(self.turns)]
+
+        def prompts(log: "array[int]") -> Iterator[list[int]]:
+            return (log[:length].tolist() for length in lengths)
+
+        return [prompts(array("q", generator.choices(ids, k=lengths[-1]))) for _ in range(self.concurrency)]
+
+    def arrivals(self, seed: int) -> list[float]:
+        return [0.0] * self.concurrency
+
+
+AnyWorkload = BenchWorkload | Conversations
 
 WARM_UP = BenchWorkload("warm-up", concurrency=1, requests=1, own_tokens=64, output_tokens=8)
 STANDARD = {

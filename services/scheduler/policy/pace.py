@@ -54,12 +54,13 @@ def paced_budget(pace: Pace, cost: StepCost, decodes: StepWork, rows: int, stage
         step = pace / stages
     empty = decodes._replace(prefills=1)
     fixed = cost.estimate(empty)
-    step = max(step / cost.correction, fixed / (1 - LEAST_PREFILL_SHARE))
+    optimism = cost.optimism()
+    step = max(step, fixed / (1 - LEAST_PREFILL_SHARE) / optimism)
     return PrefillBudget(
         rows,
-        seconds=step - fixed,
+        seconds=step * optimism - fixed,
         # Short prompts say little about long histories, so those are approached by doubling.
-        pairs=2 * cost.pairs_per_second * step * cost.correction,
+        pairs=2 * cost.pairs_per_second * step,
         row_seconds=cost.estimate(empty._replace(prefill_rows=1)) - fixed,
         pair_seconds=cost.estimate(empty._replace(prefill_pairs=1)) - fixed,
     )

@@ -30,7 +30,8 @@ class StepPlanner:
         ]
         if not any(prefills):
             return
-        pace = self._pace if any(decodes) else "off"
+        streaming = any(_positions_left(allocation) > 0 for own in decodes for _, allocation in own)
+        pace = self._pace if streaming else "off"
         work = StepWork.slowest(lane.next_step.work() for lane in lanes)
         for lane, rows, waiting in zip(lanes, spare_rows, prefills, strict=True):
             if staying := [each for each in waiting if not each[1].leaving]:
@@ -106,7 +107,7 @@ def _plan_decodes(lane: Lane, decodes: list[Allocated], drafts: int, beside_pref
 
 def _plan_decode(lane: Lane, sequence: Sequence, allocation: Allocation, drafts: int) -> int:
     """Returns the rows given: none if the steps in flight may be enough, or if blocks are short."""
-    rows = min(1 + drafts, allocation.end - (allocation.computed - allocation.drafts_in_flight))
+    rows = min(1 + drafts, _positions_left(allocation))
     if rows <= 0 or not lane.grow(allocation, allocation.computed + rows):
         return 0
     lane.add_rows(sequence, allocation, rows, drafts=rows - 1)
@@ -131,6 +132,11 @@ def _plan_prefills(lane: Lane, budget: PrefillBudget, prefills: list[Allocated])
     for sequence, allocation in prefills:
         if granted.get(sequence):
             lane.add_rows(sequence, allocation, granted[sequence])
+
+
+def _positions_left(allocation: Allocation) -> int:
+    """After the steps in flight, if none of their drafts holds."""
+    return allocation.end - (allocation.computed - allocation.drafts_in_flight)
 
 
 def _prefill_end(sequence: Sequence) -> int:

@@ -1,16 +1,18 @@
 """Learns how long a worker group's steps take, from the work in them."""
 
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from operator import mul
+from statistics import median
 from typing import NamedTuple
 
 from fourstroke.scheduler.policy.least_squares import fit_non_negative
 
 KINDS_KEPT = 32  # of steps with a prefill, and as many again of those without
 STEPS_AVERAGED = 8  # of each kind
-STEPS_BETWEEN_FITS = 8
-CORRECTION_RATE = 0.25
+DECODE_STEPS_BETWEEN_FITS = 8
+LATEST_PREFILLS = 5
 
 
 class StepWork(NamedTuple):
@@ -51,10 +53,10 @@ class StepCost:
     """A linear model. It is fitted to one mean for each kind of step, so common kinds erase no rare one."""
 
     def __init__(self) -> None:
-        self.correction = 1.0  # what the latest steps with a prefill took, over their estimates
         self.pairs_per_second = 0.0  # the most that a prefill has reached
         self._decoding: dict[tuple[int, ...], MeanStep] = {}  # by kind, least recently seen first
         self._prefilling: dict[tuple[int, ...], MeanStep] = {}
+        self._latest: deque[tuple[StepWork, float]] = deque(maxlen=LATEST_PREFILLS)
         self._weights: list[float] = []
         self._steps_to_fit = 0
 
@@ -72,19 +74,21 @@ class StepCost:
             self._fit()
         return float(sum(map(mul, self._weights, (1, *work))))
 
+    def optimism(self) -> float:
+        """The latest prefills' estimates over what they took. No machine is linear, and some get busy."""
+        return median(self.estimate(work) / seconds for work, seconds in self._latest) or 1.0
+
     def learn(self, work: StepWork, seconds: float) -> None:
         if work.prefills:
             self.pairs_per_second = max(self.pairs_per_second, work.prefill_pairs / seconds)
-            if self._prefilling and (expected := self.estimate(work)):
-                surprise = min(max(seconds / (expected * self.correction), 0.5), 2)
-                self.correction *= surprise**CORRECTION_RATE
+            self._latest.append((work, seconds))
         means, kind = self._prefilling if work.prefills else self._decoding, _kind(work)
         if mean := means.pop(kind, None):
             mean.add(work, seconds)
         means[kind] = mean or MeanStep(work, seconds)
         if len(means) > KINDS_KEPT:
             del means[next(iter(means))]
-        self._steps_to_fit = self._steps_to_fit - 1 if mean else 0
+        self._steps_to_fit = self._steps_to_fit - 1 if mean and not work.prefills else 0
 
     def _fit(self) -> None:
         """Errors count relative to a step's time, or long prefills would drown the decodes."""
@@ -93,7 +97,7 @@ class StepCost:
             [[term * mean.steps**0.5 / mean.seconds for term in (1, *mean.work)] for mean in means],
             [mean.steps**0.5 for mean in means],
         )
-        self._steps_to_fit = STEPS_BETWEEN_FITS
+        self._steps_to_fit = DECODE_STEPS_BETWEEN_FITS
 
 
 def _kind(work: StepWork) -> tuple[int, ...]:

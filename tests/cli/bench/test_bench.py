@@ -6,13 +6,14 @@ import statistics
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import pairwise
 
 import pytest
 
 from fourstroke.cli.bench import BenchSettings, run
 from fourstroke.cli.bench.client import TimedReply
-from fourstroke.cli.bench.report import summarise
-from fourstroke.cli.bench.workloads import STANDARD, WARM_UP, BenchWorkload
+from fourstroke.cli.bench.report import summarise, summarise_turns
+from fourstroke.cli.bench.workloads import STANDARD, WARM_UP, BenchWorkload, Conversations
 from fourstroke.common.errors import StartupError
 from tests.support.checkpoints import write_checkpoint
 from tests.support.server import FOURSTROKE, clean_environment, free_port, running_server
@@ -31,11 +32,20 @@ def test_against_a_real_server(tmp_path):
         mixed = bench(
             "--api-key", "secret", "--workload", "long", "single", "--output-json", tmp_path / "out"
         )
+        talks = bench(
+            *("--api-key", "secret", "--workload", "conversations", "--scale", 1 / 256),
+            *("--num-conversations", 2, "--output-json", tmp_path / "talks"),
+        )
         keyless = bench()
 
     [result] = json.loads(own.stdout)
     assert (own.returncode, result["ok"], result["cached_tokens"]) == (0, True, 2 * 64)
     assert result["total_tok_s"] / result["output_tok_s"] == pytest.approx((69 + 7) / 7, rel=0.01)
+
+    [result] = json.loads((tmp_path / "talks").read_text())
+    assert (result["concurrency"], result["prompt_tokens"]) == (2, 256)
+    assert 80 < result["cache_hit_percent"] <= 90  # only whole blocks hit
+    assert "cache hits" in talks.stdout and "TTFT of later turns" in talks.stdout
 
     assert mixed.returncode != 0 and "long failed" in mixed.stderr  # it exceeds this model's context
     assert "HTTP 400" in mixed.stdout and mixed.stdout.splitlines()[2].startswith("single")
@@ -84,6 +94,8 @@ def test_a_server_that_skips_work_gets_no_figures(events, message):
         ({}, "Cannot measure .* the connection failed"),
         ({"workload": ("tiny",)}, "no workload 'tiny'; choose from single"),
         ({"workload": ("single",), "input_len": 3}, "--input-len .* leave out --workload"),
+        ({"scale": 0.5}, "--scale needs --workload conversations"),
+        ({"workload": ("agent",), "num_conversations": 2}, "--num-conversations needs --workload"),
     ],
 )
 def test_mistakes_are_named(flags, message):
@@ -97,6 +109,24 @@ def test_prompts_share_only_their_prefix_and_arrivals_keep_the_rate():
     assert first != STANDARD["agent"].prompts(2, range(1000, 30001))[0]
     arrivals = BenchWorkload("own", 1, 4000, 1, 1, request_rate=8).arrivals(0)
     assert statistics.mean(arrivals) == pytest.approx(4000 / 8 / 2, rel=0.05)
+
+
+def test_conversations_have_64k_in_400_out_and_90_percent_that_a_cache_has_seen():
+    [workload] = BenchSettings(workload=("conversations",), num_conversations=2).workloads()
+    turns, others = map(list, workload.exchanges(1, range(1000, 30001)))
+    assert all(later[: len(earlier)] == earlier for earlier, later in pairwise(turns))
+    assert turns[0][:16] != others[0][:16]
+    assert (statistics.mean(map(len, turns)), workload.output_tokens) == (65536, 400)
+    assert sum(map(len, turns[:-1])) / sum(map(len, turns)) == pytest.approx(0.9, abs=1e-4)
+    assert "conversations" not in [each.name for each in BenchSettings().workloads()]
+
+
+def test_figures_of_turns():
+    turns = [TimedReply(0.0, [4.0, 4.1, 4.2], 0), TimedReply(5.0, [5.5, 6.3], 80)]
+    assert summarise_turns(Conversations(concurrency=1, turns=2, prompt_tokens=100, output_tokens=3), [turns]) == {
+        "first_turn_ttft_p50_ms": 4000.0, "later_turn_ttft_p50_ms": 500.0, "later_turn_ttft_p99_ms": 500.0,
+        "tpot_p50_ms": 100.0, "tpot_p99_ms": 400.0, "itl_max_ms": 800.0, "cache_hit_percent": 40.0,
+    }  # fmt: skip
 
 
 def test_figures():

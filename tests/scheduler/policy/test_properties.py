@@ -24,7 +24,7 @@ def submit_random(rig, rng, name):
     )
 
 
-def random_rig(rng):
+def random_rig(rng, **options):
     shape = limits(rng.randint(8, 30), rng.choice([2, 4, 8]), rng.randint(1, 10), rng.choice([1, 3, 16, 64]))
     speculations = [
         (0, 0, 0),
@@ -35,7 +35,7 @@ def random_rig(rng):
     ]  # none, ngram, and two kinds of mtp
     shape.draft_tokens, shape.lookahead, shape.identity.block_overlap = rng.choice(speculations)
     shape.pipeline_stages = rng.choice([0, 0, 2, 3])
-    return Rig(shape, workers=rng.randint(1, 2))
+    return Rig(shape, workers=rng.randint(1, 2), **options)
 
 
 def check_result(sequence):
@@ -52,7 +52,20 @@ def check_result(sequence):
 @pytest.mark.parametrize("seed", range(250))
 def test_any_mix_of_arrivals_aborts_and_crashes_gives_right_logs_and_frees_everything(seed):
     rng = random.Random(seed)
-    rig = random_rig(rng)
+    play_any_mix(random_rig(rng), rng)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_whatever_steps_are_said_to_take_the_logs_stay_right(seed):
+    rng = random.Random(seed)
+
+    def timer(batch):
+        return (1 + sum(batch.counts)) * 10 ** rng.uniform(-4, 1)
+
+    play_any_mix(random_rig(rng, pace=rng.choice(["auto", 1e-6, 0.1]), timer=timer), rng)
+
+
+def play_any_mix(rig, rng):
     for event in range(300):
         lane, chance = rng.choice(list(rig.workers)), rng.random()
         if chance < 0.1:

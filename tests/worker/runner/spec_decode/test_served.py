@@ -35,3 +35,9 @@ def test_streams_are_the_same_with_mtp_also_across_a_crash(tmp_path):
             metrics(f"vllm:spec_decode_num_{name}_total") for name in ("drafts", "draft_tokens")
         )
         assert drafts < tokens <= 5 * drafts
+        by_position = [
+            metrics("vllm:spec_decode_num_accepted_tokens_per_pos_total", position=str(position))
+            for position in range(5)
+        ]
+        assert by_position == sorted(by_position, reverse=True) and by_position[0] <= drafts
+        assert sum(by_position) == metrics("vllm:spec_decode_num_accepted_tokens_total")
