@@ -1,12 +1,12 @@
 """The scheduler's flags."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from fourstroke.common.settings import RedisSettings, integer, option, positive_number, several, switch
-from fourstroke.scheduler.policy.pace import Pace
 
 
-def _pace(text: str) -> Pace:
+def _pace(text: str) -> float | Literal["auto", "off"]:
     match text.lower():
         case "auto":
             return "auto"
@@ -29,6 +29,6 @@ class SchedulerSettings(RedisSettings):
     )
     max_queued_requests: int = option(16384, integer(1), "most requests held at once, waiting or running")
     max_queued_tokens: int = option(1 << 25, integer(1), "most prompt tokens held at once")
-    decode_pace: Pace = option(
+    decode_pace: float | Literal["auto", "off"] = option(
         "auto", _pace, "seconds between a stream's tokens while prompts are read, or auto, or off"
     )

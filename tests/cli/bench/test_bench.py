@@ -123,7 +123,8 @@ def test_conversations_have_64k_in_400_out_and_90_percent_that_a_cache_has_seen(
 
 def test_figures_of_turns():
     turns = [TimedReply(0.0, [4.0, 4.1, 4.2], 0), TimedReply(5.0, [5.5, 6.3], 80)]
-    assert summarise_turns(Conversations(concurrency=1, turns=2, prompt_tokens=100, output_tokens=3), [turns]) == {
+    workload = Conversations(concurrency=1, turns=2, prompt_tokens=100, output_tokens=3)
+    assert summarise_turns(workload, [turns]) == {
         "first_turn_ttft_p50_ms": 4000.0, "later_turn_ttft_p50_ms": 500.0, "later_turn_ttft_p99_ms": 500.0,
         "tpot_p50_ms": 100.0, "tpot_p99_ms": 400.0, "itl_max_ms": 800.0, "cache_hit_percent": 40.0,
     }  # fmt: skip

@@ -217,3 +217,16 @@ def test_lookup(log, drafts):
 def test_a_bad_config_is_refused_by_name(text, words):
     with pytest.raises(ValueError, match=words):
         read_speculative_config(text)
+
+
+def test_drafts_that_change_with_the_batch_size_leave_the_tokens_alone(tmp_path):
+    folder = write_with_draft(tmp_path, damping=0)
+    requests = [(random_tokens(seed, 9), 10 + 20 * seed, {}) for seed in range(3)]
+    ranges = [[1, 1, 4], [2, 2, 1], [3, 8, 0]]
+    engine = Engine(folder, speculative("mtp", 4, num_speculative_tokens_per_batch_size=ranges))
+    outputs = [output_of(each) for each in engine.generate(*requests)]
+    assert outputs == [output_of(each) for each in Engine(folder).generate(*requests)]
+    assert {(1, 1, 1), (2, 2), (5,)} <= {tuple(batch.counts) for batch in engine.batches}
+    first, *later = engine.counts.accepted_tokens_per_pos
+    assert first == engine.counts.drafts > max(later) and first + sum(later) == engine.counts.accepted_tokens
+    assert engine.counts.draft_tokens_per_pos == engine.counts.accepted_tokens_per_pos
