@@ -47,8 +47,10 @@ class Simulation:
     def __init__(self, machine, seed=0, pace="auto", lanes=1, **fields):
         self.machine = machine
         self.acceptance = 0.0  # of a draft, if those before it hold
+        self.found = 1.0  # the share of steps in which a stream has drafts at all
         self.scheduler = Scheduler(pace)
         self._limits = limits(8192, 256, 512, machine.budget, **fields)
+        self._limits.identity.block_overlap = int(self._limits.draft_tokens * machine.draft_seconds > 0)
         self.lanes = [self.scheduler.add_lane(f"group/{pool}", self._limits, 0, []) for pool in range(lanes)]
         self._rng = random.Random(seed)
         self._queue = deque()
@@ -86,14 +88,16 @@ class Simulation:
         result, spans, decodes, prefill_rows = BatchResult(), [], 0, 0
         for slot, count in zip(batch.slots, batch.counts, strict=True):
             start, length, drafts = slots[slot]
-            spans.append((start, count))
             if length - start > 1:
                 prefill_rows += count
                 end = start + count
             else:
                 assert count - 1 <= drafts, "Rows were set aside for drafts that nobody proposed."
                 decodes += 1
+                if self.found < 1 and self._rng.random() >= self.found:
+                    count = 1
                 end = start + 1 + self._accept(count - 1, result)
+            spans.append((start, count))
             tokens = max(end + 1 - length, 0)
             result.slots.extend([slot] * tokens)
             result.tokens.extend([0] * tokens)

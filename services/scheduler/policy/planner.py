@@ -44,7 +44,10 @@ class StepPlanner:
             return
         counts = [result.speculation for result in response.results]
         works = (step.work(own.draft_tokens) for step, own in zip(steps, counts, strict=True))
-        self._cost.learn(StepWork.slowest(works), response.seconds)
+        work = StepWork.slowest(works)
+        if not self._lanes[0].shape.overlap:  # with no draft layer, a draft costs only its row
+            work = work._replace(draft_passes=0)
+        self._cost.learn(work, response.seconds)
         if self._lanes[0].drafts and any(step.decodes for step in steps):
             self._draft_count.learn((span.drafts for step in steps for span in step.spans.values()), counts)
 

@@ -1,5 +1,6 @@
 """The number of drafts, on simulated machines."""
 
+from dataclasses import replace
 from statistics import mode
 
 import pytest
@@ -11,7 +12,7 @@ def drafting(machine, streams, acceptance, **options):
     simulation = Simulation(machine, draft_tokens=5, **options)
     simulation.acceptance = acceptance
     for _ in range(streams):
-        simulation.submit(8 if machine is CPU else 2048)
+        simulation.submit(2048 if machine is EIGHT_GPUS else 8)
     return simulation
 
 
@@ -51,6 +52,15 @@ def test_drafts_stop_while_none_holds_and_resume_when_they_do(streams, seed):
     assert usual_drafts(simulation, 100) == 0
     simulation.acceptance = 1
     assert usual_drafts(simulation, 200) >= 3
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_lookup_that_seldom_finds_anything_stays_ready_for_a_passage_to_copy(seed):
+    simulation = drafting(replace(CPU, draft_seconds=0, row_seconds=1e-3), 1, 0.6, seed=seed)
+    simulation.found = 0.03
+    simulation.run(200)
+    simulation.found = simulation.acceptance = 1
+    assert sum(step.tokens for step in simulation.run(20)) > 20 * 4
 
 
 @pytest.mark.parametrize(("streams", "drafts"), [(1, 4), (2, 0), (3, 2), (9, 2)])
