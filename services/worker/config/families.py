@@ -119,17 +119,19 @@ _SMALL_SHARED_MEMORY = replace(
 )
 _FEW_HEADS = 16, Tile(64, 16, stages=4, waves=3)
 _MANY_HEADS = Tile(64, 64, warps=8, stages=3, waves=1)
-# The first was timed, and spills registers under later compilers.
-_MANY_PACKED_HEADS = (
-    _MANY_HEADS if triton_version() < (3, 8) else replace(_MANY_HEADS, rows=32, tokens_left=True)
-)
 _HOPPER = replace(
     _AMPERE,
     prefill_scores=Tile(64, 256, stages=3, span=256, waves=16),
     absorbed=(_FEW_HEADS, (32, _MANY_HEADS), (ANY, replace(_MANY_HEADS, tokens_left=True))),
-    absorbed_fp8=(_FEW_HEADS, (32, _MANY_HEADS), (ANY, _MANY_PACKED_HEADS)),
+    absorbed_fp8=(_FEW_HEADS, (ANY, _MANY_HEADS)),
     expanded=Tile(128, 64, warps=8, stages=2),
 )
+if triton_version() >= (3, 8):  # Two of the tiles that were timed spill registers under later compilers.
+    _HOPPER = replace(
+        _HOPPER,
+        prefill_scores=_AMPERE.prefill_scores,
+        absorbed_fp8=(_FEW_HEADS, (32, _MANY_HEADS), (ANY, replace(_MANY_HEADS, rows=32, tokens_left=True))),
+    )
 _BLACKWELL = replace(
     _AMPERE,
     # For a pipeline of plain latents, Triton 3.6 asks for 345 KiB.
