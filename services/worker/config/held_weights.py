@@ -41,7 +41,7 @@ class HeldWeights:
 
     def _joined_with(self, module: str) -> list[str]:
         attention, experts = self._config.attention, self._config.experts
-        fused = [("gate_proj", "up_proj")]
+        fused: list[tuple[str, ...]] = [("gate_proj", "up_proj")]
         if isinstance(attention, GroupedConfig):
             fused.append(("q_proj", "k_proj", "v_proj"))
         elif attention.query_rank:

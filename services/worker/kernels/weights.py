@@ -18,7 +18,7 @@ from fourstroke.worker.config.weight_formats.codes import Code
 class Weight:
     """A matrix, [out, in]: plain values, or codes with a scale for each block.
 
-    E4M3 codes have float32 scales. Packed codes are bytes, lowest bits first, and their blocks are one row high.
+    E4M3 codes have float32 scales. Packed codes are in bytes, lowest bits first, and in blocks of one row.
     """
 
     values: Tensor

@@ -25,7 +25,8 @@ class Layout(NamedTuple):
 
 
 def verify(stored: Stored, config: ModelConfig, shapes: Shapes) -> Layout:
-    formats, specs = {}, {}
+    formats: dict[str, WeightFormat] = {}
+    specs: dict[str, TensorSpec] = {}
     for name, shape in shapes.items():
         module = name.removesuffix(".weight")
         if len(shape) == 2 and (found := _find_format(stored, module, shape, config.quantization)):

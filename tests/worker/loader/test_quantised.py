@@ -158,7 +158,7 @@ def test_lost_zero_points_do_not_pass_for_a_symmetric_format_of_the_same_shapes(
 def test_without_its_description_nothing_is_read_as_plain(copy, recipe):
     edit_config(folder := copy(recipe), quantization_config=None)
     (folder / MODELOPT_CONFIG).unlink(missing_ok=True)
-    with pytest.raises(StartupError, match="The checkpoint (lacks|has unexpected) tensors"):
+    with pytest.raises(StartupError, match=r"The checkpoint (lacks|has unexpected) tensors"):
         load(folder)
 
 

@@ -31,7 +31,7 @@ class _Projections:
         down_tiles: ExpertTiles,
         slots: int,
     ) -> None:
-        """The two may differ in format, and so in tiles. One schedule serves both, so they share their rows."""
+        """The two may differ in format, and so in tiles. They share a schedule, and so their rows."""
         self.device = device
         self.slots = slots
         self.tile_rows = rows = up_tile.rows

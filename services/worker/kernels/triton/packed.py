@@ -4,7 +4,7 @@ A run is 16 words of a row. The same field of each of its half words makes 32 ne
 thread widens exactly the values that it hands to the tensor core. `repacking` lays the weights out so.
 
 Triton keeps the widened values out of shared memory only while they come from loads and constants alone. A
-range or a scalar among their operands costs a trip through it, which `fourstroke kernels` shows as its size.
+range or a scalar among their operands costs a trip through it, and the results stay right, so a test looks.
 """
 
 import triton.language as tl
@@ -139,7 +139,7 @@ def load_widened(
     K: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """The weights [outputs, GRAIN] of one grain, but for their gains. Each output has one of both pointers."""
+    """One grain's weights [outputs, GRAIN], but for their gains. `w` and `table` are by output."""
     HALF: tl.constexpr = tl.bfloat16 if tl.float32 == DTYPE else DTYPE
     RUNS: tl.constexpr = GRAIN * K.bits // (32 * RUN_WORDS)
     fields: tl.tuple = ()

@@ -1,4 +1,4 @@
-"""Lays a packed matrix out on the device as `Packing` describes it, and as the kernels of `packed` read it."""
+"""Lays a packed matrix out on the device, as `Packing` describes it and as `packed` reads it."""
 
 import torch
 from torch import Tensor
