@@ -83,11 +83,7 @@ def _packed_tiles(few: Tile, many: Tile, most: Tile) -> Tiles:
     lone = replace(few, rows=8, slices=3 * few.columns // 32), replace(few_down, rows=8, stages=3, span=128)
     return replace(
         _FLOAT32,
-        matmuls=(
-            (16, replace(few, waves=2)),
-            (256, replace(many, columns=few.columns, warps=4, waves=2)),
-            (ANY, most),
-        ),
+        matmuls=((16, replace(few, waves=2)), (256, replace(many, waves=2)), (ANY, most)),
         lone_experts=ExpertTiles(*lone),
         few_experts=ExpertTiles(few, few_down),
         many_experts=ExpertTiles(many, Tile(64, few.columns, stages=3, depth_bytes=512, span=3072)),

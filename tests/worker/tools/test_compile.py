@@ -1,5 +1,6 @@
 """`fourstroke kernels` at GLM-5.2's shapes. It runs in a process of its own, outside the interpreter."""
 
+import re
 import subprocess
 import sys
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import pytest
 from fourstroke.cli.kernels import KernelsSettings, run
 from fourstroke.common.errors import StartupError
 from fourstroke.worker.config.families import FAMILIES, KIB
-from tests.worker.kernels.triton.glm import FP8, write_config
+from tests.worker.kernels.triton.glm import FP8, INT4, NVFP4, compressed, write_config
 
 FIVE = ["sm80", "sm89", "sm90", "sm100", "sm120"]
 PRODUCTS = (
@@ -66,6 +67,40 @@ def test_every_kernel_of_the_fp8_model_fits(tmp_path, arch):
         line.name for line in lines
     }
     assert any("w8a8" in line.variant for line in lines) == (arch != "sm80")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arch", "config"),
+    [
+        ("sm90", NVFP4),
+        ("sm100", NVFP4),
+        ("sm80", compressed({"re:.*[.]experts": INT4 | {"symmetric": False}})),
+    ],
+    ids=["sm90", "sm100", "sm80"],
+)
+def test_packed_experts_decode_from_registers(tmp_path, arch, config):
+    """Widened weights that passed through shared memory would need more of it than the pipeline's buffers."""
+    folder = write_config(tmp_path, num_hidden_layers=4, **config)
+    flags = (
+        "-tp",
+        "8",
+        "--max-num-batched-tokens",
+        "2",
+        "--max-num-seqs",
+        "2",
+        "--only",
+        "matmul,project_down",
+    )
+    lines = [line for line in report(folder, arch, *flags) if re.search(r"\b(fp|int)4\b", line.variant)]
+    assert_fit(lines, arch)
+    assert [(line.name, line.spill_bytes) for line in lines] == [("matmul", 0)] * 2 + [
+        ("project_down", 0)
+    ] * 2
+    tile = FAMILIES[arch].packed_tiles.few_experts.up
+    tokens, weights = tile.rows * tile.depth_bytes, tile.columns * tile.depth_bytes // 2 * 9 // 16
+    buffers = tile.stages * tokens + (tile.stages - 1) * weights
+    assert max(line.shared_kib for line in lines) <= buffers / KIB + 1
 
 
 @pytest.mark.slow

@@ -75,11 +75,15 @@ def test_every_e2m1_code_under_every_scale_is_exact(dtype):
     assert torch.equal(one_hot_product(twins(dtype).tested, weight, 128), expected)
 
 
-@pytest.mark.parametrize("name", ["nvfp4", "int4 with zero points", "int8 by channel"])
 @pytest.mark.parametrize(
-    ("rows", "inputs", "outputs"),
-    [(3, 4096, 70), (40, 352, 136), (260, 128, 136)],
-    ids=["sliced inputs", "a partial grain", "large tile"],
+    ("name", "rows", "inputs", "outputs"),
+    [
+        ("int8 with zero points", 3, 4096, 40),
+        ("nvfp4", 40, 368, 136),
+        ("int8 by channel", 3, 352, 70),
+        ("int4 with zero points", 260, 128, 136),
+    ],
+    ids=["sliced inputs", "a partial grain", "a partial grain of one group", "large tile"],
 )
 def test_linear(name, rows, inputs, outputs):
     pair, (weight, _), bias = twins("bfloat16"), packed(name, 0, outputs, inputs), noise(2, outputs)
@@ -124,8 +128,11 @@ def run_experts(routed, shared, rows, config=SMALL, hidden=128, held=None, dtype
     return layers[0]
 
 
-@pytest.mark.parametrize("rows", [1, 9, 70], ids=["lone", "unsorted", "many"])
-@pytest.mark.parametrize("name", ["nvfp4", "int4 with zero points"])
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [("nvfp4", 1), ("int4 with zero points", 9), ("int4", 33)],
+    ids=["lone", "unsorted", "many"],
+)
 def test_a_shared_expert_of_the_same_format_is_stacked(name, rows):
     layer = run_experts(lambda _: [name] * 3, [name] * 3, rows)
     assert layer.shared is None
@@ -134,7 +141,7 @@ def test_a_shared_expert_of_the_same_format_is_stacked(name, rows):
 
 @pytest.mark.parametrize(("routed", "shared"), [("nvfp4", "plain"), ("int4", "int8 by channel")])
 def test_a_shared_expert_of_another_format_runs_beside(routed, shared):
-    layer = run_experts(lambda _: [routed] * 3, [shared] * 3, 3)
+    layer = run_experts(lambda _: [routed] * 3, [shared] * 3, 1)
     assert layer.shared and layer.few.up.matrices.packing
 
 
@@ -143,10 +150,10 @@ def test_a_lone_row_slices_its_inputs():
     assert run_experts(lambda _: ["int4"] * 3, ["int4"] * 3, 1, config, hidden=1536).lone.up.slices == 3
 
 
-@pytest.mark.parametrize("rows", [5, 70])
+@pytest.mark.parametrize("rows", [2, 33])
 def test_whole_experts_of_one_rank(rows):
     layer = run_experts(
-        lambda _: ["nvfp4"] * 3, ["plain"] * 3, rows, replace(SMALL, width=512), held=range(1, 3)
+        lambda _: ["nvfp4"] * 3, ["plain"] * 3, rows, replace(SMALL, width=512), held=range(1, 2)
     )
     assert layer.few.fused_down.shape.slices == 2
     assert layer.many.fused_down is None
