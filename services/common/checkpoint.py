@@ -3,7 +3,6 @@
 import logging
 import time
 from codecs import BOM_UTF8
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import orjson
 
+from fourstroke.common import hub
 from fourstroke.common.errors import StartupError
 from fourstroke.common.settings import ModelSettings, cache_folder
 from fourstroke.common.tokenizer_files import TokenizerFiles
@@ -53,6 +53,7 @@ class Checkpoint:
     name: str
     folder: Path
     on_hub: bool = False
+    revision: str | None = None
 
     @classmethod
     def open(cls, settings: ModelSettings) -> "Checkpoint":
@@ -66,14 +67,17 @@ class Checkpoint:
         elif model.startswith(("/", ".", "~")) or Path(model).exists():
             raise StartupError(f"The model {model} is not a folder.")
         else:
-            checkpoint = cls(model, _download(model, settings.revision, SMALL_FILES), on_hub=True)
+            folder = hub.fetch_snapshot(model, settings.revision, SMALL_FILES)
+            checkpoint = cls(model, folder, on_hub=True, revision=settings.revision)
         checkpoint._refuse_adapter()
         checkpoint.require("config.json")
         return checkpoint
 
     def require(self, name: str) -> Path:
         if not (self.folder / name).is_file():
-            offline = " on this machine, and HF_HUB_OFFLINE is set" if self.on_hub and is_offline() else ""
+            offline = (
+                " on this machine, and HF_HUB_OFFLINE is set" if self.on_hub and hub.is_offline() else ""
+            )
             raise StartupError(f"The model {self.name} has no {name}{offline}.")
         return self.folder / name
 
@@ -155,7 +159,7 @@ class Checkpoint:
         shards = [] if chosen == WEIGHT_FILE else self._list_shards()
         if self.on_hub and not (self._has(WEIGHT_FILE) or (shards and all(map(self._has, shards)))):
             # A snapshot's folder is named after its commit, so the weights match the config.
-            _download(self.name, self.folder.name, [WEIGHT_FILE, *shards], show_progress=True)
+            hub.fetch_weights(self.name, self.folder, list(dict.fromkeys([WEIGHT_FILE, *shards])))
         if self._has(WEIGHT_FILE) and WEIGHT_FILE not in shards and chosen != WEIGHT_INDEX:
             if any(map(self._has, shards)):
                 raise StartupError(
@@ -163,7 +167,10 @@ class Checkpoint:
                     "either may be left from an earlier save; remove the one that is."
                 )
             shards = []
-        return [self.require(name) for name in shards or [WEIGHT_FILE]]
+        files = [self.require(name) for name in shards or [WEIGHT_FILE]]
+        if self.on_hub:
+            hub.remember_revision(self.folder, self.revision)
+        return files
 
     def _list_shards(self) -> list[str]:
         files = self.read_json(WEIGHT_INDEX).get("weight_map", {})
@@ -176,7 +183,7 @@ class Checkpoint:
         if not self._has(ADAPTER_CONFIG):
             return
         if self.on_hub:
-            _download(self.name, self.folder.name, ADAPTER_WEIGHTS)
+            hub.fetch_weights(self.name, self.folder, ADAPTER_WEIGHTS)
         if found := next(filter(self._has, ADAPTER_WEIGHTS), None):
             raise StartupError(
                 f"The model {self.name} has an adapter ({ADAPTER_CONFIG} and {found}), which is not applied; "
@@ -187,43 +194,8 @@ class Checkpoint:
         return (self.folder / name).exists()
 
 
-def is_offline() -> bool:
-    """The Hub's client reads its variables when it is imported, so that waits until logging has set them."""
-    from huggingface_hub import constants
-
-    return constants.HF_HUB_OFFLINE
-
-
 def _wait_for_demo() -> None:
     if not demo_folder().exists():
         log.info("Waiting for a worker to build the demo model in %s", demo_folder())
     while not demo_folder().exists():
         time.sleep(0.2)
-
-
-def _download(model: str, revision: str | None, names: Sequence[str], show_progress: bool = False) -> Path:
-    from huggingface_hub import errors, snapshot_download, try_to_load_from_cache
-    from huggingface_hub.utils import disable_progress_bars, enable_progress_bars  # type: ignore[attr-defined]
-
-    (enable_progress_bars if show_progress else disable_progress_bars)()
-    try:
-        if not is_offline():
-            return Path(snapshot_download(model, revision=revision, allow_patterns=list(names)))
-        if isinstance(cached := try_to_load_from_cache(model, "config.json", revision=revision), str):
-            return Path(cached).parent
-    except (errors.HFValidationError, errors.RepositoryNotFoundError) as error:
-        gated = isinstance(error, errors.GatedRepoError)
-        problem = (
-            "is gated: set HF_TOKEN" if gated else "is neither a folder nor a model on the Hugging Face Hub"
-        )
-        raise StartupError(f"The model {model} {problem}.") from None
-    except errors.RevisionNotFoundError:
-        raise StartupError(f"The model {model} has no revision {revision}.") from None
-    except Exception as error:  # the HTTP client's errors share no base with the Hub's
-        cause = str(error).strip().partition("\n")[0]
-        raise StartupError(
-            f"The model {model} is not a folder, and the Hub did not supply it: {cause}"
-        ) from None
-    raise StartupError(
-        f"The model {model} is not on this machine, and HF_HUB_OFFLINE forbids downloading it."
-    )

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from fourstroke.common.checkpoint import is_offline
 from fourstroke.common.errors import StartupError
+from fourstroke.common.hub import is_offline
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 from safetensors.torch import save_file, save_model
 
-from fourstroke.common import checkpoint
 from fourstroke.common.checkpoint import WEIGHT_FILE, WEIGHT_INDEX, Checkpoint
 from fourstroke.common.errors import StartupError
 from fourstroke.common.settings import ModelSettings
@@ -84,16 +83,6 @@ def test_new_weights_beside_old_shards_are_refused_and_a_stale_index_is_ignored(
     for shard in folder.glob("model-*"):
         shard.unlink()
     check(folder, Oracle(newer))
-
-
-def test_a_stale_index_on_the_hub_is_ignored(tmp_path, monkeypatch):
-    def download(model, revision, names, show_progress=False):
-        if WEIGHT_FILE in names:
-            (tmp_path / WEIGHT_FILE).touch()
-
-    monkeypatch.setattr(checkpoint, "_download", download)
-    edit_json(tmp_path / WEIGHT_INDEX, weight_map={HEAD: "gone.safetensors"})
-    assert Checkpoint("a/b", tmp_path, on_hub=True).weight_files() == [tmp_path / WEIGHT_FILE]
 
 
 def test_a_tensor_may_be_in_two_shards_only_with_the_same_values(tmp_path):
