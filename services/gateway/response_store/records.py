@@ -9,6 +9,7 @@ from typing import Any, Literal
 from redis import exceptions
 from redis.asyncio import Redis
 
+from fourstroke.common.redis_client import leave_if_replica
 from fourstroke.gateway.owners import current_owner
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.response_store import format_v1
@@ -44,7 +45,11 @@ class Records:
                     await self._take_over(self._former)
                 return await self._run_converting(operation, response_id, *arguments)
             except exceptions.RedisError as error:
-                if not isinstance(error, exceptions.ConnectionError) or time.monotonic() > deadline:
+                moved = await leave_if_replica(self._redis, error)
+                if (
+                    not (moved or isinstance(error, exceptions.ConnectionError))
+                    or time.monotonic() > deadline
+                ):
                     # A refused command's text would quote the conversation.
                     log.warning("Stored responses are out of reach: %s", type(error).__name__)
                     raise ApiError("Stored responses are out of reach; try again.", status=503) from None

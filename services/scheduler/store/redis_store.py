@@ -11,7 +11,7 @@ import msgpack
 from redis.exceptions import AuthenticationError, NoPermissionError, RedisError, ResponseError
 
 from fourstroke.common.errors import StartupError
-from fourstroke.common.redis_client import open_redis
+from fourstroke.common.redis_client import leave_if_replica, open_redis
 from fourstroke.common.tokens import unpack_ids
 from fourstroke.scheduler.policy.journal import BlockNote
 from fourstroke.scheduler.store import layout
@@ -138,4 +138,5 @@ class RedisStore:
         except (AuthenticationError, NoPermissionError) as error:
             raise StartupError(f"Redis refused the user or password: {error}") from None
         except (RedisError, OSError) as error:
+            await leave_if_replica(self._redis, error)
             raise Unreachable(str(error) or "It does not answer.") from None

@@ -8,6 +8,7 @@ import signal
 
 import pytest
 
+from fourstroke.common.redis_client import MOST_CONNECTIONS
 from fourstroke.gateway.engine.reply import new_id
 from fourstroke.gateway.owners import current_owner
 from fourstroke.gateway.protocol.errors import ApiError
@@ -220,3 +221,12 @@ async def test_what_is_deleted_or_expired_leaves_the_disk_and_the_rest_survives_
         cluster.start("redis")
         assert await waiting == ["the survivor"]
         assert await store.response(OLD["leaf"]) == OLD_RESPONSES["leaf"]
+
+
+@asynchronous
+async def test_more_callers_than_connections_wait_their_turn(cluster):
+    async with opened(cluster) as store:
+        first = await say(store, "first")
+        heirs = await asyncio.gather(*(say(store, f"heir {n}", first) for n in range(4 * MOST_CONNECTIONS)))
+        assert await said(store, heirs[-1]) == ["first", f"heir {len(heirs) - 1}"]
+        assert cluster.redis.info("clients")["connected_clients"] <= MOST_CONNECTIONS + 1
