@@ -3,6 +3,7 @@
 The compiler runs in a fresh process that sees no GPU, because one that has started CUDA cannot safely fork.
 """
 
+import contextlib
 import hashlib
 import logging
 import os
@@ -90,7 +91,8 @@ def main() -> None:
     # A kernel that cannot run is left for the worker to name, when it launches it.
     for build in build_all(launches, replace(job.family, capability=job.capability)):
         print(build.name, flush=True)
-    job.receipt.touch()
+    with contextlib.suppress(OSError):  # without a cache, the next start compiles again
+        job.receipt.touch()
 
 
 def _end_with_worker() -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from fourstroke.worker.config.model import ExpertsConfig
 from fourstroke.worker.kernels.cpu import simd
 from fourstroke.worker.kernels.cpu.machine import FLOAT, Array, Machine, as_vector
-from fourstroke.worker.kernels.cpu.matmul import Grouping, Matrix, Product
+from fourstroke.worker.kernels.cpu.matmul import Grouping, Matrix, ProductChain
 from fourstroke.worker.kernels.cpu.records import as_record, read_record
 from fourstroke.worker.kernels.cpu.simd import LANES, Pointer, load, splat, start, store
 from fourstroke.worker.kernels.cpu.target import kernel, routine
@@ -27,7 +27,7 @@ class Rule(NamedTuple):
     normalise: int
 
 
-class CpuMlps(Product):
+class CpuMlps(ProductChain):
     """Several MLPs of one shape; or just one."""
 
     def __init__(self, machine: Machine, read: ExpertReader, count: int = 1) -> None:

@@ -59,7 +59,7 @@ class Layout(NamedTuple):
 LAYOUT_FIELDS = len(Layout._fields)
 
 
-class Product:
+class ProductChain:
     """Multiplies by several matrices in turn, in one kernel call. A subclass keeps the matrices alive."""
 
     def __init__(self, machine: Machine, groups: int, *layouts: Layout) -> None:
@@ -74,7 +74,7 @@ class Product:
         return out
 
 
-class Matrix(Product):
+class Matrix(ProductChain):
     """`groups` matrices of one shape, [width, depth]. A gated one is a gate above an up projection."""
 
     def __init__(

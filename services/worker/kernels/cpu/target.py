@@ -9,6 +9,7 @@ import numba
 from numba.core.registry import cpu_target
 
 from fourstroke.common.settings import cache_folder
+from fourstroke.worker.kernels.cpu.kernel_cache import keep_on_disk
 
 Compiled = Callable[..., Any]
 
@@ -47,4 +48,6 @@ def routine(function: Compiled) -> Compiled:
 
 
 def kernel(function: Compiled) -> Compiled:
-    return _compile(function, cache=True)
+    compiled = _compile(function)
+    keep_on_disk(compiled)
+    return compiled

@@ -11,6 +11,7 @@ import triton.language as tl
 from triton.language import target_info
 
 from fourstroke.common.settings import cache_folder
+from fourstroke.worker.kernels.triton.kernel_cache import ForgivingCacheManager
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 COMPILED = tl.constexpr(not INTERPRETED)
@@ -21,6 +22,7 @@ if INTERPRETED:
     repair()
 else:
     os.environ.setdefault("TRITON_CACHE_DIR", str(cache_folder() / "triton"))
+    triton.knobs.cache.manager_class = triton.knobs.cache.manager_class or ForgivingCacheManager
 
 
 @cache
