@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+from collections import deque
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -15,6 +16,7 @@ M = TypeVar("M", bound=Message)
 
 SECRET_KEY = "fourstroke-secret-bin"
 IDENTITY_KEY = "fourstroke-identity-bin"
+MOST_JOINED_BYTES = 32 << 20  # a message past gRPC's limit would end a stream that all requests share
 
 
 def link_options(silence_ms: int) -> list[tuple[str, int]]:
@@ -53,6 +55,8 @@ class Outbox(Generic[M]):
     def __init__(self, message_class: type[M]) -> None:
         self._message_class = message_class
         self._message = message_class()
+        self._bytes = 0  # that callers have announced for it
+        self._sealed: deque[M] = deque()
         self._filled = asyncio.Event()
         self.closed = False
 
@@ -61,6 +65,13 @@ class Outbox(Generic[M]):
         """Fill this in without awaiting in between."""
         self._filled.set()
         return self._message
+
+    def with_room(self, size: int) -> M:
+        """Like `next`, for a part that may be large."""
+        if self._bytes and self._bytes + size > MOST_JOINED_BYTES:
+            self._seal()
+        self._bytes += size
+        return self.next
 
     def flush(self) -> None:
         """Send the next message even if it is empty."""
@@ -72,6 +83,11 @@ class Outbox(Generic[M]):
 
     async def messages(self) -> AsyncIterator[M]:
         while await self._filled.wait() and not self.closed:
-            self._filled.clear()
-            message, self._message = self._message, self._message_class()
-            yield message
+            if not self._sealed:
+                self._filled.clear()
+                self._seal()
+            yield self._sealed.popleft()
+
+    def _seal(self) -> None:
+        self._sealed.append(self._message)
+        self._message, self._bytes = self._message_class(), 0

@@ -43,7 +43,8 @@ class DetokLinks:
         if opened.accepted and job.request.id not in self._assigned and self._links:
             link = self._assigned[job.request.id] = min(self._links, key=lambda each: len(each.request_ids))
             link.request_ids.add(job.request.id)
-            link.outbox.next.opened.add(
+            size = job.decoding.ByteSize() + (job.script.ByteSize() if job.script else 0)
+            link.outbox.with_room(size).opened.add(
                 id=job.request.id,
                 decoding=job.decoding,
                 script=job.script,

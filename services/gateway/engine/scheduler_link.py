@@ -97,7 +97,8 @@ class SchedulerLink:
         outbox = self._leader.outbox
         if outbox is not None and self._capacity.max_model_len and submission.sent_on is not outbox:
             submission.sent_on = outbox
-            outbox.next.submissions.add(requests=submission.requests)
+            size = sum(request.ByteSize() for request in submission.requests)
+            outbox.with_room(size).submissions.add(requests=submission.requests)
 
     async def _link(self, channel: grpc.aio.Channel, address: str) -> None:
         outbox = Outbox(SubmitRequest)
@@ -121,8 +122,9 @@ class SchedulerLink:
         self._before_claims()
         for opened in self._jobs.values():
             if opened.accepted and opened.job.script is None:
-                outbox.next.claims.add(
-                    request=opened.job.request, output=pack_ids(opened.delivered), weights=opened.weights
+                request, output = opened.job.request, pack_ids(opened.delivered)
+                outbox.with_room(request.ByteSize() + len(output)).claims.add(
+                    request=request, output=output, weights=opened.weights
                 )
                 RECOVERIES.labels("scheduler").inc()
 
