@@ -15,6 +15,7 @@ from fourstroke.cli.variables import adopt_vllm_key, drop_unread
 from fourstroke.cli.vllm_flags import translate
 from fourstroke.common.errors import StartupError
 from fourstroke.common.logs import configure_logging
+from fourstroke.common.open_files import raise_open_files_limit
 from fourstroke.common.settings import LogSettings, ModelSettings, add_flags, as_environment, load
 
 
@@ -57,6 +58,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         configure_logging(name, load(LogSettings, os.environ))
         for notice in notices:
             logging.getLogger(__name__).warning("%s", notice)
+        raise_open_files_limit()
         _resolve(COMMANDS[name].run)(settings)
     except* StartupError as errors:
         error: BaseException = errors

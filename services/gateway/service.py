@@ -9,16 +9,19 @@ from types import FrameType
 import uvicorn
 
 from fourstroke.common.hosts import is_loopback
+from fourstroke.common.open_files import raise_open_files_limit
+from fourstroke.common.redis_client import MOST_CONNECTIONS
 from fourstroke.common.watchdog import PET_SECONDS, Watchdog
 from fourstroke.gateway.api.state import Gateway
 from fourstroke.gateway.app import build_app
+from fourstroke.gateway.http.connections import MOST_SURPLUS, GuardedConnection
 from fourstroke.gateway.inputs.model import ServedModel
 from fourstroke.gateway.listener import BACKLOG, bound_socket, listen
 from fourstroke.gateway.settings import GatewaySettings
 
 log = logging.getLogger(__name__)
 
-_IDLE_CONNECTION_SECONDS = 75  # longer than clients and load balancers keep theirs, so that they close first
+_OTHER_FILES = 128  # links to the other services and to Redis, and the model's files
 
 
 class _Server(uvicorn.Server):
@@ -37,6 +40,14 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
+def _most_connections(settings: GatewaySettings) -> int:
+    files = raise_open_files_limit()
+    room = max(files - _OTHER_FILES - 2 * MOST_CONNECTIONS - MOST_SURPLUS, 1)
+    if room < settings.max_connections:
+        log.warning("The hard limit of %d open files leaves room for %d connections", files, room)
+    return min(room, settings.max_connections)
+
+
 def run(settings: GatewaySettings) -> None:
     """Serve until SIGINT or SIGTERM."""
     # Each request tokenizes on its own thread. In the library's shared pool a huge prompt would block all.
@@ -50,7 +61,7 @@ def run(settings: GatewaySettings) -> None:
         config = uvicorn.Config(
             build_app(Gateway(settings, ServedModel.load(settings)), is_loopback(listener.getsockname()[0])),
             loop="uvloop",
-            http="httptools",
+            http=GuardedConnection.with_limits(_most_connections(settings), settings.read_timeout),
             ws="none",
             lifespan="on",
             log_config=None,
@@ -58,7 +69,7 @@ def run(settings: GatewaySettings) -> None:
             server_header=False,
             proxy_headers=False,
             backlog=BACKLOG,
-            timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
+            timeout_keep_alive=settings.timeout_keep_alive,
             timeout_graceful_shutdown=settings.shutdown_timeout,
             callback_notify=pet,
             timeout_notify=PET_SECONDS,

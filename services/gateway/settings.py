@@ -75,6 +75,17 @@ class GatewaySettings(ModelSettings, RedisSettings):
         (), several, "names that a server with no key answers to, such as a proxy's; * is all"
     )
     keep_alive_interval: float = option(10.0, positive_number, "seconds of silence before a keep-alive event")
+    timeout_keep_alive: int = option(
+        620,
+        integer(1),
+        "seconds that a connection may idle between requests; keep it above a load balancer's",
+    )
+    read_timeout: float = option(
+        60.0, positive_number, "seconds for a request's headers to arrive, and for each part of its body"
+    )
+    max_connections: int = option(
+        16384, integer(1), "most open connections; further ones get 503, but for probes"
+    )
     shutdown_timeout: int = option(30, integer(0), "seconds that requests get to finish after SIGTERM")
     recovery_timeout: float = option(
         60.0, positive_number, "seconds that requests wait for a lost service, not counting weights loading"

@@ -13,7 +13,7 @@ from fourstroke.gateway.http.streaming import json_response
 from fourstroke.gateway.owners import current_owner, owner_of
 from fourstroke.gateway.protocol.errors import ApiError
 
-_OPEN_PATHS = frozenset({"/health", "/ready", "/live", "/metrics"})
+OPEN_PATHS = frozenset({"/health", "/ready", "/live", "/metrics"})
 _KEY_NEEDED = "The API key is missing or wrong; send it as 'Authorization: Bearer' or as 'x-api-key'."
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 
@@ -30,7 +30,7 @@ class RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] == "http" and scope["path"] not in _OPEN_PATHS:
+        if scope["type"] == "http" and scope["path"] not in OPEN_PATHS:
             if owner := self._identify(Headers(scope=scope)):
                 current_owner.set(owner)
             else:
