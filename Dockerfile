@@ -23,7 +23,8 @@ RUN --mount=from=wheel,source=/wheel,target=/wheel pip install /wheel/*.whl && p
 
 # This torch brings the CUDA libraries, and the container runtime brings the driver.
 FROM build AS build-cuda
-RUN pip install torch==2.13.0
+ARG TORCH_CUDA=
+RUN pip install torch==2.13.0 ${TORCH_CUDA:+--index-url https://download.pytorch.org/whl/$TORCH_CUDA}
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install /wheel/*.whl
 
 FROM ${PYTHON} AS runtime
@@ -40,7 +41,8 @@ USER 10001
 FROM runtime AS worker-cuda
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 COPY --from=build-cuda /opt/fourstroke /opt/fourstroke
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# With the backend named, a missing card or an old driver stops the worker, which would else take the CPU.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility FOURSTROKE_ATTENTION_BACKEND=triton
 USER 10001
 
 FROM runtime AS front

@@ -17,11 +17,11 @@ x-environment: &environment
   FOURSTROKE_REDIS_PASSWORD_FILE: /secrets/redis-password
   # Inside its container the gateway cannot see that its port is published on loopback.
   FOURSTROKE_ALLOWED_HOSTS: ${FOURSTROKE_ALLOWED_HOSTS:-gateway,host.docker.internal}
-  FOURSTROKE_REDIS_URL: redis://redis:6379
-  FOURSTROKE_RESPONSE_REDIS_URL: redis://response-redis:6379
-  FOURSTROKE_SCHEDULER_ADDRESS: scheduler:8101
-  FOURSTROKE_WORKER_ADDRESS: worker:8102
-  FOURSTROKE_DETOK_ADDRESS: detok:8103
+  FOURSTROKE_REDIS_URL: ${FOURSTROKE_REDIS_URL:-redis://redis:6379}
+  FOURSTROKE_RESPONSE_REDIS_URL: ${FOURSTROKE_RESPONSE_REDIS_URL:-redis://response-redis:6379}
+  FOURSTROKE_SCHEDULER_ADDRESS: ${FOURSTROKE_SCHEDULER_ADDRESS:-scheduler:8101}
+  FOURSTROKE_WORKER_ADDRESS: ${FOURSTROKE_WORKER_ADDRESS:-worker:8102}
+  FOURSTROKE_DETOK_ADDRESS: ${FOURSTROKE_DETOK_ADDRESS:-detok:8103}
 
 x-after-secrets: &after-secrets
   secrets: { condition: service_completed_successfully }
@@ -48,7 +48,7 @@ x-health: &health
   start_period: 6h # time to download and load 756 GB
 
 x-redis: &redis
-  image: &redis-image redis:8.2.1-alpine # its entry point drops root
+  image: &redis-image redis:8.2.11-alpine # its entry point drops root
   restart: unless-stopped
   depends_on: *after-secrets
   environment: *password

@@ -87,6 +87,15 @@ def test_compose_waits_for_its_passwords_and_gives_only_stored_responses_a_disk(
     }
 
 
+def test_addresses_that_the_user_sets_win(compose):
+    chosen = {"redis_url": "redis://own:1", "response_redis_url": "redis://own:2"}
+    addresses = {f"{name}_address": f"{name}.own:3" for name in ("scheduler", "worker", "detok")}
+    variables = {variable_name(name): value for name, value in (chosen | addresses).items()}
+    services = compose(**variables)
+    for name in SERVICES:
+        assert variables.items() <= services[name]["environment"].items()
+
+
 @pytest.mark.parametrize("variable", ["FOURSTROKE_API_KEY", "VLLM_API_KEY"])
 def test_a_key_in_the_shell_reaches_compose_s_gateway_and_an_empty_one_stops_it(compose, variable):
     def keys(**variables):

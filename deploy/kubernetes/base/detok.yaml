@@ -4,6 +4,7 @@ metadata:
   name: fourstroke-detok
 spec:
   replicas: 2
+  minReadySeconds: 40 # until DNS, which is cached for 30 s, has told callers of the new pod
   selector:
     matchLabels: { app.kubernetes.io/component: detok }
   template:

@@ -4,6 +4,7 @@ metadata:
   name: fourstroke-gateway
 spec:
   replicas: 2
+  progressDeadlineSeconds: 21600 # it is ready only once the worker has its weights
   selector:
     matchLabels: { app.kubernetes.io/component: gateway }
   template:
@@ -57,5 +58,6 @@ metadata:
   name: fourstroke-gateway
 spec:
   maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow # while no worker is up, no gateway is ready
   selector:
     matchLabels: { app.kubernetes.io/component: gateway }

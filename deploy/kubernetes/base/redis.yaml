@@ -16,7 +16,7 @@ spec:
       securityContext: { runAsNonRoot: true, runAsUser: 999 }
       containers:
         - name: redis
-          image: redis:8.2.1-alpine
+          image: redis:8.2.11-alpine
           command: [redis-server, --requirepass, $(REDISCLI_AUTH), --save, "", --maxmemory, 4gb]
           env:
             - name: REDISCLI_AUTH

@@ -16,7 +16,7 @@ spec:
       securityContext: { runAsNonRoot: true, runAsUser: 999, fsGroup: 999 }
       containers:
         - name: response-redis
-          image: redis:8.2.1-alpine
+          image: redis:8.2.11-alpine
           workingDir: /data
           # A Redis that is killed while it rewrites its file leaves a copy, from which nothing would be purged.
           command: [sh, -c, 'rm -f temp-*.aof; exec "$0" "$@"', redis-server]

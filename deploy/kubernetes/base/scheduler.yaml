@@ -4,6 +4,7 @@ metadata:
   name: fourstroke-scheduler
 spec:
   replicas: 2
+  minReadySeconds: 40 # until DNS, which is cached for 30 s, has told callers of the new pod
   selector:
     matchLabels: { app.kubernetes.io/component: scheduler }
   template:
