@@ -15,7 +15,7 @@ METHOD = (
     "drafts are left out"
 )
 # In each layer of a decode step, as `fourstroke profile` counts them.
-LAUNCHES, DCP_LAUNCHES, DP_LAUNCHES = 17, 12, 10
+LAUNCHES, DCP_LAUNCHES, DP_LAUNCHES = 17, 14, 9
 
 
 def decode_pace(shard: ShardSpec, tensors: Shapes, formats: Formats, card: Card, conversations: int) -> float:
