@@ -19,12 +19,12 @@ _CACHE_SCALES = (".q_scale", ".k_scale", ".v_scale")
 Stored = Mapping[str, StoredTensor]
 
 
-class Layout(NamedTuple):
+class CheckpointLayout(NamedTuple):
     formats: dict[str, WeightFormat]  # of the quantised matrices, by the name that they would have if plain
     read: list[str]  # the stored tensors that some rank reads
 
 
-def verify(stored: Stored, config: ModelConfig, shapes: Shapes) -> Layout:
+def verify(stored: Stored, config: ModelConfig, shapes: Shapes) -> CheckpointLayout:
     formats: dict[str, WeightFormat] = {}
     specs: dict[str, TensorSpec] = {}
     for name, shape in shapes.items():
@@ -57,7 +57,7 @@ def verify(stored: Stored, config: ModelConfig, shapes: Shapes) -> Layout:
             if tensor.get_dtype() not in spec.dtypes
         ],
     )
-    return Layout(formats, [name for name, spec in specs.items() if spec.is_read])
+    return CheckpointLayout(formats, [name for name, spec in specs.items() if spec.is_read])
 
 
 def _find_format(

@@ -25,7 +25,7 @@ _USUAL_CONTEXT = 32768
 
 
 @dataclass(frozen=True)
-class Stored:
+class CheckpointSize:
     parameters: int
     tensors: int
     bytes: int  # if what is not quantised has 16 bits
@@ -63,7 +63,7 @@ class Planner:
         self.backend = choose_backend(settings.attention_backend, workload, named)
         self._card = CARDS[card] if card else card_like(self.backend.gpu) if self.backend.gpu else None
 
-    def stored(self) -> Stored:
+    def stored(self) -> CheckpointSize:
         """Counts what the checkpoint holds, whose draft layer is loaded only for speculation."""
         config = self.config
         whole = config.with_draft_layer() if config.draft_layers and not config.drafting else config
@@ -75,7 +75,7 @@ class Planner:
             else:
                 specs.append(TensorSpec(shape, ("F32" if name.endswith("correction_bias") else "BF16",)))
         names = [each.name for each in config.quantization.formats]
-        return Stored(
+        return CheckpointSize(
             sum(map(math.prod, shapes.values())), len(specs), sum(spec.usual_bytes for spec in specs), names
         )
 

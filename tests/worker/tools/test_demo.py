@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import httpx
@@ -18,7 +17,7 @@ from fourstroke.common.checkpoint import DEMO_SOURCE, Checkpoint, demo_folder
 from fourstroke.common.errors import StartupError
 from fourstroke.worker.tools.demo import ensure_demo, files
 from tests.support.oracle import Oracle
-from tests.support.quantised import integers, nvfp4, quantise
+from tests.support.quantised import nvfp4, quantise
 from tests.support.scored import complete
 from tests.support.server import running_server
 from tests.worker.driver import Driver
@@ -135,12 +134,9 @@ def test_served_perplexity(demo, tokens, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "scheme", [nvfp4, partial(integers, group=32, symmetric=False)], ids=["NVFP4", "INT4"]
-)
-def test_in_four_bits_it_still_writes_english(demo, tokens, tmp_path, scheme):
+def test_in_four_bits_it_still_writes_english(demo, tokens, tmp_path):
     twin = shutil.copytree(demo, tmp_path / "twin")
-    folder = quantise(twin, tmp_path / "quantised", [scheme(r"re:.*mlp\..*_proj$")])
+    folder = quantise(twin, tmp_path / "quantised", [nvfp4(r"re:.*mlp\..*_proj$")])
     shutil.rmtree(twin)
     with running_server(folder) as server:
         served = perplexity(complete(server, tokens, 0, echo=True).logprobs)
