@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.api import models
+from tests.support.chat_models import write_chat_model
 from tests.support.server import running_server
 
 pytest.register_assert_rewrite("tests.api.client")
@@ -32,7 +33,8 @@ def toy(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def glm(tmp_path_factory):
-    with serving(models.write_random_glm(tmp_path_factory.mktemp("glm"))) as client:
+    """Random weights behind GLM-5.2's own tokenizer, template and defaults."""
+    with serving(write_chat_model(tmp_path_factory.mktemp("glm"), "glm-5.2")) as client:
         yield client
 
 

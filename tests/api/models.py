@@ -1,13 +1,11 @@
 """The checkpoints that the API tests serve."""
 
-import shutil
 from itertools import pairwise
 
 import torch
 
 from tests.support.chat_files import write_chat_files
-from tests.support.checkpoints import edit_config, read_tensors, write_checkpoint, write_tensors
-from tests.support.published import glm_folder
+from tests.support.checkpoints import read_tensors, write_checkpoint, write_tensors
 
 CONTEXT = 8192  # what the shared request cases assume
 AGENT_CONTEXT = 2048
@@ -25,16 +23,6 @@ PAGE = "word " * 200  # this and LINE are one token each, so that a long output 
 
 def write_random(folder):
     return write_checkpoint(folder, **SMALL)
-
-
-def write_random_glm(folder):
-    """Random weights behind GLM-5.2's own tokenizer, template and defaults."""
-    published = glm_folder()
-    write_checkpoint(folder, vocab_size=154880, **SMALL)
-    for name in ("tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"):
-        shutil.copyfile(published / name, folder / name)
-    edit_config(folder, eos_token_id=154820)
-    return folder
 
 
 def write_agent(folder):
