@@ -124,9 +124,10 @@ class Metrics:
 class CallStats:
     """The requests of one API call, one for each prompt and choice."""
 
-    def __init__(self, metrics: Metrics, trace: Trace, requests: int) -> None:
+    def __init__(self, metrics: Metrics, trace: Trace, reply_id: str, requests: int) -> None:
         self.metrics = metrics
         self.trace = trace
+        self.reply_id = reply_id
         self.submitted = time.monotonic()
         self._unfinished = requests
         self._longest = 0
@@ -181,8 +182,9 @@ class RequestStats:
         counts = (self._prompt_tokens, self._cached, self._generated)
         log_request(
             call.trace.id,
-            "Ended by %s after %.2f s: %d prompt tokens, %d cached, %d generated",
+            "Ended by %s after %.2f s: %d prompt tokens, %d cached, %d generated, in %s",
             reason,
             seconds,
             *counts,
+            call.reply_id,
         )

@@ -4,24 +4,34 @@ import re
 import time
 import uuid
 from contextvars import ContextVar
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-_HEADER = b"x-request-id"
-_USABLE = re.compile(rb"[\w.:/+=@-]{1,128}")  # anything else could forge a line of the log
+_HEADERS = (b"x-request-id", b"request-id")  # OpenAI's SDK reads the first, and Anthropic's the second
+_USABLE = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)  # anything else could forge a line of the log
 
 
-class Trace(NamedTuple):
-    id: str
-    arrived: float  # on the monotonic clock
+@dataclass
+class Trace:
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    arrived: float = field(default_factory=time.monotonic)
+    user_agent: str = ""
+    is_chosen: bool = False  # by the client
+
+    def adopt(self, chosen: str) -> str:
+        """The first usable id that the client gives holds, so the header outranks the body."""
+        if not self.is_chosen and _USABLE.fullmatch(chosen):
+            self.id, self.is_chosen = chosen, True
+        return self.id
 
 
 _current: ContextVar[Trace] = ContextVar("trace")
 
 
 def current_trace() -> Trace:
-    return _current.get(None) or Trace(uuid.uuid4().hex, time.monotonic())
+    return _current.get(None) or Trace()
 
 
 class TraceRequests:
@@ -32,13 +42,15 @@ class TraceRequests:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        given = next((value for name, value in scope["headers"] if name == _HEADER), b"")
-        trace_id = given if _USABLE.fullmatch(given) else uuid.uuid4().hex.encode()
-        _current.set(Trace(trace_id.decode(), time.monotonic()))
+        headers = Headers(scope=scope)
+        trace = Trace(user_agent=headers.get("user-agent", ""))
+        trace.adopt(headers.get("x-request-id", ""))
+        _current.set(trace)
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message.get("headers", ()), (_HEADER, trace_id)]
+                added = [(name, trace.id.encode()) for name in _HEADERS]
+                message["headers"] = [*message.get("headers", ()), *added]
             await send(message)
 
         await self._app(scope, receive, send_with_id)

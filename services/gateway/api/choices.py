@@ -22,6 +22,8 @@ class StreamOptions(Shape):
 
 
 class ChoicesBody(SamplingFields):
+    unsupported = (*SamplingFields.unsupported, "return_weight_versions")
+
     max_tokens: Count | None = None
     max_completion_tokens: Count | None = None
     n: Positive = 1

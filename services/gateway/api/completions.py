@@ -10,12 +10,12 @@ from fourstroke.gateway.api.choices import ChoicesBody, ChoicesWriter
 from fourstroke.gateway.api.offsets import locate_output, locate_prompt
 from fourstroke.gateway.api.routing import Routes
 from fourstroke.gateway.api.state import Gateway
-from fourstroke.gateway.engine.reply import Choice, Reply, ReplyEvent, new_id
+from fourstroke.gateway.engine.reply import Choice, Reply, ReplyEvent
 from fourstroke.gateway.inputs.model import ServedModel
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import Json
 from fourstroke.gateway.protocol.request import GenerationRequest, Prompt
-from fourstroke.gateway.protocol.schema import Count, Many
+from fourstroke.gateway.protocol.schema import Count, Many, TokenId
 from fourstroke.v1.request_pb2 import Progress, Score
 
 routes = Routes()
@@ -26,7 +26,9 @@ _DEFAULT_MAX_TOKENS = 16
 class CompletionBody(ChoicesBody):
     unsupported = (*ChoicesBody.unsupported, "suffix", "prompt_embeds")
 
-    prompt: Annotated[str | Many[Count] | Many[str] | Many[Many[Count]], Field(union_mode="left_to_right")]
+    prompt: Annotated[
+        str | Many[TokenId] | Many[str] | Many[Many[TokenId]], Field(union_mode="left_to_right")
+    ]
     echo: bool = False
     logprobs: Count | None = None
     add_special_tokens: bool = True
@@ -88,10 +90,11 @@ class CompletionWriter(ChoicesWriter):
         echoed: list[int] = []  # where the prompt's tokens start
         if body.echo and first:
             prompt = body.prompts[choice.index // body.n]
-            shown = prompt if isinstance(prompt, str) else self._vocabulary.decode(prompt)
+            framed = isinstance(prompt, str) and body.add_special_tokens
+            is_as_sent = isinstance(prompt, str) and body.truncate_prompt_tokens is None
+            shown = str(prompt) if is_as_sent else self._decode(choice.prompt, framed)
             entry["text"], self._offsets[choice.index] = shown + text, len(shown)
             if body.logprobs is not None:
-                framed = isinstance(prompt, str) and body.add_special_tokens
                 echoed = locate_prompt(self._vocabulary, choice.prompt, shown, framed)
         if body.logprobs is not None:
             *offsets, self._offsets[choice.index] = locate_output(
@@ -102,9 +105,14 @@ class CompletionWriter(ChoicesWriter):
             entry["logprobs"] = self.scores.for_completion(tokens, scores, body.logprobs, echoed + offsets)
         return entry
 
+    def _decode(self, prompt: Sequence[int], framed: bool) -> str:
+        vocabulary = self._vocabulary
+        opening, closing = (len(vocabulary.opening), len(vocabulary.closing)) if framed else (0, 0)
+        return vocabulary.decode(prompt[opening : len(prompt) - closing])
+
 
 @routes.takes("/v1/completions", CompletionBody)
 async def complete(gateway: Gateway, body: CompletionBody) -> Response:
     """Continue one or more raw prompts."""
-    reply = await gateway.admit(body.to_request, new_id("cmpl-"))
+    reply = await gateway.admit(body.to_request, gateway.reply_id("cmpl-", body))
     return gateway.answer(CompletionWriter(reply, body, gateway.model), body.stream)

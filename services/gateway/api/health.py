@@ -1,6 +1,7 @@
 """The probes and the list of models."""
 
 import time
+from datetime import UTC, datetime
 
 from fastapi import Request, Response
 
@@ -33,7 +34,9 @@ async def live() -> Response:
 @routes.get("/v1/models")
 async def list_models(request: Request) -> Response:
     gateway = Gateway.of(request)
-    return json_response({"object": "list", "data": [_card(gateway, name) for name in gateway.model.names]})
+    names = gateway.model.names
+    page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+    return json_response({"object": "list", "data": [_card(gateway, name) for name in names], **page})
 
 
 @routes.get("/v1/models/{name:path}")
@@ -43,10 +46,18 @@ async def show_model(request: Request, name: str) -> Response:
 
 
 def _card(gateway: Gateway, name: str) -> Json:
+    """With OpenAI's fields and Anthropic's, since both SDKs ask at this path."""
+    context = gateway.engine.max_model_len
     return {
         "id": name,
         "object": "model",
         "created": _STARTED,
         "owned_by": "fourstroke",
-        "max_model_len": gateway.engine.max_model_len,
+        "max_model_len": context,
+        "type": "model",
+        "display_name": name,
+        "created_at": datetime.fromtimestamp(_STARTED, UTC).isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": context,
+        "max_tokens": context,
     }

@@ -16,8 +16,10 @@ from fourstroke.gateway.metrics import Metrics
 from fourstroke.gateway.owners import made_private
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.request import GenerationRequest
+from fourstroke.gateway.protocol.schema import SamplingFields
 from fourstroke.gateway.response_store import ResponseStore
 from fourstroke.gateway.settings import GatewaySettings
+from fourstroke.gateway.tracing import current_trace
 
 
 class Gateway:
@@ -38,8 +40,16 @@ class Gateway:
         self.model.resolve(body.model)
         return body
 
+    @staticmethod
+    def reply_id(prefix: str, body: SamplingFields) -> str:
+        return prefix + current_trace().adopt(body.request_id)
+
     async def tokenize(self, translate: Callable[[], GenerationRequest]) -> Sequence[int]:
-        return await asyncio.to_thread(lambda: self._processor.tokenize(made_private(translate())).ids[0])
+        context = self.engine.max_model_len
+        prompts = await asyncio.to_thread(
+            lambda: self._processor.tokenize(made_private(translate()), context)
+        )
+        return prompts.ids[0]
 
     async def admit(self, translate: Callable[[], GenerationRequest], reply_id: str) -> Reply:
         """Translating and rendering a long history can take seconds, so both run on a thread."""

@@ -74,7 +74,7 @@ class EngineClient:
         requests = sum(1 for opened in self._jobs.values() if opened.stats)
         return self._metrics.collect(requests, ready=self.obstacle is None)
 
-    async def start(self, jobs: Sequence[Job]) -> OutputCollector:
+    async def start(self, jobs: Sequence[Job], reply_id: str) -> OutputCollector:
         """Have all jobs accepted, or none: raises Unavailable or Rejected. Waits out a recovery."""
         if (obstacle := self.obstacle) and self._outage.expired:
             raise Unavailable(obstacle)
@@ -83,7 +83,7 @@ class EngineClient:
         if not obstacle:
             self._outage.reset()
         outputs = OutputCollector(jobs, self._release)
-        call = CallStats(self._metrics, current_trace(), len(jobs))
+        call = CallStats(self._metrics, current_trace(), reply_id, len(jobs))
         for index, job in enumerate(jobs):
             job.request.trace_id = call.trace.id
             stats = RequestStats(call, len(job.request.prompt) // 4) if job.script is None else None

@@ -8,7 +8,6 @@ from typing import Literal, NamedTuple
 
 from fourstroke.gateway.engine.jobs import Job
 from fourstroke.gateway.protocol.errors import ApiError
-from fourstroke.gateway.protocol.request import FunctionCall, Message, read_arguments
 from fourstroke.v1.detok_pb2 import Delta
 from fourstroke.v1.request_pb2 import (
     FINISH_ABORTED,
@@ -70,12 +69,15 @@ class Choice:
     def calls(self) -> list[ReplyPart]:
         return [part for part in self.parts if part.kind == "call" and not part.cut]
 
+    @property
+    def is_past_reasoning(self) -> bool:
+        """Until then, a token that has spelled nothing yet may still turn out to be reasoning."""
+        if self.parts:
+            return self.parts[-1].kind != "reasoning"
+        return bool(self.finish_reason) and not self.reasoning_tokens
+
     def text(self, kind: Kind) -> str:
         return "".join(part.text for part in self.parts if part.kind == kind)
-
-    def message(self) -> Message:
-        calls = [FunctionCall(call.call_id, call.name, read_arguments(call.text)) for call in self.calls]
-        return Message("assistant", self.text("content"), self.text("reasoning") or None, calls)
 
     def absorb(self, delta: Delta) -> list[ReplyEvent]:
         progress = delta.progress

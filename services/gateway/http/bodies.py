@@ -3,16 +3,17 @@
 import asyncio
 from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 from starlette.requests import ClientDisconnect, Request
 
 from fourstroke.gateway.protocol.errors import ApiError
-from fourstroke.gateway.protocol.jsontext import nests_deeper, parse_json
+from fourstroke.gateway.protocol.jsontext import Json, nests_deeper, parse_json
 from fourstroke.gateway.protocol.schema import Body
 from fourstroke.gateway.settings import GatewaySettings
 
 B = TypeVar("B", bound=Body)
+M = TypeVar("M", bound=BaseModel)
 
 _LARGE_BODY_BYTES = 1 << 15
 
@@ -49,8 +50,14 @@ def parse_body(data: bytes, shape: type[B], max_depth: int) -> B:
     if nests_deeper(fields, max_depth):
         raise too_deep
     for name in shape.unsupported:
-        if fields.get(name):
+        outer, _, inner = name.rpartition(".")
+        holder = fields.get(outer) if outer else fields
+        if isinstance(holder, dict) and holder.get(inner):
             raise ApiError(f"This server does not support {name}; leave it out.", name)
+    return validate_fields(fields, shape)
+
+
+def validate_fields(fields: Json, shape: type[M]) -> M:
     try:
         return shape.model_validate(fields)
     except ValidationError as error:

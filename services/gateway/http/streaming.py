@@ -107,7 +107,7 @@ class ReplyResponse(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            outputs = await self._engine.start(self._writer.reply.jobs)
+            outputs = await self._engine.start(self._writer.reply.jobs, self._writer.reply.id)
         except Unavailable as error:
             raise ApiError(str(error), status=503) from None
         except Rejected as error:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from fourstroke.common.tokens import pack_ids
 from fourstroke.gateway.engine.jobs import Job
-from fourstroke.gateway.engine.reply import Choice, Reply
+from fourstroke.gateway.engine.reply import Choice, Reply, new_id
 from fourstroke.gateway.inputs.limits import check_expansion, check_limits
 from fourstroke.gateway.inputs.model import ServedModel
 from fourstroke.gateway.inputs.output_format import decoding_params, request_grammar
@@ -19,7 +19,7 @@ from fourstroke.gateway.inputs.stopping import (
     room_for_output,
     turn_markers,
 )
-from fourstroke.gateway.inputs.tokenizing import TokenizedPrompts, tokenize_prompts
+from fourstroke.gateway.inputs.tokenizing import TokenizedPrompts, fit_conversation, tokenize_prompts
 from fourstroke.gateway.protocol.request import Conversation, GenerationRequest
 from fourstroke.gateway.settings import GatewaySettings
 from fourstroke.v1.request_pb2 import Request
@@ -38,6 +38,7 @@ class InputProcessor:
         check_limits(request, settings)
         request = replace(request, sampling=model.defaults.complete(request.sampling))
         sampling = sampling_params(model, request.sampling)
+        request = fit_conversation(model, settings, request, context)
         # A replay runs no model, so the context does not bind it.
         prompts = tokenize_prompts(model, settings, request, None if request.script else context)
         decoding = decoding_params(model, request, prompts.thinking)
@@ -51,6 +52,7 @@ class InputProcessor:
         check_expansion(request.n * sum(shared + 4 * len(ids) for ids in prompts.ids), settings)
 
         jobs: list[Job] = []
+        stem = new_id("")  # a client may choose the reply's id, and jobs need ids that no others have
         for ids, own_ends in zip(prompts.ids, ends, strict=True):
             first = Request(
                 prompt=pack_ids(ids),
@@ -73,7 +75,7 @@ class InputProcessor:
             decoding.min_tokens = least
             for choice in range(request.n):
                 job = Job(deepcopy(first), decoding, deepcopy(script))
-                job.request.id = f"{reply_id}-{len(jobs)}"
+                job.request.id = f"{stem}-{len(jobs)}"
                 job.request.sampling.choice = choice
                 if job.script:
                     job.script.id = job.request.id
@@ -81,5 +83,7 @@ class InputProcessor:
         choices = [Choice(index, prompts.ids[index // request.n]) for index in range(len(jobs))]
         return Reply(reply_id, model.resolve(request.sampling.model), jobs, choices, request.n)
 
-    def tokenize(self, request: GenerationRequest) -> TokenizedPrompts:
+    def tokenize(self, request: GenerationRequest, context: int | None = None) -> TokenizedPrompts:
+        if context:
+            request = fit_conversation(self.model, self.settings, request, context)
         return tokenize_prompts(self.model, self.settings, request)

@@ -40,7 +40,7 @@ class ContextOverflow(ApiError):
     def __init__(self, tokens: int, context: int, param: str) -> None:
         super().__init__(
             f"This model's maximum context length is {context} tokens. However, your request has {tokens} "
-            "input tokens, which leaves no room for an answer. Please reduce the length of the input.",
+            "input tokens, so the prompt is too long to leave room for an answer. Please reduce its length.",
             param,
             code="context_length_exceeded",
         )

@@ -1,7 +1,7 @@
 """The one request that every wire format translates into."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from fourstroke.gateway.protocol.jsontext import Json, parse_json
@@ -9,6 +9,7 @@ from fourstroke.gateway.protocol.schema import SamplingFields
 
 Role = Literal["system", "user", "assistant", "tool"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
 ToolChoice = Literal["auto", "none", "required"]
 Prompt = str | list[int]
 
@@ -29,6 +30,11 @@ class Message:
     call_id: str = ""  # of the call that a tool message answers
     revealed_tools: Sequence[str] = ()  # deferred tools that a tool message brings into view
     name: str = ""  # of the speaker
+    parts: Sequence[str] = ()  # of the content, if it has several; the template decides what joins them
+
+    def with_parts(self, texts: Iterable[str]) -> "Message":
+        parts = [text for text in texts if text]
+        return replace(self, content="\n".join(parts), parts=parts if len(parts) > 1 else ())
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,8 @@ class Conversation:
     template_variables: Json = field(default_factory=dict)
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    verbosity: Verbosity | None = None
+    drops_oldest: bool = False  # messages, as many as it takes to fit the context
 
 
 @dataclass(frozen=True)
@@ -86,25 +94,3 @@ def read_arguments(arguments: Any) -> Json:
 
 def describe_tool(**fields: Any) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
-
-
-def unseen(kind: str) -> str:
-    """What stands in a message for an attachment."""
-    return f"[{kind.capitalize()} omitted: this model reads only text and cannot see it.]"
-
-
-def order_results(messages: Sequence[Message]) -> list[Message]:
-    """Templates link results to calls by order alone, while agents send them as they finish."""
-    ordered: list[Message] = []
-    results: list[Message] = []
-    places: dict[str, int] = {}
-    for message in [*messages, None]:
-        if message and message.role == "tool":
-            results.append(message)
-            continue
-        ordered += sorted(results, key=lambda result: places.get(result.call_id, len(places)))
-        results = []
-        if message:
-            ordered.append(message)
-            places = {call.id: place for place, call in enumerate(message.calls)}
-    return ordered

@@ -1,5 +1,6 @@
 """The rules that every request body shares, and the sampling fields that every generating route takes."""
 
+import re
 from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args, get_origin
 
 from pydantic import (
@@ -17,23 +18,35 @@ from fourstroke.gateway.protocol.jsontext import Json
 
 T = TypeVar("T")
 
+_NUMBER = re.compile(r"[+-]?(\d{1,30}(\.\d{0,30})?|\.\d{1,30})(e[+-]?\d{1,3})?", re.ASCII | re.I)
+
+
+def _as_number(value: Any) -> Any:
+    """Settings that came from a form or a variable arrive as "0.7", which vLLM takes too."""
+    if isinstance(value, str) and _NUMBER.fullmatch(value):
+        return int(value) if value.lstrip("+-").isdecimal() else float(value)
+    return value
+
 
 def _as_integer(value: Any) -> Any:
     """Clients that hold every number as a double send 3.0, which JSON Schema counts as an integer."""
     return int(value) if type(value) is float and value.is_integer() else value
 
 
-WHOLE = BeforeValidator(_as_integer)  # goes after an integer's bounds, so that the schema shows them
+# These go after a number's bounds, so that the schema shows them.
+NUMERIC = BeforeValidator(_as_number)
+WHOLE = BeforeValidator(lambda value: _as_integer(_as_number(value)))
 Many = Annotated[list[T], Field(fail_fast=True)]  # a million bad items must not make a million errors
 Count = Annotated[int, Field(ge=0), WHOLE]
 Positive = Annotated[int, Field(ge=1), WHOLE]
+TokenId = Annotated[int, Field(ge=0), BeforeValidator(_as_integer)]  # in a prompt, where "12" is text
 Name = Annotated[str, Field(min_length=1)]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
-Share = Annotated[float, Field(ge=0, le=1)]
+Penalty = Annotated[float, Field(ge=-2, le=2), NUMERIC]
+Share = Annotated[float, Field(ge=0, le=1), NUMERIC]
 
 
 class Shape(BaseModel):
-    """Types are strict, unknown fields are ignored, and null means absent."""
+    """Types are strict but for numbers, unknown fields are ignored, and null means absent."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False, defer_build=True)
 
@@ -47,6 +60,7 @@ class Shape(BaseModel):
 
 class Body(Shape):
     # Fields of other servers that would change the answer. Ignoring them would mislead, so they are refused.
+    # A dot leads into an object.
     unsupported: ClassVar[tuple[str, ...]] = ()
 
     model: str | None = None
@@ -94,19 +108,20 @@ class SamplingFields(Body):
     """vLLM's names and meanings. A field that is left out takes the checkpoint's default."""
 
     unsupported: ClassVar[tuple[str, ...]] = (
-        *("use_beam_search", "allowed_token_ids", "bad_words", "truncate_prompt_tokens", "logits_processors"),
+        *("use_beam_search", "allowed_token_ids", "bad_words", "logits_processors"),
         *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "chat_template"),
+        *("watermarking", "vllm_xargs", "kv_transfer_params", "ec_transfer_params"),
     )
 
     stream: bool = False
-    temperature: Annotated[float, Field(ge=0, le=1000)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=1000), NUMERIC] | None = None
     top_p: Share | None = None
     top_k: Annotated[int, Field(ge=-1), WHOLE] | None = None
     min_p: Share | None = None
-    repetition_penalty: Annotated[float, Field(ge=0.001, le=1000)] | None = None
+    repetition_penalty: Annotated[float, Field(ge=0.001, le=1000), NUMERIC] | None = None
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
-    logit_bias: dict[str, float] = {}
+    logit_bias: dict[str, Annotated[float, NUMERIC]] = {}
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64), WHOLE] | None = None
     min_tokens: Count = 0
     ignore_eos: bool = False
@@ -117,6 +132,9 @@ class SamplingFields(Body):
     structured_outputs: Json | None = None
     priority: Annotated[int, Field(ge=-(2**63), lt=2**63), WHOLE] = 0
     cache_salt: Annotated[str, Field(max_length=1024)] = ""
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1), WHOLE] | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    request_id: str = ""
 
     @property
     def stop_strings(self) -> list[str]:

@@ -13,9 +13,9 @@ from typing import Any
 from fourstroke.common.redis_client import open_redis
 from fourstroke.gateway.protocol.errors import ApiError, quote
 from fourstroke.gateway.protocol.jsontext import Json, dump_json, parse_json
-from fourstroke.gateway.protocol.request import FunctionCall, Message
 from fourstroke.gateway.response_store.purge import Purger
 from fourstroke.gateway.response_store.records import PATIENCE_SECONDS, Operation, Records
+from fourstroke.gateway.response_store.turns import StoredTurn, read_turns, write_turns
 from fourstroke.gateway.settings import GatewaySettings
 
 _ID = re.compile(r"resp_[0-9a-f]{32}")
@@ -26,7 +26,7 @@ class History:
     """A conversation, up to and including one response."""
 
     response_id: str
-    messages: Sequence[Message]
+    turns: Sequence[StoredTurn]
 
 
 class ResponseStore:
@@ -52,20 +52,27 @@ class ResponseStore:
                 stack.callback(asyncio.create_task(Purger(self._clients[0]).run(self._purge_interval)).cancel)
             yield
 
-    async def save(self, response: Json, earlier: History | None, messages: Sequence[Message]) -> None:
+    async def save(self, response: Json, earlier: History | None, turn: StoredTurn) -> None:
         answer = dump_json(response)
-        if earlier:
-            if await self._run("save", response["id"], answer, dump_json(messages), earlier.response_id):
-                return
-            # What it continues was deleted or expired during the answer, so it takes that history with it.
-            messages = [*earlier.messages, *messages]
-        await self._run("save", response["id"], answer, dump_json(messages))
+        if earlier and await self._run(
+            "save", response["id"], answer, write_turns([turn]), earlier.response_id
+        ):
+            return
+        # If what it continues was deleted or expired during the answer, it takes that history with it.
+        await self._run(
+            "save", response["id"], answer, write_turns([*(earlier.turns if earlier else ()), turn])
+        )
 
-    async def history(self, response_id: str) -> History:
+    async def turn(self, response_id: str) -> StoredTurn | None:
+        """For a request that refers to its items, which renews it as continuing it would."""
+        data = await self._run("turn", response_id)
+        return (await asyncio.to_thread(read_turns, data))[-1] if data else None
+
+    async def history(self, response_id: str, renew: bool = True) -> History:
         """Raises ApiError if it cannot be continued."""
-        turns = await self._run("history", response_id)
+        turns = await self._run("history", response_id, *(["renew"] if renew else []))
         if turns and all(turns):
-            return History(response_id, await asyncio.to_thread(_read_messages, turns[::-1]))
+            return History(response_id, await asyncio.to_thread(_read_history, turns))
         broken = f"The response with id {quote(response_id)} continues one that is no longer stored."
         message = broken if turns else self.not_found(response_id)
         raise ApiError(message, "previous_response_id", code="previous_response_not_found")
@@ -78,9 +85,12 @@ class ResponseStore:
     async def delete(self, response_id: str) -> bool:
         return bool(await self._run("delete", response_id))
 
+    @property
+    def cause_of_absence(self) -> str:
+        return "it is unknown, deleted or expired" if self.enabled else "this server stores none"
+
     def not_found(self, response_id: str) -> str:
-        cause = "it is unknown, deleted or expired" if self.enabled else "this server stores none"
-        return f"The response with id {quote(response_id)} was not found: {cause}."
+        return f"The response with id {quote(response_id)} was not found: {self.cause_of_absence}."
 
     async def _run(self, operation: Operation, response_id: str, *arguments: bytes | str) -> Any:
         if self._records is None or not _ID.fullmatch(response_id):
@@ -88,9 +98,5 @@ class ResponseStore:
         return await self._records.run(operation, response_id, *arguments)
 
 
-def _read_messages(turns: Sequence[bytes]) -> list[Message]:
-    return [
-        Message(**fields | {"calls": [FunctionCall(**call) for call in fields["calls"]]})
-        for turn in turns
-        for fields in parse_json(turn)
-    ]
+def _read_history(records: Sequence[bytes]) -> list[StoredTurn]:
+    return [turn for record in reversed(records) for turn in read_turns(record)]

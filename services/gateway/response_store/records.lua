@@ -1,7 +1,7 @@
 -- Every operation on stored responses, each of them atomic.
 --
 --   response:ID  hash: `owner`, and `response` as it was answered. Deleting or expiry removes this key.
---   turn:ID      hash: the `messages` that it added to its conversation, and its `parent`'s id.
+--   turn:ID      hash: in `messages` what it added to its conversation (see turns.py), and its `parent`'s id.
 --   children:ID  sorted set: the turns that continue it, by when they expire.
 --
 -- A turn lasts exactly as long as its response or any of its children, so a response that can be read can
@@ -77,8 +77,16 @@ function operations.read()
     return redis.call('HGET', (is_visible() and response or old_response) .. id, 'response')
 end
 
+function operations.turn()
+    if not is_visible() then
+        return false
+    end
+    settle(id, renewal)
+    return redis.call('HGET', turn .. id, 'messages')
+end
+
 -- Returns each turn's messages, newest first. They end in a false if a turn is missing.
-function operations.history()
+function operations.history(renew)
     if not is_visible() then
         return is_old(id) and UNCONVERTED
     end
@@ -90,7 +98,9 @@ function operations.history()
         end
         turns[#turns + 1], link = messages, parent
     end
-    settle(id, renewal)
+    if renew then
+        settle(id, renewal)
+    end
     return turns
 end
 

@@ -15,7 +15,7 @@ from fourstroke.gateway.response_store import format_v1
 
 log = logging.getLogger(__name__)
 
-Operation = Literal["save", "read", "history", "delete", "convert"]
+Operation = Literal["save", "read", "turn", "history", "delete", "convert"]
 
 PATIENCE_SECONDS = 5
 _RETRY_SECONDS = 0.1

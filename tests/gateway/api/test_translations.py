@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from fourstroke.gateway.api.messages.body import MessagesBody
 from fourstroke.gateway.api.responses.body import ResponsesBody
-from fourstroke.gateway.api.responses.tools import InputReader
+from fourstroke.gateway.api.responses.input import ResponsesInput
+from fourstroke.gateway.api.tools import InputReader
 from fourstroke.gateway.protocol.errors import ApiError
 from tests.gateway.toy import READ_FILE, Front, assistant, call, function, user
 from tests.support.chat_files import write_chat_files
@@ -44,7 +45,8 @@ def from_messages(front, **fields):
 
 
 def from_responses(front, **fields):
-    return front.text(front.parse(ResponsesBody, fields).to_request([]))
+    body = front.parse(ResponsesBody, fields)
+    return front.text(body.to_request(ResponsesInput(body, None, {}).conversation(), body.text.format))
 
 
 def test_messages_mean_what_chat_means(front):

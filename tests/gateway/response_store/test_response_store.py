@@ -8,12 +8,15 @@ import signal
 
 import pytest
 
+from fourstroke.gateway.api.responses.body import InputTokensBody
+from fourstroke.gateway.api.responses.input import ResponsesInput
 from fourstroke.gateway.engine.reply import new_id
 from fourstroke.gateway.owners import current_owner
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import dump_json
 from fourstroke.gateway.protocol.request import FunctionCall, Message
 from fourstroke.gateway.response_store import ResponseStore
+from fourstroke.gateway.response_store.turns import StoredTurn
 from fourstroke.gateway.settings import GatewaySettings
 from tests.scheduler.conftest import answers
 from tests.support.cluster import Cluster
@@ -45,14 +48,22 @@ async def opened(cluster, **settings):
         yield store
 
 
+def turn(text):
+    return StoredTurn([{"role": "user", "content": text}], [])
+
+
+def messages(history):
+    return ResponsesInput(InputTokensBody(), history, {}).conversation().messages
+
+
 async def say(store, text, after=None):
     response = {"id": new_id("resp_")}
-    await store.save(response, after and await store.history(after), [Message("user", text)])
+    await store.save(response, after and await store.history(after), turn(text))
     return response["id"]
 
 
 async def said(store, response_id):
-    return [each.content for each in (await store.history(response_id)).messages if each.role != "assistant"]
+    return [each.content for each in messages(await store.history(response_id)) if each.role != "assistant"]
 
 
 async def until(condition):
@@ -113,7 +124,7 @@ async def test_an_answer_whose_parent_goes_meanwhile_keeps_its_history(cluster, 
         if fate == "deleted":
             await store.delete(parent)
         await until(lambda: not new_keys(cluster))
-        await store.save(response := {"id": new_id("resp_")}, history, [Message("user", "second")])
+        await store.save(response := {"id": new_id("resp_")}, history, turn("second"))
         assert await said(store, response["id"]) == ["first", "second"]
 
 
@@ -184,7 +195,7 @@ async def test_responses_of_format_v1_open_whole(cluster, home, deleted):
             *(Message("tool", "The middle holds a call.", call_id="c1"), answer),
             *(Message("user", "The leaf ends it."), answer),
         ]
-        assert dump_json(history.messages) == dump_json(expected)
+        assert dump_json(messages(history)) == dump_json(expected)
         assert branch == ["The root says Grüße.", "The branch forks."]
         assert await said(store, await say(store, "New.", OLD["branch"])) == [*branch, "New."]
         assert await readable() == kept

@@ -6,7 +6,6 @@ from fourstroke.gateway.api.chat.body import ChatBody, ReplayBody
 from fourstroke.gateway.api.chat.writer import ChatWriter
 from fourstroke.gateway.api.routing import Routes
 from fourstroke.gateway.api.state import Gateway
-from fourstroke.gateway.engine.reply import new_id
 
 routes = Routes()
 
@@ -14,7 +13,7 @@ routes = Routes()
 @routes.takes("/v1/chat/completions", ChatBody)
 async def chat(gateway: Gateway, body: ChatBody) -> Response:
     """Write the next assistant message."""
-    reply = await gateway.admit(body.to_request, new_id("chatcmpl-"))
+    reply = await gateway.admit(body.to_request, gateway.reply_id("chatcmpl-", body))
     return gateway.answer(ChatWriter(reply, body, gateway.model), body.stream)
 
 

@@ -1,11 +1,16 @@
 """The body of a chat completion."""
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ModelWrapValidatorHandler, PrivateAttr, model_validator
+from pydantic import Field, model_validator
 
+from fourstroke.gateway.api.chat.tools import AllowedChoice, ChatTool, NamedChoice
 from fourstroke.gateway.api.choices import ChoicesBody
+from fourstroke.gateway.api.content import Content, TextPart
+from fourstroke.gateway.api.tools import custom_arguments
+from fourstroke.gateway.api.transcript import Transcript
 from fourstroke.gateway.protocol.errors import ApiError, quote
 from fourstroke.gateway.protocol.jsontext import Json
 from fourstroke.gateway.protocol.request import (
@@ -16,115 +21,77 @@ from fourstroke.gateway.protocol.request import (
     Message,
     Script,
     ToolChoice,
-    describe_tool,
+    Verbosity,
     read_arguments,
 )
-from fourstroke.gateway.protocol.schema import Body, ByType, Count, Many, Name, OtherType, Shape
-
-
-class TextPart(Shape):
-    type: Literal["text", "input_text", "output_text"] = "text"
-    text: str
-
-
-class RefusalPart(Shape):
-    type: Literal["refusal"]
-    text: str = Field(alias="refusal")
-
-
-class ToolReferencePart(Shape):
-    type: Literal["tool_reference"]
-    name: str
+from fourstroke.gateway.protocol.schema import Body, ByType, Count, Many, Shape, TokenId
 
 
 class CalledFunction(Shape):
     name: str = ""
     arguments: Any = None
 
+    def call(self, call_id: str = "") -> FunctionCall:
+        return FunctionCall(call_id, self.name, read_arguments(self.arguments))
+
+
+class CalledCustom(Shape):
+    name: str = ""
+    input: str = ""
+
 
 class ToolCall(Shape):
     id: str = ""
-    function: CalledFunction
+    function: CalledFunction | None = None
+    custom: CalledCustom | None = None
+
+    @model_validator(mode="after")
+    def _names_a_tool(self) -> Self:
+        if not (self.function or self.custom):
+            raise ValueError("A tool call needs a function")
+        return self
+
+    def call(self) -> FunctionCall:
+        if self.custom:
+            return FunctionCall(self.id, self.custom.name, custom_arguments(self.custom.input))
+        return (self.function or CalledFunction()).call(self.id)
 
 
 class ChatMessage(Shape):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Many[Annotated[TextPart | RefusalPart | ToolReferencePart | OtherType, ByType()]] = ""
+    content: Content = ""
+    refusal: str = ""
     reasoning: str | None = None
     reasoning_content: str | None = None
     tool_calls: Many[ToolCall] = Field(default_factory=list)
+    function_call: CalledFunction | None = None
     tool_call_id: str = ""
     name: str = ""
+    tools: Many[ChatTool] = Field(default_factory=list)
 
-    def message(self, index: int) -> Message:
-        param = f"messages[{index}].content"
+    def add_to(self, transcript: Transcript, index: int) -> None:
         if "content" not in self.model_fields_set and self.role not in ("assistant", "tool"):
+            param = f"messages[{index}].content"
             raise ApiError(f"{param} is missing; a {self.role} message needs it.", param)
-        texts, revealed = [self.content] if isinstance(self.content, str) else [], []
-        for part in () if isinstance(self.content, str) else self.content:
-            if isinstance(part, TextPart | RefusalPart):
-                texts.append(part.text)
-            elif isinstance(part, ToolReferencePart) and self.role == "tool":
-                revealed.append(part.name)
-            else:
-                problem = f"{param} has a part of type {quote(part.type)}, but this model reads only text."
-                raise ApiError(problem, param)
-        role = "system" if self.role == "developer" else self.role
-        message = Message(
-            role, "".join(texts), call_id=self.tool_call_id, revealed_tools=revealed, name=self.name
-        )
-        if role == "assistant":
-            message.reasoning = self.reasoning_content or self.reasoning or self.reasoning_content
-            message.calls = [
-                FunctionCall(call.id, call.function.name, read_arguments(call.function.arguments))
-                for call in self.tool_calls
-            ]
-        return message
+        if self.role == "tool":
+            transcript.result(self.tool_call_id, self.content, name=self.name)
+        elif self.role == "assistant":
+            self._add_answer(transcript)
+        else:
+            transcript.say("user" if self.role == "user" else "system", self.content, self.name)
 
-
-class Function(Shape):
-    name: Name
-    description: str | None = None
-    parameters: Json | None = None
-    strict: bool | None = None
-    defer_loading: bool | None = None
-    _order: list[str] = PrivateAttr()
-
-    @model_validator(mode="wrap")
-    @classmethod
-    def _keep_order(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        """Templates write a tool's keys in the order that the client gave them."""
-        function = validate(data)
-        function._order = [key for key in data if key in cls.model_fields]
-        return function
-
-    def definition(self) -> Json:
-        return describe_tool(**{key: getattr(self, key) for key in self._order})
-
-
-class FunctionTool(Shape):
-    type: Literal["function"] = "function"
-    function: Function
-    defer_loading: bool | None = None
-
-
-class FunctionName(Shape):
-    name: str
-
-
-class NamedChoice(Shape):
-    type: Literal["function"] = "function"
-    function: FunctionName
-
-
-class AllowedTools(Shape):
-    mode: Literal["auto", "required"]
-    tools: Many[NamedChoice]
-
-
-class AllowedChoice(Shape):
-    type: Literal["allowed_tools"]
-    allowed_tools: AllowedTools
+    def _add_answer(self, transcript: Transcript) -> None:
+        transcript.begin("assistant", self.name)
+        content = self.content
+        reasoning = self.reasoning_content or self.reasoning or self.reasoning_content
+        if reasoning is not None:
+            transcript.think(reasoning)
+        if reasoning and not isinstance(content, str):  # some clients send it both ways
+            content = [part for part in content if part.read() != reasoning or isinstance(part, TextPart)]
+        transcript.say("assistant", content)
+        transcript.say("assistant", self.refusal)
+        for call in self.tool_calls or filter(None, [self.function_call]):
+            transcript.call(call.call())
 
 
 class ThinkingSwitch(Shape):
@@ -138,12 +105,26 @@ class ThinkingSwitch(Shape):
 
 class ConversationFields(Body):
     messages: Annotated[Many[ChatMessage], Field(min_length=1)]
-    tools: Many[FunctionTool] = Field(default_factory=list)
+    tools: Many[ChatTool] = Field(default_factory=list)
     thinking: ThinkingSwitch | None = None
     reasoning_effort: Effort | None = None
     chat_template_kwargs: Json = Field(default_factory=dict)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+    documents: Many[Json] | None = None
+    verbosity: Verbosity | None = None
+
+    @cached_property
+    def all_tools(self) -> list[ChatTool]:
+        return [*self.tools, *(tool for message in self.messages for tool in message.tools)]
+
+    @cached_property
+    def history(self) -> list[Message]:
+        self._refuse_new_attachment()
+        transcript = Transcript()
+        for index, message in enumerate(self.messages):
+            message.add_to(transcript, index)
+        return transcript.messages()
 
     def conversation(self) -> Conversation:
         if self.continue_final_message and self.add_generation_prompt:
@@ -151,18 +132,36 @@ class ConversationFields(Body):
             raise ApiError(problem, "continue_final_message")
         kept = {"clear_thinking": self.thinking.clear_thinking} if self.thinking else {}
         return Conversation(
-            [message.message(index) for index, message in enumerate(self.messages)],
-            [t.function.definition() | describe_tool(defer_loading=t.defer_loading) for t in self.tools],
+            self.history,
+            [tool.definition() for tool in self.all_tools],
             thinking=self.thinking.enabled if self.thinking else None,
             effort=self.reasoning_effort,
-            template_variables=kept | self.chat_template_kwargs,
+            template_variables=kept | {"documents": self.documents} | self.chat_template_kwargs,
             add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,
             continue_final_message=self.continue_final_message,
+            verbosity=self.verbosity,
         )
+
+    def _refuse_new_attachment(self) -> None:
+        """Its sender can still leave it out. One in the history, or after a tool's result, gets a notice."""
+        last, index = self.messages[-1], len(self.messages) - 1
+        if last.role != "user" or isinstance(last.content, str) or self.messages[index - 1].role == "tool":
+            return
+        if part := next((part for part in last.content if part.read() is None), None):
+            param = f"messages[{index}].content"
+            problem = f"{param} has a part of type {quote(part.type)}, but this model reads only text."
+            raise ApiError(problem, param)
 
 
 class ChatBody(ChoicesBody, ConversationFields):
-    unsupported = (*ChoicesBody.unsupported, "functions", "audio", "echo", "web_search_options")
+    unsupported = (
+        *ChoicesBody.unsupported,
+        "functions",
+        "function_call",
+        "audio",
+        "web_search_options",
+        "moderation",
+    )
 
     tool_choice: ToolChoice | Annotated[NamedChoice | AllowedChoice, ByType()] = "auto"
     parallel_tool_calls: bool = True
@@ -170,6 +169,22 @@ class ChatBody(ChoicesBody, ConversationFields):
     top_logprobs: Count = 0
     add_special_tokens: bool = False
     include_reasoning: bool = True
+    echo: bool = False
+    return_prompt_text: bool = False
+    modalities: Many[Literal["text"]] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _score_what_is_echoed(self) -> Self:
+        if self.echo and self.logprobs and self.prompt_logprobs is None and not self.stream:
+            self.prompt_logprobs = self.top_logprobs
+        return self
+
+    @property
+    def echoed(self) -> str:
+        """The last message, if the reply is by the same speaker."""
+        last = self.history[-1]
+        goes_on = self.continue_final_message or self.add_generation_prompt is False
+        return last.content if self.echo and (goes_on or last.role == "assistant") else ""
 
     def to_request(self) -> GenerationRequest:
         if self.top_logprobs and not self.logprobs:
@@ -196,7 +211,7 @@ class ChatBody(ChoicesBody, ConversationFields):
 
 
 class ReplayBody(ChatBody):
-    output: str | Many[Count]
+    output: str | Many[TokenId]
     ended_by: Literal["eos", "length"] = "eos"
 
     def to_request(self) -> GenerationRequest:

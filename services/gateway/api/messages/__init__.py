@@ -6,7 +6,6 @@ from fourstroke.gateway.api.messages.body import CountTokensBody, MessagesBody
 from fourstroke.gateway.api.messages.writer import MessagesWriter
 from fourstroke.gateway.api.routing import Routes
 from fourstroke.gateway.api.state import Gateway
-from fourstroke.gateway.engine.reply import new_id
 from fourstroke.gateway.http.streaming import json_response
 from fourstroke.gateway.protocol.request import GenerationRequest
 from fourstroke.gateway.protocol.schema import SamplingFields
@@ -17,8 +16,8 @@ routes = Routes()
 @routes.takes("/v1/messages", MessagesBody)
 async def create_message(gateway: Gateway, body: MessagesBody) -> Response:
     """Write the next assistant message, or continue the last one."""
-    reply = await gateway.admit(body.to_request, new_id("msg_"))
-    return gateway.answer(MessagesWriter(reply), body.stream)
+    reply = await gateway.admit(body.to_request, gateway.reply_id("msg_", body))
+    return gateway.answer(MessagesWriter(reply, body), body.stream)
 
 
 @routes.takes("/v1/messages/count_tokens", CountTokensBody)

@@ -1,92 +1,34 @@
 """The body of Anthropic's Messages API."""
 
 import re
-from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
+from collections.abc import Sequence
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
 from fourstroke.gateway.api.chat.body import ThinkingSwitch
-from fourstroke.gateway.api.messages.tools import AnyTool, ToolChangeBlock, describe_tools
+from fourstroke.gateway.api.content import TextPart, read_texts
+from fourstroke.gateway.api.messages.blocks import Turn, TurnConfig
+from fourstroke.gateway.api.messages.tools import AnyTool, ToolChangeBlock, TypedTool, describe_tools
+from fourstroke.gateway.api.tools import cannot_host, check_hosted
+from fourstroke.gateway.api.transcript import Transcript
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import Json
 from fourstroke.gateway.protocol.request import (
     Conversation,
-    Effort,
-    FunctionCall,
     GenerationRequest,
     Message,
     ToolChoice,
-    order_results,
-    read_arguments,
-    unseen,
 )
-from fourstroke.gateway.protocol.schema import Body, ByType, Count, Many, OtherType, SamplingFields, Shape
+from fourstroke.gateway.protocol.schema import Body, Count, Many, Positive, SamplingFields, Shape
 
 # Claude Code opens its system prompt with a line that changes with each request and would spoil the prefix.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 _MODES: dict[str, ToolChoice] = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 
 
-class TextBlock(Shape):
-    type: Literal["text"]
-    text: str
-
-
-class ThinkingBlock(Shape):
-    type: Literal["thinking"]
-    thinking: str = ""
-
-
-class ToolUseBlock(Shape):
-    type: Literal["tool_use"]
-    id: str = ""
-    name: str
-    input: Any = None
-
-
-class ToolReferenceBlock(Shape):
-    type: Literal["tool_reference"]
-    tool_name: str
-
-
-class ToolResultBlock(Shape):
-    type: Literal["tool_result"]
-    tool_use_id: str = ""
-    content: str | Many[Annotated[TextBlock | ToolReferenceBlock | OtherType, ByType()]] = ""
-
-    def message(self) -> Message:
-        blocks = _as_blocks(self.content)
-        revealed = [block.tool_name for block in blocks if isinstance(block, ToolReferenceBlock)]
-        return Message("tool", _visible_text(blocks), call_id=self.tool_use_id, revealed_tools=revealed)
-
-
-Block = TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | ToolChangeBlock | OtherType
-
-
-class Turn(Shape):
-    role: Literal["user", "assistant", "system"]
-    content: str | Many[Annotated[Block, ByType()]] = ""
-
-    def messages(self) -> Iterator[Message]:
-        if self.role == "user" and "content" not in self.model_fields_set:
-            raise ApiError("A user message has no content.", "messages")
-        blocks = _as_blocks(self.content)
-        if self.role == "assistant":
-            # What else an assistant turn may hold, such as a hosted tool's work, was never this model's.
-            thoughts = [block.thinking for block in blocks if isinstance(block, ThinkingBlock)]
-            uses = [block for block in blocks if isinstance(block, ToolUseBlock)]
-            yield Message(
-                "assistant",
-                "".join(block.text for block in blocks if isinstance(block, TextBlock)),
-                "".join(thoughts) if thoughts else None,
-                [FunctionCall(use.id, use.name, read_arguments(use.input)) for use in uses],
-            )
-            return
-        results = [block for block in blocks if isinstance(block, ToolResultBlock)]
-        yield from (result.message() for result in results)
-        if (text := _visible_text(blocks)) or (self.role == "user" and not results):
-            yield Message(self.role, text)
+class MessagesThinking(ThinkingSwitch):
+    display: str = "summarized"
 
 
 class ToolPolicy(Shape):
@@ -100,14 +42,22 @@ class OutputFormat(Shape):
     json_schema: Json = Field(alias="schema")
 
 
-class OutputConfig(Shape):
-    effort: Effort | None = None
+class OutputConfig(TurnConfig):
     format: OutputFormat | None = None
 
 
+class KeptThinking(Shape):
+    type: Literal["all", "thinking_turns"]
+    value: Positive = 1
+
+
 class ContextEdit(Shape):
-    type: str
-    keep: Any = None
+    type: Annotated[str, Field(pattern="^clear_thinking")]
+    keep: Literal["all"] | KeptThinking = Field(default_factory=lambda: KeptThinking(type="thinking_turns"))
+
+    @property
+    def turns(self) -> int | None:
+        return None if self.keep == "all" or self.keep.type == "all" else self.keep.value
 
 
 class ContextManagement(Shape):
@@ -115,43 +65,65 @@ class ContextManagement(Shape):
 
     def template_variables(self) -> Json:
         """Claude Code asks to keep all thinking, which also keeps the cached prefix across user turns."""
-        keeps = [edit.keep for edit in self.edits if edit.type.startswith("clear_thinking")]
-        return {"clear_thinking": False} if "all" in keeps or {"type": "all"} in keeps else {}
+        return {"clear_thinking": False} if self.edits and self.edits[-1].turns != 1 else {}
+
+    def clear_thinking(self, messages: Sequence[Message]) -> None:
+        if self.edits and (kept := self.edits[-1].turns):
+            starts = [place for place, message in enumerate(messages) if message.role == "user"]
+            for message in messages[: starts[-kept] if kept < len(starts) else 0]:
+                message.reasoning = None
 
 
 class CountTokensBody(Body):
+    unsupported: ClassVar[tuple[str, ...]] = ("thread", "output_config.task_budget")
+
     messages: Annotated[Many[Turn], Field(min_length=1)]
-    system: str | Many[TextBlock] = ""
+    system: str | Many[TextPart] = ""
     tools: Many[AnyTool] = Field(default_factory=list)
-    thinking: ThinkingSwitch | None = None
+    mcp_servers: Many[Json] = Field(default_factory=list)
+    thinking: MessagesThinking | None = None
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     context_management: ContextManagement = Field(default_factory=ContextManagement)
     chat_template_kwargs: Json = Field(default_factory=dict)
 
     def conversation(self) -> Conversation:
-        texts = [self.system] if isinstance(self.system, str) else [block.text for block in self.system]
-        system = "".join(_BILLING_LINE.sub("", text) for text in texts)
-        messages = [Message("system", system)] if system else []
-        messages += order_results([message for turn in self.messages for message in turn.messages()])
+        messages = self._messages()
         if not messages:
             raise ApiError("messages holds nothing to answer.", "messages")
         last = messages[-1]
         prefilled = last.role == "assistant" and not last.calls and bool(last.content)
         if last.role == "assistant" and not (last.calls or prefilled) and len(messages) > 1:
             messages.pop()  # an empty prefill asks for an ordinary turn
-        blocks = [block for turn in self.messages for block in _as_blocks(turn.content)]
+        self.context_management.clear_thinking(messages)
+        changes = [
+            block for turn in self.messages for block in turn.blocks if isinstance(block, ToolChangeBlock)
+        ]
+        tools = describe_tools(self.tools, changes)
+        check_hosted(["mcp_servers"] if self.mcp_servers else [], tools)
+        efforts = [turn.output_config.effort for turn in reversed(self.messages)]
         return Conversation(
             messages,
-            describe_tools(self.tools, [block for block in blocks if isinstance(block, ToolChangeBlock)]),
+            tools,
             thinking=self.thinking.enabled if self.thinking else None,
-            effort=self.output_config.effort,
+            effort=next(filter(None, efforts), self.output_config.effort),
             template_variables=self.context_management.template_variables() | self.chat_template_kwargs,
             add_generation_prompt=not prefilled,
             continue_final_message=prefilled,
         )
 
+    def _messages(self) -> list[Message]:
+        transcript = Transcript()
+        asked = max((place for place, turn in enumerate(self.messages) if turn.role == "user"), default=0)
+        for place, turn in enumerate(self.messages):
+            if not (turn.role == "system" and turn.clear_at == "next_user_message" and place < asked):
+                turn.add_to(transcript)
+        system = Message("system").with_parts(_BILLING_LINE.sub("", text) for text in read_texts(self.system))
+        return [system, *transcript.messages()] if system.content else transcript.messages()
+
 
 class MessagesBody(SamplingFields, CountTokensBody):
+    unsupported = (*SamplingFields.unsupported, *CountTokensBody.unsupported, "compaction", "resumption")
+
     max_tokens: Count
     stop: str | Many[str] = Field(default_factory=list, alias="stop_sequences")
     tool_choice: ToolPolicy = Field(default_factory=ToolPolicy)
@@ -161,6 +133,9 @@ class MessagesBody(SamplingFields, CountTokensBody):
         policy, shape = self.tool_choice, self.output_config.format or self.output_format
         if policy.type == "tool" and policy.name is None:
             raise ApiError("tool_choice.name is missing; it says which tool to call.", "tool_choice.name")
+        for tool in self.tools if policy.type == "tool" else ():
+            if isinstance(tool, TypedTool) and tool.is_hosted and tool.name == policy.name:
+                raise cannot_host(tool.type, "tool_choice")
         return GenerationRequest(
             self.conversation(),
             self,
@@ -172,15 +147,3 @@ class MessagesBody(SamplingFields, CountTokensBody):
             named_tool=policy.name if policy.type == "tool" else None,
             parallel_tool_calls=not policy.disable_parallel_tool_use,
         )
-
-
-def _as_blocks(content: str | Sequence[Shape]) -> Sequence[Shape]:
-    return [TextBlock(type="text", text=content)] if isinstance(content, str) else content
-
-
-def _visible_text(blocks: Sequence[Shape]) -> str:
-    return "".join(
-        block.text if isinstance(block, TextBlock) else unseen(block.type)
-        for block in blocks
-        if isinstance(block, TextBlock | OtherType)
-    )

@@ -10,6 +10,7 @@ from jinja2 import TemplateSyntaxError
 
 from fourstroke.common.checkpoint import TOOL_TEMPLATE, Checkpoint
 from fourstroke.common.errors import StartupError
+from fourstroke.gateway.inputs.prompts.parts import find_part_separator
 from fourstroke.gateway.inputs.prompts.sandbox import Sandbox
 from fourstroke.gateway.inputs.prompts.tool_text import spell_out_tools
 from fourstroke.gateway.inputs.prompts.vocabulary import PromptVocabulary, Segment
@@ -48,6 +49,7 @@ class ChatTemplate:
             self._sandbox = Sandbox(source, vocabulary, named_tokens)
         except TemplateSyntaxError as error:
             raise StartupError(f"The chat template is invalid at line {error.lineno}: {error}") from None
+        self.part_separator = find_part_separator(self._sandbox.render)
         self._defaults = settings.default_chat_template_kwargs or {}
         self._efforts = [effort for effort in _EFFORTS if effort in self._sandbox.literals]
         self._reasons = "think>" in source or settings.reasoning_parser is not None
