@@ -13,7 +13,7 @@ import grpc
 
 from fourstroke.common.metrics import RECOVERIES, STAGE_SECONDS
 from fourstroke.common.rpc.dialer import Dialer, Refused
-from fourstroke.common.rpc.identity import mismatch
+from fourstroke.common.rpc.identity import mismatch, without_weights
 from fourstroke.scheduler.policy.journal import BlockNote
 from fourstroke.scheduler.policy.lane import Lane
 from fourstroke.scheduler.policy.scheduler import Scheduler
@@ -34,7 +34,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 LOADING_POLL_SECONDS = 0.1
-# Suspects wait until a worker has lived a while. Kills from outside cannot then be timed to fall on them.
+# Suspects wait until a worker has lived a while, or outlived another by a while. So kills from outside
+# cannot be timed to fall on them, and one failure that takes several groups does not convict them.
 PROBATION_SECONDS = (0.5, 2.0)
 _PLAN_SECONDS = STAGE_SECONDS.labels("plan")
 
@@ -47,6 +48,7 @@ class Group:
     outbox: "asyncio.Queue[RunRequest | None]"
     step: int  # the last one sent
     trials: bool = False
+    probation: asyncio.TimerHandle | None = None
 
     @property
     def has_room(self) -> bool:
@@ -67,6 +69,7 @@ class Groups:
         self.joined: list[Group] = []
         self.loading = 0
         self.dialer = dialer
+        self.settled = asyncio.Event()  # the workers that the last leader drove have had time to join
         self._scheduler = scheduler
         self._store = store
         self._committer = committer
@@ -102,6 +105,8 @@ class Groups:
     async def link(self, channel: grpc.aio.Channel, address: str) -> None:
         stub = WorkerServiceStub(channel)
         limits = await self._await_loaded(stub)
+        if self._committer.identity.weights not in ("", limits.identity.weights):
+            await self.settled.wait()  # it must not win a race against the weights that answers began with
         if limits.incarnation in self._incarnations:
             return
         self._incarnations.add(limits.incarnation)
@@ -148,9 +153,7 @@ class Groups:
             return
         lanes = await self._open_lanes(limits, greeting, address)
         group = Group(stub, limits, lanes, outbox, greeting.step)
-        probation = asyncio.get_running_loop().call_later(
-            random.uniform(*PROBATION_SECONDS), self._trust, group
-        )
+        self._doubt(group)
         self.joined.append(group)
         log.info(
             "The worker at %s has joined, with %d cached blocks",
@@ -172,8 +175,9 @@ class Groups:
             RECOVERIES.labels("worker").inc(running)
             raise
         finally:
-            probation.cancel()
             self.joined.remove(group)
+            for survivor in self.joined:
+                self._doubt(survivor)
             for lane in lanes:
                 self._scheduler.lose_lane(lane)
             self._lost_lanes[address] = [lane.name for lane in lanes]
@@ -193,15 +197,28 @@ class Groups:
         ]
 
     def _check(self, limits: DescribeResponse) -> None:
-        """The model may change only while nothing depends on it."""
-        if self.joined or self._scheduler.sequences:
-            bound_to = "the other workers" if self.joined else "the requests in Redis"
-            if problem := mismatch(self._committer.identity, limits.identity, bound_to, "The worker"):
-                raise Refused(problem)
+        """Weights may change while no worker has joined; the rest of a model only if no request is held."""
+        known, problem = self._committer.identity, None
+        if self.joined:
+            problem = mismatch(known, limits.identity, "the other workers", "The worker")
+        elif self._scheduler.sequences:
+            problem = mismatch(without_weights(known), limits.identity, "the requests in Redis", "The worker")
+        if problem:
+            raise Refused(problem)
+
+    def _doubt(self, group: Group) -> None:
+        if group.probation:
+            group.probation.cancel()
+        seconds = random.uniform(*PROBATION_SECONDS)
+        group.trials, group.probation = (
+            False,
+            asyncio.get_running_loop().call_later(seconds, self._trust, group),
+        )
 
     def _trust(self, group: Group) -> None:
-        group.trials = True
-        self.pump()
+        if group in self.joined:
+            group.trials = True
+            self.pump()
 
 
 def still_true(notes: list[BlockNote], assigned_at: bytes) -> list[BlockNote]:

@@ -69,11 +69,12 @@ class StepSettings(ModelSettings):
         "MiB of indexer scores, or of prompt logits, held at once; if absent, 512 on a GPU and 64 on a CPU",
     )
     enforce_eager: bool = option(False, switch, "launch every kernel anew in each step, with no CUDA graphs")
-    enable_pdl: bool | None = option(
-        None, switch, "let a kernel start while the last one ends; if absent, on for compute capability 9.x"
-    )
+    enable_pdl: bool = option(False, switch, "let a kernel start while the last one ends, on sm90 and later")
     speculative_config: SpeculativeConfig | None = option(
         None, read_speculative_config, 'as JSON: {"method": "mtp" or "ngram", "num_speculative_tokens": 5}'
+    )
+    enable_return_routed_experts: bool = option(
+        False, switch, "give each token's chosen experts with every completion that is not streamed"
     )
     tensor_parallel_size: int = option(1, integer(1), "ranks that share out each layer's heads and channels")
     sequence_parallel_rows: int = option(
@@ -93,6 +94,12 @@ class StepSettings(ModelSettings):
 class WorkerSettings(StepSettings):
     worker_listen: str = option("127.0.0.1:8102", str, "HOST:PORT or unix:PATH that the worker listens on")
     step_timeout: float = option(120.0, positive_number, "seconds after which one step counts as a hang")
+    startup_stall_timeout: float = option(
+        600.0, positive_number, "seconds without progress after which a start counts as a hang"
+    )
+    allreduce_use_symm_mem: bool = option(
+        False, switch, "sum small tensors in symmetric memory instead of NCCL; never yet run on a GPU"
+    )
     attention_backend: str = option(
         "auto",
         one_of("auto", "reference", "cpu", "triton"),

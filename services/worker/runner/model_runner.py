@@ -1,7 +1,7 @@
 """Runs steps. Each is launched before the last one's tokens are back, so that the device never idles."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
 from typing import Generic
 
@@ -20,6 +20,7 @@ from fourstroke.worker.runner.graph_runner import GraphRunner, PhaseShape
 from fourstroke.worker.runner.input_batch import InputBatch
 from fourstroke.worker.runner.logits_processors.batch import LogitsProcessors
 from fourstroke.worker.runner.pending_step import AwaitedStep, Downloads, PendingStep, SampledStep
+from fourstroke.worker.runner.routed_experts import RoutedExpertsCache, RoutedExpertsStep
 from fourstroke.worker.runner.scoring import Scorer
 from fourstroke.worker.runner.spec_decode.mtp import MtpDrafter
 from fourstroke.worker.runner.step import Step
@@ -54,6 +55,11 @@ class ModelRunner(Generic[A]):
         self.on_device = DeviceStep(model, self.cache, self.input_batch, limits, self.graphs, text_tokens)
         self.drafter = MtpDrafter(self.on_device, limits, self.graphs, context) if model.draft else None
         self._scorer = Scorer(self.on_device, self.input_batch)
+        reports = model.shard.is_last and model.groups.tp.rank_in_group == 0
+        keeps_experts = config.returns_experts and reports
+        self._routed_experts = (
+            RoutedExpertsCache(config, size.blocks, model.block_tokens) if keeps_experts else None
+        )
         self._pending: deque[PendingStep] = deque()  # oldest first
 
     @torch.inference_mode()
@@ -75,10 +81,10 @@ class ModelRunner(Generic[A]):
         return reports[-1].result
 
     @torch.inference_mode()
-    def capture_graphs(self) -> int:
+    def capture_graphs(self, pet: Callable[[], None] = lambda: None) -> int:
         """Returns their number. They are captured on padding, which writes to no cache."""
         self.on_device.upload(StepPlan(), self.on_device.forward.most_rows)
-        return self.graphs.capture()
+        return self.graphs.capture(pet)
 
     def step(self, step: Step) -> None:
         batch, on_device = step.batch, self.on_device
@@ -101,6 +107,12 @@ class ModelRunner(Generic[A]):
             self.drafter.propose(shape, requests, drafts)
             downloads.slot_tokens = on_device.stream.download(on_device.slot_tokens)
         downloads.prompt_scores = self._scorer.score_prompts(plan)
+        if self._routed_experts:
+            rows = len(plan.tokens)
+            ids = on_device.stream.download(on_device.routed_experts.value[:rows]) if rows else None
+            downloads.routed_experts = RoutedExpertsStep(
+                self._routed_experts, batch, plan, self.input_batch, ids
+            )
         event, pipelined = on_device.stream.record_event(), self._stages > 1
         self._pending.append(
             SampledStep(
@@ -150,7 +162,7 @@ class ModelRunner(Generic[A]):
             2 * sum(dp_rows) <= len(dp_rows) * (most_rows + 1) and most_rows > self.graphs.most_padded_rows
         )
         narrows = self.kernels.stream.is_host and not self.drafter and rows > len(plan.sample_rows)
-        wanted = self._scorer.wanted_rows(plan) if narrows else ()
+        wanted = self._scorer.wanted_rows(plan) if narrows and not self.model.config.returns_experts else ()
         shape = PhaseShape(max(rows, 1), longest, most_rows, plan.spans, wanted, dp_rows if uneven else ())
         return shape, PhaseShape(requests, widest=most_requests), drafts
 
