@@ -69,6 +69,11 @@ def test_a_stored_response_is_private_to_its_key_in_either_header(first, second,
         assert (refused.status_code, refused.text) == (404, absent.text.replace(unknown, response["id"]))
     error = second.refusal(RESPONSES, **body, previous_response_id=response["id"], stream=stream)
     assert error["code"] == "previous_response_not_found"
+    [asked] = first.get(f"{path}/input_items").json()["data"]
+    assert second.get(f"{path}/input_items").status_code == 404
+    for route in (RESPONSES, f"{RESPONSES}/input_tokens"):
+        referring = body | {"input": [{"type": "item_reference", "id": asked["id"]}]}
+        assert first.ask(route, **referring) and second.refusal(route, 404, **referring)
     assert second.get(path, headers={"x-api-key": FIRST}).status_code == 404
     assert second.get(path, headers={"Authorization": "", "x-api-key": FIRST}).json() == response
 

@@ -3,6 +3,9 @@
 import json
 
 from fourstroke.gateway.api.chat.body import ChatBody
+from fourstroke.gateway.api.messages.body import MessagesBody
+from fourstroke.gateway.api.responses.body import ResponsesBody
+from fourstroke.gateway.api.responses.input import ResponsesInput
 from fourstroke.gateway.http.bodies import parse_body
 from fourstroke.gateway.inputs.model import ServedModel
 from fourstroke.gateway.inputs.processor import InputProcessor
@@ -26,8 +29,15 @@ class Front:
     def parse(self, shape, fields):
         return parse_body(json.dumps(fields).encode(), shape, self.settings.max_json_depth)
 
+    def request(self, shape, fields):
+        body = self.parse(shape, fields)
+        if shape is not ResponsesBody:
+            return body.to_request()
+        source = ResponsesInput(body, None, {})
+        return body.to_request(source.conversation(), source.text_options.format)
+
     def jobs(self, shape=ChatBody, context=8192, **fields):
-        return self.processor.process(self.parse(shape, fields).to_request(), "id", context).jobs
+        return self.processor.process(self.request(shape, fields), "id", context).jobs
 
     def ids(self, request):
         return list(self.processor.tokenize(request).ids[0])
@@ -37,6 +47,22 @@ class Front:
 
     def chat(self, messages, **fields):
         return self.parse(ChatBody, {"messages": messages, **fields}).to_request()
+
+
+def from_chat(front, **fields):
+    return front.text(front.chat(**fields))
+
+
+def from_messages(front, **fields):
+    return front.text(front.parse(MessagesBody, {"max_tokens": 1, **fields}).to_request())
+
+
+def from_responses(front, **fields):
+    return front.text(front.request(ResponsesBody, fields))
+
+
+def text(content):
+    return {"type": "text", "text": content}
 
 
 def user(content):

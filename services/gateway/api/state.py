@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from fastapi import Request
 
 from fourstroke.common.metrics import STAGE_SECONDS
 from fourstroke.gateway.engine.client import EngineClient
-from fourstroke.gateway.engine.reply import Reply
+from fourstroke.gateway.engine.reply import Reply, new_id
 from fourstroke.gateway.http.bodies import B, read_body
 from fourstroke.gateway.http.streaming import ReplyResponse, ReplyWriter
 from fourstroke.gateway.inputs.model import ServedModel
@@ -57,9 +58,11 @@ class Gateway:
         if context is None:
             raise ApiError(self.engine.obstacle or "No worker has joined yet.", status=503)
         with STAGE_SECONDS.labels("render").time():
-            return await asyncio.to_thread(
-                lambda: self._processor.process(made_private(translate()), reply_id, context)
+            # A client may choose the reply's id, so the jobs are named after one that is surely unique.
+            reply = await asyncio.to_thread(
+                lambda: self._processor.process(made_private(translate()), new_id(""), context)
             )
+        return replace(reply, id=reply_id)
 
     def answer(self, writer: ReplyWriter, stream: bool) -> ReplyResponse:
         return ReplyResponse(self.engine, writer, stream, self.settings.keep_alive_interval)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from fourstroke.common.tokens import pack_ids
 from fourstroke.gateway.engine.jobs import Job
-from fourstroke.gateway.engine.reply import Choice, Reply, new_id
+from fourstroke.gateway.engine.reply import Choice, Reply
 from fourstroke.gateway.inputs.limits import check_expansion, check_limits
 from fourstroke.gateway.inputs.model import ServedModel
 from fourstroke.gateway.inputs.output_format import decoding_params, request_grammar
@@ -53,7 +53,6 @@ class InputProcessor:
         check_expansion(request.n * sum(shared + 4 * len(ids) for ids in prompts.ids), settings)
 
         jobs: list[Job] = []
-        stem = new_id("")  # a client may choose the reply's id, and jobs need ids that no others have
         for ids, own_ends in zip(prompts.ids, ends, strict=True):
             first = Request(
                 prompt=pack_ids(ids),
@@ -77,7 +76,7 @@ class InputProcessor:
             decoding.min_tokens = least
             for choice in range(request.n):
                 job = Job(deepcopy(first), decoding, deepcopy(script))
-                job.request.id = f"{stem}-{len(jobs)}"
+                job.request.id = f"{reply_id}-{len(jobs)}"
                 job.request.sampling.choice = choice
                 if job.script:
                     job.script.id = job.request.id

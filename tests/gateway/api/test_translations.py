@@ -7,12 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fourstroke.gateway.api.messages.body import MessagesBody
-from fourstroke.gateway.api.responses.body import ResponsesBody
-from fourstroke.gateway.api.responses.input import ResponsesInput
 from fourstroke.gateway.api.tools import InputReader
 from fourstroke.gateway.protocol.errors import ApiError
-from tests.gateway.toy import READ_FILE, Front, assistant, call, function, user
-from tests.support.chat_files import write_chat_files
+from tests.gateway.toy import READ_FILE, assistant, call, from_messages, from_responses, function, text, user
 
 CHAT = [
     {"role": "system", "content": "Be brief."},
@@ -27,26 +24,6 @@ CHAT = [
     user("Thanks."),
     {"role": "system", "content": "Late reminder."},
 ]
-
-
-@pytest.fixture(scope="module")
-def front(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("toy")
-    write_chat_files(folder)
-    return Front(folder)
-
-
-def text(content):
-    return {"type": "text", "text": content}
-
-
-def from_messages(front, **fields):
-    return front.text(front.parse(MessagesBody, {"max_tokens": 1, **fields}).to_request())
-
-
-def from_responses(front, **fields):
-    body = front.parse(ResponsesBody, fields)
-    return front.text(body.to_request(ResponsesInput(body, None, {}).conversation(), body.text.format))
 
 
 def test_messages_mean_what_chat_means(front):

@@ -29,9 +29,7 @@ def front_with(folder, file="generation_config.json", **config):
 
 
 def job_of(front, shape=ChatBody, **fields):
-    body = front.parse(shape, BODIES[shape] | fields)
-    request = body.to_request([]) if shape is ResponsesBody else body.to_request()
-    return front.processor.process(request, "id", CONTEXT).jobs[0]
+    return front.jobs(shape, CONTEXT, **BODIES[shape] | fields)[0]
 
 
 @pytest.mark.parametrize("shape", BODIES)

@@ -91,7 +91,7 @@ def test_max_tokens_is_clipped_to_the_room_left(front):
         ({"tools": [function({"name": "f", "parameters": {"title": "x" * 500}})]}, "tools", "--max-schema"),
         ({"response_format": {"type": "json_schema", "pad": "x" * 500}}, "response_format", "--max-schema"),
         ({"tool_choice": "any"}, "tool_choice", "'required'"),
-        ({"temperature": "1"}, "temperature", "number"),
+        ({"temperature": "one"}, "temperature", "number"),
         ({"max_tokens": True}, "max_tokens", "integer"),
         ({"stream": "true"}, "stream", "boolean"),
         ({"top_p": 1.01}, "top_p", "less than or equal to 1"),

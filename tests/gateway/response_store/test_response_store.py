@@ -7,9 +7,11 @@ import random
 import signal
 
 import pytest
+from openai.types.responses import ResponseItemList
 
 from fourstroke.gateway.api.responses.body import InputTokensBody
 from fourstroke.gateway.api.responses.input import ResponsesInput
+from fourstroke.gateway.api.responses.listing import PageQuery, list_input
 from fourstroke.gateway.engine.reply import new_id
 from fourstroke.gateway.owners import current_owner
 from fourstroke.gateway.protocol.errors import ApiError
@@ -196,6 +198,8 @@ async def test_responses_of_format_v1_open_whole(cluster, home, deleted):
             *(Message("user", "The leaf ends it."), answer),
         ]
         assert dump_json(messages(history)) == dump_json(expected)
+        listed = list_input(history, PageQuery())
+        assert len({item.id for item in ResponseItemList.model_validate(listed).data}) == len(expected) - 1
         assert branch == ["The root says Grüße.", "The branch forks."]
         assert await said(store, await say(store, "New.", OLD["branch"])) == [*branch, "New."]
         assert await readable() == kept

@@ -69,9 +69,12 @@ class ContextManagement(Shape):
 
     def clear_thinking(self, messages: Sequence[Message]) -> None:
         if self.edits and (kept := self.edits[-1].turns):
-            starts = [place for place, message in enumerate(messages) if message.role == "user"]
-            for message in messages[: starts[-kept] if kept < len(starts) else 0]:
-                message.reasoning = None
+            turns, is_answering = 0, False
+            for message in reversed(messages):
+                if message.role == "assistant":
+                    turns, is_answering = turns + (not is_answering), True
+                    message.reasoning = message.reasoning if turns <= kept else None
+                is_answering &= message.role != "user"
 
 
 class CountTokensBody(Body):

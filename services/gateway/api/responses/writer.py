@@ -39,7 +39,7 @@ class ResponsesWriter(ReplyWriter):
         self._content_tokens: ContentTokens | None = None
         # The Vercel AI SDK shows only summaries, and asks for them only from models that it knows.
         asked = body.reasoning.summary or body.reasoning.generate_summary
-        self._summarises = asked != "none" if asked else "ai-sdk/" in current_trace().user_agent
+        self._summarises = asked != "none" if asked else "ai-sdk" in current_trace().user_agent
         self._items: dict[ReplyPart, OutputItem] = {}
         self._shown = 0
         self._after_call = False
