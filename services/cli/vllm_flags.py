@@ -34,7 +34,7 @@ IGNORED: dict[str, tuple[Collection[str] | None, str]] = {
     "--disable-custom-all-reduce": (None, "collectives always use NCCL"),
     "--language-model-only": (None, "only text models are served"),
     "--quantization": (("fp8",), "the checkpoint's config says how it is quantised"),
-    "--tokenizer-mode": (("auto", "hf"), "tokenizer.json is always used"),
+    "--tokenizer-mode": (("auto", "hf", "deepseek_v32"), "tokenizer.json is always used"),
     "--generation-config": (("auto",), "the checkpoint's defaults are always used"),
     "--chat-template-content-format": (("auto", "string"), "text parts are always joined"),
     "--scheduling-policy": (("fcfs", "priority"), "requests run by priority, then by arrival"),

@@ -1,10 +1,8 @@
-"""The markup of reasoning and tool calls, on which detok's parser and the gateway's grammars must agree."""
+"""The markup that several models share, on which prompts, grammars and the parser must agree."""
 
 import re
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
-KEY_OPEN, KEY_CLOSE = "<arg_key>", "</arg_key>"
-VALUE_OPEN, VALUE_CLOSE = "<arg_value>", "</arg_value>"
-TAGS = (THINK_OPEN, THINK_CLOSE, CALL_OPEN, CALL_CLOSE, KEY_OPEN, KEY_CLOSE, VALUE_OPEN, VALUE_CLOSE)
+RESULT_OPEN, RESULT_CLOSE = "<tool_response>", "</tool_response>"
 TOOL_NAME = re.compile(r"[\w.-]+")

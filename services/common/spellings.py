@@ -9,7 +9,7 @@ import orjson
 
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.errors import StartupError
-from fourstroke.common.markup import TAGS
+from fourstroke.common.formats import TAGS
 from fourstroke.common.tokenizer_files import find_steps, list_tokens
 
 # Byte-level BPE writes a visible Latin-1 byte as itself, and the others, in order, from U+0100 on.

@@ -8,7 +8,7 @@ import codecs
 from itertools import groupby
 from operator import itemgetter
 
-from fourstroke.detok.parsing.parser import OutputParser, Part
+from fourstroke.detok.parser import OutputParser, Part
 from fourstroke.detok.stops import StopFinder
 from fourstroke.detok.vocabulary import OutputVocabulary
 from fourstroke.v1.detok_pb2 import Decoding, Delta, Piece
@@ -20,11 +20,11 @@ class IncrementalDetokenizer:
         self._vocabulary = vocabulary
         self._decoding = decoding
         self._skipped = frozenset() if decoding.keep_special_tokens else vocabulary.special
-        if vocabulary.special_tags and (decoding.thinking or decoding.call_format):
-            self._skipped -= vocabulary.special_tags
         self._begun = False
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._parser = OutputParser(decoding)
+        if shown := [token for tag, token in vocabulary.special_tags.items() if tag in self._parser.tags]:
+            self._skipped = self._skipped.difference(shown)
         self._stops = StopFinder(decoding.stop, decoding.include_stop_string)
         self._tokens = 0
         self._reasoning_tokens = 0

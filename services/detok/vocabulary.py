@@ -1,11 +1,12 @@
 """The tokens' spellings, packed to stay resident in a few megabytes."""
 
 from array import array
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from itertools import accumulate
 
 from fourstroke.common.checkpoint import Checkpoint
-from fourstroke.common.markup import TAGS
+from fourstroke.common.formats import FORMATS, TAGS
 from fourstroke.common.spellings import read_spellings
 
 
@@ -27,11 +28,12 @@ class OutputVocabulary:
     inner: _Table
     first: _Table
     special: frozenset[int]
-    special_tags: frozenset[int] = frozenset()  # those of them that spell markup, which a parser must see
+    special_tags: Mapping[str, int] = field(default_factory=dict)  # those that spell markup for a parser
 
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> "OutputVocabulary":
         inner, first, special = read_spellings(checkpoint, as_text=())
-        tags = frozenset(token for token in special if inner[token] in map(str.encode, TAGS))
+        markup = {tag.encode() for tag in TAGS.union(*(each.openers for each in FORMATS))}
+        tags = {inner[token].decode(): token for token in special if inner[token] in markup}
         table = _Table(inner)
         return cls(table, table if first is inner else _Table(first), special, tags)

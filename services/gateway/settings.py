@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from fourstroke.common.formats import BY_PARSER_NAME
 from fourstroke.common.settings import (
     ModelSettings,
     RedisSettings,
@@ -47,7 +48,7 @@ class GatewaySettings(ModelSettings, RedisSettings):
         None, json_object, "template variables, as JSON, that a request may override"
     )
     tool_call_parser: str | None = option(
-        None, one_of("glm45", "glm47", "hermes"), "format of tool calls; read from the template if absent"
+        None, one_of(*BY_PARSER_NAME), "format of tool calls; read from the template if absent"
     )
     reasoning_parser: str | None = option(
         None,

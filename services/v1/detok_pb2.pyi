@@ -44,29 +44,6 @@ THINKING_OPTIONAL: Thinking.ValueType  # 2
 """The output is reasoning if the model begins it with <think>, as Qwen3 does."""
 Global___Thinking: _TypeAlias = Thinking  # noqa: Y015
 
-class _CallFormat:
-    ValueType = _typing.NewType("ValueType", _builtins.int)
-    V: _TypeAlias = ValueType  # noqa: Y015
-
-class _CallFormatEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CallFormat.ValueType], _builtins.type):
-    DESCRIPTOR: _descriptor.EnumDescriptor
-    CALL_FORMAT_UNSPECIFIED: _CallFormat.ValueType  # 0
-    """Nothing is a call: no tool is offered, or tool_choice is none."""
-    CALL_FORMAT_TAGS: _CallFormat.ValueType  # 1
-    """<tool_call>NAME<arg_key>K</arg_key><arg_value>V</arg_value></tool_call>"""
-    CALL_FORMAT_JSON: _CallFormat.ValueType  # 2
-    """<tool_call>{"name": NAME, "arguments": {K: V}}</tool_call>"""
-
-class CallFormat(_CallFormat, metaclass=_CallFormatEnumTypeWrapper): ...
-
-CALL_FORMAT_UNSPECIFIED: CallFormat.ValueType  # 0
-"""Nothing is a call: no tool is offered, or tool_choice is none."""
-CALL_FORMAT_TAGS: CallFormat.ValueType  # 1
-"""<tool_call>NAME<arg_key>K</arg_key><arg_value>V</arg_value></tool_call>"""
-CALL_FORMAT_JSON: CallFormat.ValueType  # 2
-"""<tool_call>{"name": NAME, "arguments": {K: V}}</tool_call>"""
-Global___CallFormat: _TypeAlias = CallFormat  # noqa: Y015
-
 @_typing.final
 class DecodeRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
@@ -159,18 +136,25 @@ class Decoding(_message.Message):
     INCLUDE_STOP_STRING_FIELD_NUMBER: _builtins.int
     KEEP_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     THINKING_FIELD_NUMBER: _builtins.int
-    CALL_FORMAT_FIELD_NUMBER: _builtins.int
+    TOOL_FORMAT_FIELD_NUMBER: _builtins.int
     TOOL_SCHEMAS_FIELD_NUMBER: _builtins.int
     SINGLE_CALL_FIELD_NUMBER: _builtins.int
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
+    TRIM_REASONING_FIELD_NUMBER: _builtins.int
+    TRIM_CONTENT_FIELD_NUMBER: _builtins.int
     include_stop_string: _builtins.bool
     keep_special_tokens: _builtins.bool
     thinking: Global___Thinking.ValueType
-    call_format: Global___CallFormat.ValueType
+    tool_format: _builtins.int
+    """The number of a ToolFormat in common/formats. 0: nothing is a call, as no tool may be called."""
     single_call: _builtins.bool
     """parallel_tool_calls=false: the turn ends, with FINISH_END_TOKEN, where a second call would open."""
     min_tokens: _builtins.int
     """As in vLLM, a stop string that these first tokens complete is ordinary text."""
+    trim_reasoning: _builtins.bool
+    """Blank lines at the ends of the reasoning are markup."""
+    trim_content: _builtins.bool
+    """Blank lines after the reasoning are markup."""
     @_builtins.property
     def context(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt's last few tokens, if the text continues them."""
@@ -179,7 +163,7 @@ class Decoding(_message.Message):
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def tool_schemas(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Each offered tool's parameters, as a JSON Schema in JSON. They type the values of CALL_FORMAT_TAGS."""
+        """Each offered tool's parameters, as a JSON Schema in JSON. They type the values that are written bare."""
 
     def __init__(
         self,
@@ -189,14 +173,16 @@ class Decoding(_message.Message):
         include_stop_string: _builtins.bool = ...,
         keep_special_tokens: _builtins.bool = ...,
         thinking: Global___Thinking.ValueType = ...,
-        call_format: Global___CallFormat.ValueType = ...,
+        tool_format: _builtins.int = ...,
         tool_schemas: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         single_call: _builtins.bool = ...,
         min_tokens: _builtins.int = ...,
+        trim_reasoning: _builtins.bool = ...,
+        trim_content: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_format", b"call_format", "context", b"context", "include_stop_string", b"include_stop_string", "keep_special_tokens", b"keep_special_tokens", "min_tokens", b"min_tokens", "single_call", b"single_call", "stop", b"stop", "thinking", b"thinking", "tool_schemas", b"tool_schemas"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "include_stop_string", b"include_stop_string", "keep_special_tokens", b"keep_special_tokens", "min_tokens", b"min_tokens", "single_call", b"single_call", "stop", b"stop", "thinking", b"thinking", "tool_format", b"tool_format", "tool_schemas", b"tool_schemas", "trim_content", b"trim_content", "trim_reasoning", b"trim_reasoning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,9 +3,10 @@
 import json
 from dataclasses import dataclass, field
 
+from fourstroke.common.formats import GLM
 from fourstroke.detok.detokenizer import IncrementalDetokenizer
 from fourstroke.detok.vocabulary import OutputVocabulary
-from fourstroke.v1.detok_pb2 import CALL_FORMAT_TAGS, Decoding
+from fourstroke.v1.detok_pb2 import Decoding
 from fourstroke.v1.request_pb2 import FINISH_END_TOKEN, FINISH_LENGTH, Progress
 
 END = 10**6  # a special token
@@ -42,9 +43,9 @@ def _refuse(constant):
     raise AssertionError(f"{constant} is not JSON")
 
 
-def with_tools(schemas=None, call_format=CALL_FORMAT_TAGS, **settings):
+def with_tools(schemas=None, tool_format=GLM, **settings):
     schemas = {name: json.dumps(schema) for name, schema in (schemas or {}).items()}
-    return Decoding(call_format=call_format, tool_schemas=schemas, **settings)
+    return Decoding(tool_format=tool_format and tool_format.number, tool_schemas=schemas, **settings)
 
 
 def decoder_of(pieces, decoding):

@@ -6,7 +6,7 @@ from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.rpc.identity import identify
 from fourstroke.gateway.inputs.defaults import GenerationDefaults
 from fourstroke.gateway.inputs.prompts.template import ChatTemplate
-from fourstroke.gateway.inputs.prompts.turns import TurnMarkers
+from fourstroke.gateway.inputs.prompts.turns import TurnMarkers, find_role_markers
 from fourstroke.gateway.inputs.prompts.vocabulary import PromptVocabulary
 from fourstroke.gateway.protocol.errors import ApiError, quote
 from fourstroke.gateway.settings import GatewaySettings
@@ -28,13 +28,12 @@ class ServedModel:
     def load(cls, settings: GatewaySettings) -> "ServedModel":
         checkpoint = Checkpoint.open(settings)
         vocabulary = PromptVocabulary(checkpoint)
-        template = ChatTemplate.load(checkpoint, vocabulary, settings)
-        for_tools = ChatTemplate.load(checkpoint, vocabulary, settings, "tool_use")
+        template, for_tools = _load_templates(checkpoint, vocabulary, settings)
         return cls(
             names=settings.served_model_name or (checkpoint.name,),
             vocabulary=vocabulary,
             template=template,
-            tool_template=for_tools if for_tools and for_tools.shows_tools else None,
+            tool_template=for_tools if for_tools and for_tools.knows_tools else None,
             end_tokens=_end_tokens(checkpoint, vocabulary),
             turns=TurnMarkers.find(template, vocabulary) if template else TurnMarkers(),
             defaults=GenerationDefaults.read(checkpoint),
@@ -53,6 +52,22 @@ class ServedModel:
         if self.template is None:
             raise ApiError("This model has no chat template; the server needs --chat-template.", "messages")
         return self.template
+
+
+def _load_templates(
+    checkpoint: Checkpoint, vocabulary: PromptVocabulary, settings: GatewaySettings
+) -> list[ChatTemplate | None]:
+    """No message may spell a role's marker. Only the templates show which tokens those are."""
+
+    def load() -> list[ChatTemplate | None]:
+        return [ChatTemplate.load(checkpoint, vocabulary, settings, name) for name in ("default", "tool_use")]
+
+    templates = load()
+    markers = {token for each in templates if each for token in find_role_markers(each, vocabulary)}
+    if all(map(vocabulary.is_special, markers)):
+        return templates
+    vocabulary.reserve(markers)
+    return load()
 
 
 def _end_tokens(checkpoint: Checkpoint, vocabulary: PromptVocabulary) -> tuple[int, ...]:

@@ -1,18 +1,14 @@
 """The worker's grammar and the detok's parsing follow from a request's tools and format."""
 
+from fourstroke.common.formats import HERMES
 from fourstroke.common.markup import TOOL_NAME
-from fourstroke.gateway.inputs.constraints import ConstraintError, Tool, build_grammar
+from fourstroke.gateway.inputs.constraints import ConstraintError, Tool, build_grammar, has_exact_answer
 from fourstroke.gateway.inputs.model import ServedModel
 from fourstroke.gateway.protocol.errors import ApiError, quote
 from fourstroke.gateway.protocol.jsontext import Json, dump_json
 from fourstroke.gateway.protocol.request import Conversation, GenerationRequest
 from fourstroke.gateway.settings import GatewaySettings
-from fourstroke.v1.detok_pb2 import (
-    CALL_FORMAT_JSON,
-    CALL_FORMAT_TAGS,
-    Decoding,
-    Thinking,
-)
+from fourstroke.v1.detok_pb2 import Decoding, Thinking
 
 
 def decoding_params(model: ServedModel, request: GenerationRequest, thinking: Thinking.ValueType) -> Decoding:
@@ -23,11 +19,16 @@ def decoding_params(model: ServedModel, request: GenerationRequest, thinking: Th
         keep_special_tokens=not fields.skip_special_tokens,
         thinking=thinking,
     )
+    if thinking and isinstance(source := request.source, Conversation):
+        # The blank lines of a continued thought are not at its start, and a grammar's answer is exact.
+        template = model.require_template(bool(source.tools))
+        decoding.trim_reasoning = template.trims_reasoning and not source.continue_final_message
+        decoding.trim_content = not has_exact_answer(fields.structured_outputs)
     if (tools := _callable_tools(request)) and request.tool_choice != "none":
-        decoding.call_format = model.require_template(with_tools=True).call_format
+        decoding.tool_format = model.require_template(with_tools=True).tool_format.number
         decoding.single_call = not request.parallel_tool_calls
         for tool in tools:
-            if decoding.call_format == CALL_FORMAT_TAGS and not TOOL_NAME.fullmatch(tool["name"]):
+            if not TOOL_NAME.fullmatch(tool["name"]):
                 problem = "cannot be called: a name may hold only letters, digits, '_', '-' and '.'."
                 raise ApiError(f"The tool {quote(tool['name'])} {problem}", "tools")
             decoding.tool_schemas[tool["name"]] = dump_json(tool.get("parameters", {})).decode()
@@ -43,7 +44,7 @@ def request_grammar(
         raise ApiError("tool_choice auto needs a server with --enable-auto-tool-choice.", "tool_choice")
     template = model.require_template(with_tools=True) if tools else model.template
     # A model that never learnt tools, if forced to call, repeats its call rather than end the turn.
-    would_loop = request.tool_choice == "required" and not (template and template.shows_tools)
+    would_loop = request.tool_choice == "required" and not (template and template.knows_tools)
     try:
         return build_grammar(
             response_format=request.response_format,
@@ -52,7 +53,7 @@ def request_grammar(
             tool_choice=request.tool_choice,
             named_tool=request.named_tool,
             parallel_tool_calls=request.parallel_tool_calls and not would_loop,
-            call_format=template.call_format if template else CALL_FORMAT_JSON,
+            tool_format=template.tool_format if template else HERMES,
             thinking=thinking,
         )
     except ConstraintError as error:

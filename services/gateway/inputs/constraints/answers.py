@@ -39,6 +39,11 @@ def read_answer(
     return answers[0] if answers else None
 
 
+def has_exact_answer(structured_outputs: Mapping[str, Any] | None) -> bool:
+    """Whether white space is part of what was asked for. Round JSON it is not."""
+    return any((structured_outputs or {}).get(kind) is not None for kind in _WRITERS if kind != "json")
+
+
 def _read_response_format(fields: Mapping[str, Any]) -> list[Answer]:
     kind, described = fields.get("type"), fields.get("json_schema")
     if not fields or kind == "text":

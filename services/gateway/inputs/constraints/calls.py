@@ -1,17 +1,20 @@
-"""The grammar of one tool call, in either format."""
+"""The grammar of one tool call, from the parts that its format states."""
 
 import contextlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fourstroke.common.markup import CALL_CLOSE, TOOL_NAME
+from fourstroke.common.formats.base import ArgumentTags, ToolFormat
+from fourstroke.common.markup import TOOL_NAME
 from fourstroke.common.schema_types import Schema, own_types
 from fourstroke.gateway.inputs.constraints.errors import Unenforceable, blame
-from fourstroke.gateway.inputs.constraints.lark import Grammar, literal
+from fourstroke.gateway.inputs.constraints.lark import Grammar, markup
 from fourstroke.gateway.inputs.constraints.schemas import json_rule
-from fourstroke.gateway.inputs.constraints.tag_arguments import TagArguments, any_arguments
-from fourstroke.v1.detok_pb2 import CALL_FORMAT_JSON, CallFormat
+from fourstroke.gateway.inputs.constraints.tag_arguments import TagArguments
+
+_JSON_LEXEME = re.compile(r'"[^"]*"|.')
 
 
 @dataclass(frozen=True)
@@ -21,8 +24,8 @@ class Tool:
     strict: bool = False
 
 
-def write_call(grammar: Grammar, tool: Tool, call_format: CallFormat.ValueType, forced: bool) -> str:
-    """What follows <tool_call>.
+def write_call(grammar: Grammar, tool: Tool, tool_format: ToolFormat, forced: bool) -> str:
+    """What follows the format's opener.
 
     A strict tool's schema is enforced or refused. Any other is enforced only if the call is `forced`, and
     then as far as it can be.
@@ -31,41 +34,38 @@ def write_call(grammar: Grammar, tool: Tool, call_format: CallFormat.ValueType, 
         if not TOOL_NAME.fullmatch(tool.name):
             raise Unenforceable("a tool's name may hold only letters, digits, '_', '-' and '.'")
         parameters = {"properties": {}} if tool.parameters is None else tool.parameters
+        tags = tool_format.argument_tags
         if tool.strict:
-            _check(parameters, call_format, lenient=False)
-        bound = tool.strict or (forced and _is_enforceable(parameters, call_format))
-        arguments = _arguments(grammar, parameters if bound else None, call_format, not tool.strict)
-        if call_format != CALL_FORMAT_JSON:
-            return grammar.rule(f"{literal(tool.name)} {arguments} {literal(CALL_CLOSE)}")
-        opening = literal(f'{{"name": "{tool.name}", "arguments": ')
-        return grammar.rule(f'"\\n"? {opening} {arguments} "}}" "\\n"? {literal(CALL_CLOSE)}')
+            _check(parameters, tags, lenient=False)
+        bound = tool.strict or (forced and _is_enforceable(parameters, tags))
+        arguments = _arguments(grammar, parameters if bound else None, tags, not tool.strict)
+        head = tool_format.before_name + tool.name + tool_format.after_name
+        # An answer in JSON may begin like a bare call, and the lexer keeps both only if it cuts them alike.
+        pieces = [head] if tool_format.opener else _JSON_LEXEME.findall(head)
+        return grammar.rule(
+            f"{' '.join(map(markup, pieces))} {arguments} {markup(tool_format.after_arguments)}"
+        )
 
 
-def _is_enforceable(parameters: Schema, call_format: CallFormat.ValueType) -> bool:
+def _is_enforceable(parameters: Schema, tags: ArgumentTags | None) -> bool:
     with contextlib.suppress(Unenforceable, RecursionError):
-        _check(parameters, call_format, lenient=True)
+        _check(parameters, tags, lenient=True)
         return True
     return False
 
 
-def _check(parameters: Schema, call_format: CallFormat.ValueType, lenient: bool) -> None:
+def _check(parameters: Schema, tags: ArgumentTags | None, lenient: bool) -> None:
     """Compile the arguments on their own, so that a failure names its tool. JSON goes first in any case."""
     if "object" not in own_types(parameters):
         raise Unenforceable("its parameters must be of type object")
-    for each in dict.fromkeys((CALL_FORMAT_JSON, call_format)):
+    for each in dict.fromkeys((None, tags)):
         trial = Grammar()
         trial.finish(_arguments(trial, parameters, each, lenient))
 
 
-def _arguments(
-    grammar: Grammar, parameters: Schema | None, call_format: CallFormat.ValueType, lenient: bool
-) -> str:
-    if call_format != CALL_FORMAT_JSON:
-        return (
-            any_arguments(grammar)
-            if parameters is None
-            else TagArguments(grammar, parameters, lenient).write()
-        )
+def _arguments(grammar: Grammar, parameters: Schema | None, tags: ArgumentTags | None, lenient: bool) -> str:
+    if tags:
+        return TagArguments(grammar, tags, parameters or {}, lenient).write()
     schema = {**(parameters or {}), "type": "object"}
     # As in tags, the model invents no arguments unless the schema asks for it.
     if _declares_every_key(schema):

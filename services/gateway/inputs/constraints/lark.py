@@ -13,6 +13,7 @@ ANY_TEXT = "/(?s:.*)/"
 # The complement of nothing. Beside a bound on length, llguidance sees at once that its negation is empty,
 # where for ANY_TEXT's it tries every length.
 ANY_BYTES = r"(~/[^\s\S]/)"
+GAP = r"/\n{1,2}/?"  # what models write after </think>, and between and inside calls
 # llguidance follows references by recursion, and at about twice this depth it overflows a thread's stack.
 MAX_DEPTH = 1500
 MAX_CHARACTERS = 2_000_000
@@ -31,6 +32,11 @@ _valid_digests: set[bytes] = set()  # an agent sends the same tools on every tur
 
 def literal(text: str) -> str:
     return json.dumps(text)
+
+
+def markup(text: str) -> str:
+    """Fixed text in a rule, whose new lines are optional."""
+    return f" {GAP} ".join(literal(line) if line else "" for line in text.split("\n"))
 
 
 def regex(pattern: str) -> str:

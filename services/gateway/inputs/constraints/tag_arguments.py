@@ -1,14 +1,14 @@
-"""The grammar of a call's arguments in GLM's tags.
+"""The grammar of a call's arguments, where each stands between tags.
 
-Strings are written bare, so llguidance's JSON compiler cannot describe them. And since detok types a bare
-value by the schema, a string must never look like a value of another type that the schema allows.
+Strings are written bare, so llguidance's JSON compiler cannot describe them. And where no tag says which
+values are strings, detok types them by the schema, so a string must never look like another allowed type.
 """
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from fourstroke.common.markup import CALL_CLOSE, KEY_CLOSE, KEY_OPEN, VALUE_CLOSE, VALUE_OPEN
+from fourstroke.common.formats.base import ArgumentTags
 from fourstroke.common.schema_types import ANY_TYPE, ArgumentTypes, Schema, Types, own_types
 from fourstroke.gateway.inputs.constraints.errors import Unenforceable
 from fourstroke.gateway.inputs.constraints.lark import (
@@ -17,6 +17,7 @@ from fourstroke.gateway.inputs.constraints.lark import (
     Grammar,
     either,
     literal,
+    markup,
     regex,
     text_without,
 )
@@ -36,7 +37,6 @@ _MAX_MIN_LENGTH = 20_000  # llguidance spells out a shortest string, to see that
 _COMBINERS = {"$ref", "allOf", "anyOf", "oneOf"}
 _UNWRITABLE = ("patternProperties", "minProperties", "maxProperties", "enum", "const")
 _NUMBER_LIMITS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "enum", "const"}
-_BARE_TEXT = text_without(VALUE_CLOSE)
 _FREE_KEY = r"/[\w.$@:-]+( [\w.$@:-]+)*/"
 _INTEGER = r"-?(0|[1-9]\d*)"
 _NUMERALS = {"integer": _INTEGER, "number": _INTEGER + r"(\.\d+)?([eE][+-]?\d+)?"}
@@ -44,15 +44,12 @@ _SPELLINGS = {"null": "null", "boolean": "true|false", **_NUMERALS}
 _BEGINNINGS = {"object": r"\{", "array": r"\[", "integer": r"[-0-9]", "number": r"[-0-9]"}
 
 
-def any_arguments(grammar: Grammar) -> str:
-    return f"({_key(grammar, _FREE_KEY)} {_bare(grammar, _BARE_TEXT)})*"
-
-
 class TagArguments:
     """For parameters that llguidance has accepted as a schema, which vouches for the keywords' types."""
 
-    def __init__(self, grammar: Grammar, parameters: Schema, lenient: bool) -> None:
+    def __init__(self, grammar: Grammar, tags: ArgumentTags, parameters: Schema, lenient: bool) -> None:
         self._grammar = grammar
+        self._tags = tags
         self._root = parameters
         self._lenient = lenient
         self._types = ArgumentTypes(parameters)
@@ -72,29 +69,46 @@ class TagArguments:
         members = []
         for key in keys:
             schemas = [each.get("properties", {}).get(key, _others(each)) for each in branch]
-            value = self._value(schemas, self._types.of(key)) if _is_writable(key) else ""
-            if value:
-                members.append(f"({_key(self._grammar, literal(key))} {value}){'' if key in needed else '?'}")
+            is_writable = key == key.strip() and not any(end in key for end in self._tags.not_in_keys)
+            if is_writable and (member := self._member(literal(key), schemas, self._types.of(key))):
+                members.append(member if key in needed else f"{member}?")
             elif key in needed:
                 raise Unenforceable(f"the required argument {key!r} cannot be written")
         # Undeclared arguments appear only where the schema asks for them, or declares nothing at all.
         if _values(branch, "additionalProperties") or not _values(branch, "properties"):
             unknown = "\n".join(keys) + "\n"  # longer than any declared key
-            if value := self._value([_others(each) for each in branch], self._types.of(unknown)):
-                free_key = f"({_FREE_KEY} & ~{either(map(literal, keys))})" if keys else _FREE_KEY
-                members.append(f"({_key(self._grammar, free_key)} {value})*")
+            free_key = f"({_FREE_KEY} & ~{either(map(literal, keys))})" if keys else _FREE_KEY
+            if member := self._member(free_key, [_others(each) for each in branch], self._types.of(unknown)):
+                members.append(f"{member}*")
         return " ".join(members)
 
-    def _value(self, schemas: list[Any], types: Types) -> str:
-        """A value and its closing tag, given the `types` that detok will try; "" if there can be none."""
-        branches = self._branches({"allOf": schemas})
-        if not branches:
+    def _member(self, key: str, schemas: list[Any], types: Types) -> str:
+        """One argument, given the `types` that detok will try; "" if it can have no value."""
+        tags = self._tags
+        if not (branches := self._branches({"allOf": schemas})):
             return ""
+        if tags.before_string == tags.before_json:
+            values = {tags.before_string: self._unmarked_value(schemas, branches, types)}
+        else:
+            texts = self._texts(branches)
+            others = [name for name in sorted(types - {"string"}) if any(_allows(b, name) for b in branches)]
+            values = {
+                tags.before_string: self._bare(either(texts)) if texts else "",
+                tags.before_json: self._json([*schemas, {"type": others}]) if others else "",
+            }
+        options = [
+            f"{self._grammar.terminal(f'{literal(tags.before_key)} {key} {literal(before)}')} {value}"
+            for before, value in values.items()
+            if value
+        ]
+        return f"({either(options)} {markup(tags.between)})" if options else ""
+
+    def _unmarked_value(self, schemas: list[Any], branches: list[Branch], types: Types) -> str:
         if any(all(each.keys() <= ANNOTATIONS | _COMBINERS for each in branch) for branch in branches):
-            return _bare(self._grammar, _BARE_TEXT)
+            return self._bare(text_without(self._tags.after_value))
         if "string" not in types or types == ANY_TYPE:
             return self._json(schemas)
-        texts = [text for branch in branches if _allows(branch, "string") and (text := _strings(branch))]
+        texts = self._texts(branches)
         strings, plain, structured = either(texts), [], []
         for other in sorted(types - {"string"}):
             fitting = [branch for branch in branches if _allows(branch, other)]
@@ -109,13 +123,20 @@ class TagArguments:
             lookalike = _BEGINNINGS[other] if begins else rf"({_SPELLINGS[other]})\s*"
             strings += " & ~(" + regex(rf"\s*{lookalike}") + f" {ANY_BYTES * begins})"
         bare = [f"({strings})"] * bool(texts) + plain
-        options = [_bare(self._grammar, either(bare))] if bare else []
+        options = [self._bare(either(bare))] if bare else []
         options += [self._json([*schemas, {"type": structured}])] if structured else []
         return either(options) if options else ""
 
+    def _texts(self, branches: list[Branch]) -> list[str]:
+        closer = self._tags.after_value
+        return [text for each in branches if _allows(each, "string") and (text := _strings(each, closer))]
+
+    def _bare(self, text: str) -> str:
+        return self._grammar.terminal(f"{text} {literal(self._tags.after_value)}")
+
     def _json(self, schemas: list[Any]) -> str:
         value = json_rule(self._grammar, {"allOf": schemas}, self._root, self._lenient)
-        return f"{value} {literal(VALUE_CLOSE)}"
+        return f"{value} {literal(self._tags.after_value)}"
 
     def _branches(self, schema: Any) -> list[Branch]:
         """The ways to satisfy a schema."""
@@ -135,18 +156,6 @@ class TagArguments:
             yield [resolve(self._root, schema["$ref"])]
         yield from ([each] for each in schema.get("allOf", ()))
         yield from (schema[keyword] for keyword in ("anyOf", "oneOf") if keyword in schema)
-
-
-def _key(grammar: Grammar, text: str) -> str:
-    return grammar.terminal(f"{literal(KEY_OPEN)} {text} {literal(KEY_CLOSE + VALUE_OPEN)}")
-
-
-def _bare(grammar: Grammar, text: str) -> str:
-    return grammar.terminal(f"{text} {literal(VALUE_CLOSE)}")
-
-
-def _is_writable(key: str) -> bool:
-    return key == key.strip() and not any(tag in key for tag in (KEY_CLOSE, VALUE_OPEN, CALL_CLOSE))
 
 
 def _others(schema: Schema) -> Any:
@@ -179,12 +188,12 @@ def _scalars(branches: list[Branch], type_name: str) -> str:
     )
 
 
-def _strings(branch: Branch) -> str:
+def _strings(branch: Branch, closer: str) -> str:
     """The bare strings that a branch allows; "" if its enums have none in common."""
     terms = []
     if enums := [[each for each in enum if isinstance(each, str)] for enum in _enums(branch)]:
         common = set(enums[0]).intersection(*enums)
-        if not (choices := sorted(each for each in common if VALUE_CLOSE not in each)):
+        if not (choices := sorted(each for each in common if closer not in each)):
             return ""
         terms = [either(map(literal, choices))]
     shortest = max(_values(branch, "minLength"), default=0)
@@ -198,7 +207,7 @@ def _strings(branch: Branch) -> str:
     terms += [regex(FORMATS[name]) for name in _values(branch, "format") if name in FORMATS]
     terms = terms or [ANY_TEXT]
     terms += map(_containing, _values(branch, "pattern"))
-    return text_without(VALUE_CLOSE, text=" & ".join(terms))
+    return text_without(closer, text=" & ".join(terms))
 
 
 def _containing(pattern: str) -> str:

@@ -1,24 +1,25 @@
 """The grammar of a whole turn: reasoning, then an answer or tool calls."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from fourstroke.common.markup import CALL_OPEN, THINK_CLOSE, THINK_OPEN
+from fourstroke.common.formats import GLM, formats_by_opener
+from fourstroke.common.formats.base import ToolFormat
+from fourstroke.common.markup import THINK_CLOSE, THINK_OPEN
 from fourstroke.gateway.inputs.constraints.answers import read_answer
 from fourstroke.gateway.inputs.constraints.calls import Tool, write_call
 from fourstroke.gateway.inputs.constraints.errors import ConstraintError, blame
-from fourstroke.gateway.inputs.constraints.lark import Grammar, either, literal, text_without
-from fourstroke.gateway.protocol.request import ToolChoice
-from fourstroke.v1.detok_pb2 import (
-    CALL_FORMAT_TAGS,
-    THINKING_OPEN,
-    THINKING_OPTIONAL,
-    THINKING_UNSPECIFIED,
-    CallFormat,
-    Thinking,
+from fourstroke.gateway.inputs.constraints.lark import (
+    ANY_BYTES,
+    GAP,
+    Grammar,
+    either,
+    literal,
+    markup,
+    text_without,
 )
-
-_GAP = r"/\n{1,2}/?"  # what Qwen writes after </think> and between calls
+from fourstroke.gateway.protocol.request import ToolChoice
+from fourstroke.v1.detok_pb2 import THINKING_OPEN, THINKING_OPTIONAL, THINKING_UNSPECIFIED, Thinking
 
 
 def build_grammar(
@@ -29,13 +30,13 @@ def build_grammar(
     tool_choice: ToolChoice = "auto",
     named_tool: str | None = None,
     parallel_tool_calls: bool = True,
-    call_format: CallFormat.ValueType = CALL_FORMAT_TAGS,
+    tool_format: ToolFormat = GLM,
     thinking: Thinking.ValueType = THINKING_UNSPECIFIED,
 ) -> str:
     """The value of `Sampling.grammar`: empty if the output is free. Raises ConstraintError.
 
     `response_format` and `structured_outputs` are the chat request's objects, unchecked. `named_tool` forces
-    one call of that tool, whatever `tool_choice` is. `call_format` is the model's own, also under
+    one call of that tool, whatever `tool_choice` is. `tool_format` is the model's own, also under
     `tool_choice` none. A large schema takes a while to check, so call this off the event loop.
     """
     answer = read_answer(response_format, structured_outputs)
@@ -44,12 +45,10 @@ def build_grammar(
     grammar = Grammar()
     if not (answer or forced or any(tool.strict for tool in callable_tools)):
         # Without the tag, a model that is denied its tools answers in words instead of stray markup.
-        return (
-            grammar.finish(grammar.terminal(text_without(CALL_OPEN))) if tools and not callable_tools else ""
-        )
+        return grammar.finish(_prose(grammar, tool_format)) if tools and not callable_tools else ""
 
     # JSON may stand apart from the reasoning. Any other answer is exactly the text that was asked for.
-    gap = _GAP if thinking != THINKING_UNSPECIFIED else ""
+    gap = GAP if thinking != THINKING_UNSPECIFIED else ""
     endings = []
     if answer:
         with blame(answer.param):
@@ -60,15 +59,19 @@ def build_grammar(
     with blame("tools" if callable_tools or not answer else answer.param):
         if callable_tools:
             call = grammar.rule(
-                either(write_call(grammar, each, call_format, forced) for each in callable_tools)
+                either(write_call(grammar, each, tool_format, forced) for each in callable_tools)
             )
-            several = parallel_tool_calls and named_tool is None
+            several = parallel_tool_calls and named_tool is None and not tool_format.one_call_per_turn
+            if tool_format.closer:
+                call = grammar.rule(f"{call} {f'({GAP} {call})*' * several} {markup(tool_format.closer)}")
+                several = False
             endings.append(
-                _calls_alone(call, gap, several)
+                _calls_alone(tool_format, call, gap, several)
                 if forced or answer
-                else _calls_in_text(grammar, call, several)
+                else _calls_in_text(grammar, tool_format, call, several)
             )
-        return grammar.finish(f"{_reasoning(grammar, thinking, bool(callable_tools))} {either(endings)}")
+        openers = formats_by_opener(tool_format) if callable_tools else ()
+        return grammar.finish(f"{_reasoning(grammar, thinking, openers)} {either(endings)}")
 
 
 def _choose_tools(tools: Sequence[Tool], tool_choice: ToolChoice, named_tool: str | None) -> list[Tool]:
@@ -82,9 +85,9 @@ def _choose_tools(tools: Sequence[Tool], tool_choice: ToolChoice, named_tool: st
     return [] if tool_choice == "none" else list(by_name.values())
 
 
-def _reasoning(grammar: Grammar, thinking: Thinking.ValueType, parses_calls: bool) -> str:
+def _reasoning(grammar: Grammar, thinking: Thinking.ValueType, call_openers: Iterable[str]) -> str:
     # detok would let a call end the reasoning, and that call would have escaped its grammar.
-    text = text_without(THINK_CLOSE, CALL_OPEN) if parses_calls else text_without(THINK_CLOSE)
+    text = text_without(THINK_CLOSE, *call_openers)
     if thinking == THINKING_OPEN:
         return grammar.terminal(f"{text} {literal(THINK_CLOSE)}")
     if thinking == THINKING_OPTIONAL:
@@ -92,12 +95,18 @@ def _reasoning(grammar: Grammar, thinking: Thinking.ValueType, parses_calls: boo
     return ""
 
 
-def _calls_alone(call: str, gap: str, several: bool) -> str:
-    first = f"{gap} {literal(CALL_OPEN)} {call}"
-    return f"{first} ({_GAP} {literal(CALL_OPEN)} {call})*" if several else first
+def _prose(grammar: Grammar, tool_format: ToolFormat) -> str:
+    """Text in which detok finds no call."""
+    text = text_without(*formats_by_opener(tool_format))
+    return grammar.terminal(text if tool_format.opener else rf'{text} & ~(/\s*/ "{{" {ANY_BYTES})')
 
 
-def _calls_in_text(grammar: Grammar, call: str, several: bool) -> str:
-    text = grammar.terminal(text_without(CALL_OPEN))
-    lead = grammar.terminal(f"{text} {literal(CALL_OPEN)}")
+def _calls_alone(tool_format: ToolFormat, call: str, gap: str, several: bool) -> str:
+    opened = f"{markup(tool_format.opener)} {call}"
+    return f"{gap} {opened} ({GAP} {opened})*" if several else f"{gap} {opened}"
+
+
+def _calls_in_text(grammar: Grammar, tool_format: ToolFormat, call: str, several: bool) -> str:
+    text = _prose(grammar, tool_format)
+    lead = grammar.terminal(f"{text} {literal(tool_format.opener)}") if tool_format.opener else ""
     return f"({lead} {call})* {text}?" if several else f"({lead} {call} | {text})?"

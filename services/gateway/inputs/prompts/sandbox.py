@@ -31,9 +31,10 @@ class Sandbox:
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_raise, strftime_now=_format_now)
-        environment.globals.update({name: self._marked(text) for name, text in named_tokens.items()})
+        environment.globals.update({name: self.vouch(text) for name, text in named_tokens.items()})
         tree = environment.parse(source)
         self.literals = {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
+        self.variables = {node.name for node in tree.find_all(nodes.Name)}
         self._mark_literals(tree)
         self._template = environment.from_string(tree)
 
@@ -53,22 +54,23 @@ class Sandbox:
                 text.append(piece)
         return [*segments, "".join(text)]
 
+    def vouch(self, text: str) -> str:
+        """The server's own text, with its special tokens marked."""
+        text = self._vocabulary.special_pattern.sub(lambda special: self._mark + special[0], text)
+        # Some templates assemble their tokens: '<|' + role + '|>'.
+        start = min((len(text) - len(b) for b in self._beginnings if text.endswith(b)), default=None)
+        return text if start is None else text[:start] + self._mark + text[start:]
+
     def _mark_literals(self, node: nodes.Node) -> None:
         if isinstance(node, nodes.TemplateData):
-            node.data = self._marked(node.data)
+            node.data = self.vouch(node.data)
         elif isinstance(node, nodes.Const) and isinstance(node.value, str):
-            node.value = self._marked(node.value)
+            node.value = self.vouch(node.value)
         elif isinstance(node, nodes.Call) and isinstance(node.node, nodes.Getattr):
             self._mark_literals(node.node)  # a method's arguments, as of `split`, are looked for, not written
         elif not isinstance(node, nodes.Compare):
             for child in node.iter_child_nodes():
                 self._mark_literals(child)
-
-    def _marked(self, text: str) -> str:
-        text = self._vocabulary.special_pattern.sub(lambda special: self._mark + special[0], text)
-        # Some templates assemble their tokens: '<|' + role + '|>'.
-        start = min((len(text) - len(b) for b in self._beginnings if text.endswith(b)), default=None)
-        return text if start is None else text[:start] + self._mark + text[start:]
 
 
 class _GenerationTag(Extension):

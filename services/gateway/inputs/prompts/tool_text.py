@@ -1,57 +1,72 @@
-"""Tools as plain messages, for a template that knows nothing of them."""
+"""Whatever a template cannot show of tools, calls and results is written into plain messages."""
 
-import json
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any
+from typing import Literal
 
+from fourstroke.common.formats.base import ToolFormat, Vouch
+from fourstroke.common.markup import RESULT_CLOSE, RESULT_OPEN
 from fourstroke.gateway.protocol.jsontext import Json
-from fourstroke.gateway.protocol.request import FunctionCall, Message
-from fourstroke.v1.detok_pb2 import CALL_FORMAT_TAGS, CallFormat
+from fourstroke.gateway.protocol.request import Message
 
-_EXAMPLE = FunctionCall("", "TOOL_NAME", {"ARGUMENT_NAME": "VALUE"})
+
+@dataclass(frozen=True)
+class ToolSupport:
+    """What a template shows by itself."""
+
+    tools: bool = False
+    calls: Literal["objects", "texts"] | None = None  # the form in which it takes their arguments
+    results: bool = False
 
 
 def spell_out_tools(
-    messages: Sequence[Message], tools: Sequence[Json], call_format: CallFormat.ValueType
+    messages: Sequence[Message],
+    tools: Sequence[Json],
+    support: ToolSupport,
+    tool_format: ToolFormat,
+    vouch: Vouch,
 ) -> list[Message]:
-    plain: list[Message] = []
-    for are_results, run in groupby(messages, key=lambda message: message.role == "tool"):
-        if are_results:
-            results = (f"<tool_response>\n{result.content}\n</tool_response>" for result in run)
-            plain.append(Message("user", "\n".join(results)))
-            continue
-        for message in run:
-            lines = [message.content, *(_write_call(call, call_format) for call in message.calls)]
-            plain.append(replace(message, content="\n".join(filter(None, lines)), calls=[], call_id=""))
-    if tools:
-        listed = _list_tools(tools, call_format)
-        if plain[0].role == "system":
-            plain[0].content += f"\n\n{listed}"
-        else:
-            plain.insert(0, Message("system", listed))
+    plain = list(_one_call_each(messages) if tool_format.one_call_per_turn else messages)
+    if not support.results:
+        plain = list(_results_as_questions(plain, vouch))
+    if not support.calls:
+        plain = [_calls_as_text(each, tool_format, vouch) if each.calls else each for each in plain]
+    if tools and not support.tools:
+        system = plain.pop(0) if plain[0].role == "system" else Message("system")
+        plain.insert(0, replace(system, content=tool_format.list_tools(system.content, tools, vouch)))
     return plain
 
 
-def _list_tools(tools: Sequence[Json], call_format: CallFormat.ValueType) -> str:
-    shown = ("name", "description", "parameters")
-    lines = "\n".join(_json({key: tool[key] for key in shown if key in tool}) for tool in tools)
-    return (
-        f"You can use these tools:\n<tools>\n{lines}\n</tools>\n\n"
-        f"To call one, write:\n{_write_call(_EXAMPLE, call_format)}"
-    )
+def _one_call_each(messages: Sequence[Message]) -> Iterator[Message]:
+    """Each call becomes a turn, followed by its result. Results come in the order of their calls."""
+    waiting: list[Message] = []  # last first
+    for message in messages:
+        if message.role != "tool":
+            yield from reversed(waiting)
+            waiting = [Message("assistant", calls=[call]) for call in message.calls[:0:-1]]
+            later_ids = {call.id for call in message.calls[1:]} - {call.id for call in message.calls[:1]}
+            is_answered = False
+            yield replace(message, calls=message.calls[:1])
+            continue
+        if waiting and (is_answered or message.call_id in later_ids):
+            yield (turn := waiting.pop())
+            while waiting and message.call_id in later_ids and message.call_id != turn.calls[0].id:
+                yield (turn := waiting.pop())  # the call before it has no result
+        is_answered = True
+        yield message
+    yield from reversed(waiting)
 
 
-def _write_call(call: FunctionCall, call_format: CallFormat.ValueType) -> str:
-    if call_format != CALL_FORMAT_TAGS:
-        return f"<tool_call>\n{_json({'name': call.name, 'arguments': call.arguments})}\n</tool_call>"
-    arguments = "".join(
-        f"<arg_key>{key}</arg_key><arg_value>{value if isinstance(value, str) else _json(value)}</arg_value>"
-        for key, value in call.arguments.items()
-    )
-    return f"<tool_call>{call.name}{arguments}</tool_call>"
+def _results_as_questions(messages: Sequence[Message], vouch: Vouch) -> Iterator[Message]:
+    for are_results, run in groupby(messages, key=lambda message: message.role == "tool"):
+        if are_results:
+            results = (f"{vouch(RESULT_OPEN)}\n{result.content}\n{vouch(RESULT_CLOSE)}" for result in run)
+            yield Message("user", "\n".join(results))
+        else:
+            yield from run
 
 
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def _calls_as_text(message: Message, tool_format: ToolFormat, vouch: Vouch) -> Message:
+    calls = [(call.name, call.arguments) for call in message.calls]
+    return replace(message, content=tool_format.write_calls(message.content, calls, vouch), calls=[])

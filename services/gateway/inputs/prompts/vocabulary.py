@@ -4,7 +4,8 @@ import re
 import threading
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from copy import copy
 
 from tokenizers import Tokenizer
 
@@ -36,14 +37,25 @@ class PromptVocabulary:
                 self._inner = _load_plain(checkpoint, described)
         self._added = tokenizer.get_added_tokens_decoder()
         self._spell = speller(described.get("decoder"))
-        self._cache, self._inner_cache = _SegmentCache(), _SegmentCache()
         self.size: int = checkpoint.config.get("vocab_size") or tokenizer.get_vocab_size()
         self.outgrows_model = tokenizer.get_vocab_size() > self.size  # tokens were added, but no weights
-        self.specials = {added.content: token for token, added in self._added.items() if added.special}
-        longest_first = sorted(self.specials, key=len, reverse=True)
-        self.special_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self.specials: dict[str, int] = {}  # the tokens that only the server may write, by their names
+        self.reserve([token for token, added in self._added.items() if added.special])
 
         self.opening, self.closing = self._frame(checkpoint)
+
+    def reserve(self, tokens: Collection[int]) -> None:
+        """From now on text spells out these added tokens, whatever the tokenizer's files call them."""
+        plain = [copy(self._added[token]) for token in tokens if not self.is_special(token)]
+        for added in plain:
+            added.special = True
+        for tokenizer in filter(None, (self._tokenizer, self._inner)) if plain else ():
+            tokenizer.add_special_tokens(plain)
+        self.specials |= {self._added[token].content: token for token in tokens}
+        self._reserved = frozenset(self.specials.values())
+        longest_first = sorted(self.specials, key=len, reverse=True)
+        self.special_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._cache, self._inner_cache = _SegmentCache(), _SegmentCache()
 
     def find_specials(self, text: str) -> list[Segment]:
         """A raw prompt, in which every spelling of a special token means that token."""
@@ -136,13 +148,21 @@ class PromptVocabulary:
 
     def _encode_inner(self, text: str) -> list[int]:
         assert self._inner is not None
-        ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids
+        return self._encode_with(self._inner, text)
 
     def _encode_plain(self, text: str) -> list[int]:
+        return self._encode_with(self._tokenizer, text)
+
+    def _encode_with(self, tokenizer: Tokenizer, text: str) -> list[int]:
         # The batch form lets other threads run meanwhile, and tracks no offsets.
-        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids
+        ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        # A marker that is also an ordinary piece of the vocabulary is found even so.
+        spelt = {
+            token: [piece.id for letter in name for piece in tokenizer.model.tokenize(letter)]
+            for token in self._reserved.intersection(ids)
+            if (name := self.name(token)) in text
+        }
+        return [piece for token in ids for piece in spelt.get(token, (token,))] if spelt else ids
 
     @staticmethod
     def _encode_cached(

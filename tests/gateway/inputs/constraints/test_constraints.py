@@ -7,16 +7,17 @@ import jsonschema
 import pytest
 import torch
 
+from fourstroke.common.formats import GLM, HERMES
 from fourstroke.detok.detokenizer import IncrementalDetokenizer
 from fourstroke.detok.vocabulary import OutputVocabulary
 from fourstroke.gateway.inputs.constraints import ConstraintError, Tool, build_grammar
-from fourstroke.v1.detok_pb2 import CALL_FORMAT_JSON, CALL_FORMAT_TAGS, THINKING_OPEN, THINKING_OPTIONAL
+from fourstroke.v1.detok_pb2 import THINKING_OPEN, THINKING_OPTIONAL
 from fourstroke.v1.request_pb2 import FINISH_END_TOKEN, Progress, Request, Sampling
 from fourstroke.worker.runner.logits_processors import LogitsProcessors
 from tests.detok import vocabularies
 from tests.detok.helpers import gather, with_tools
 
-FORMATS = pytest.mark.parametrize("call_format", [CALL_FORMAT_TAGS, CALL_FORMAT_JSON], ids=["tags", "json"])
+FORMATS = pytest.mark.parametrize("tool_format", [GLM, HERMES], ids=["tags", "json"])
 HOSTILE = 'a" | /.*/ \\ \n start: %json {} <|user|> @x 😀'
 
 
@@ -83,9 +84,9 @@ def closed(properties, **more):
     return {"type": "object", "properties": properties, "required": list(properties), **more}
 
 
-def call(name, call_format=CALL_FORMAT_TAGS, /, **arguments):
+def call(name, tool_format=GLM, /, **arguments):
     """As the chat templates write it."""
-    if call_format == CALL_FORMAT_JSON:
+    if tool_format == HERMES:
         return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
     spelled = {
         key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()
@@ -209,9 +210,9 @@ SCHEMAS = {
 
 @FORMATS
 @pytest.mark.parametrize("name", SCHEMAS)
-def test_a_forced_call_parses_to_valid_arguments(model, name, call_format):
+def test_a_forced_call_parses_to_valid_arguments(model, name, tool_format):
     schema, examples = SCHEMAS[name]
-    settings = {"call_format": call_format, "thinking": THINKING_OPEN}
+    settings = {"tool_format": tool_format, "thinking": THINKING_OPEN}
     grammar = build_grammar(tools=[READ, Tool("f.1", schema, strict=True)], named_tool="f.1", **settings)
     for seed in range(12):
         message = model.ramble(grammar, with_tools({"f.1": schema}, **settings), seed)
@@ -219,14 +220,14 @@ def test_a_forced_call_parses_to_valid_arguments(model, name, call_format):
         assert (called, message.content.strip()) == ("f.1", "")
         jsonschema.validate(arguments, schema, format_checker=jsonschema.FormatChecker())
     for arguments in examples:
-        assert model.may_write(grammar, "Hm.</think>" + call("f.1", call_format, **arguments))
+        assert model.may_write(grammar, "Hm.</think>" + call("f.1", tool_format, **arguments))
 
 
 @FORMATS
 @pytest.mark.parametrize("thinking", [0, THINKING_OPEN, THINKING_OPTIONAL])
 @pytest.mark.parametrize("parallel", [True, False])
-def test_required_gives_calls_and_nothing_else(model, call_format, thinking, parallel):
-    settings = {"call_format": call_format, "thinking": thinking}
+def test_required_gives_calls_and_nothing_else(model, tool_format, thinking, parallel):
+    settings = {"tool_format": tool_format, "thinking": thinking}
     grammar = build_grammar(
         tools=[READ, READ_ALL], tool_choice="required", parallel_tool_calls=parallel, **settings
     )
@@ -243,15 +244,15 @@ def test_required_gives_calls_and_nothing_else(model, call_format, thinking, par
 
 
 @FORMATS
-def test_strict_binds_only_the_strict_tools_calls(model, call_format):
+def test_strict_binds_only_the_strict_tools_calls(model, tool_format):
     tools = [Tool("read", READ.parameters, strict=True), Tool("lax", READ.parameters)]
-    grammar = build_grammar(tools=tools, call_format=call_format)
-    good = call("read", call_format, path="a")
-    for turn in ("", "Just <words>.", f"First: {good}\n{call('lax', call_format, other='x')} Done."):
+    grammar = build_grammar(tools=tools, tool_format=tool_format)
+    good = call("read", tool_format, path="a")
+    for turn in ("", "Just <words>.", f"First: {good}\n{call('lax', tool_format, other='x')} Done."):
         assert model.may_write(grammar, turn)
-    for turn in (call("read", call_format, limit=1), call("read", call_format, path="a", limit="x")):
+    for turn in (call("read", tool_format, limit=1), call("read", tool_format, path="a", limit="x")):
         assert not model.may_write(grammar, turn)
-    single = build_grammar(tools=tools, call_format=call_format, parallel_tool_calls=False)
+    single = build_grammar(tools=tools, tool_format=tool_format, parallel_tool_calls=False)
     assert [model.may_write(single, turn) for turn in ("Words.", good, good * 2)] == [True, True, False]
 
 
@@ -278,13 +279,13 @@ def test_free_output_has_no_grammar(demands):
 @pytest.mark.parametrize(
     "flaw", [{"type": "array", "uniqueItems": True}, {"type": "strng"}, {"$ref": "#/no"}]
 )
-def test_a_schema_out_of_reach_is_refused_only_if_strict(model, call_format, flaw):
+def test_a_schema_out_of_reach_is_refused_only_if_strict(model, tool_format, flaw):
     parameters = closed({"list": flaw})
-    grammar = build_grammar(tools=[Tool("f", parameters)], tool_choice="required", call_format=call_format)
-    assert model.may_write(grammar, call("f", call_format, list=[1]))
+    grammar = build_grammar(tools=[Tool("f", parameters)], tool_choice="required", tool_format=tool_format)
+    assert model.may_write(grammar, call("f", tool_format, list=[1]))
     assert not model.may_write(grammar, "Words.")
     with pytest.raises(ConstraintError, match="'f'") as caught:
-        build_grammar(tools=[READ, Tool("f", parameters, strict=True)], call_format=call_format)
+        build_grammar(tools=[READ, Tool("f", parameters, strict=True)], tool_format=tool_format)
     assert caught.value.param == "tools"
 
 
@@ -303,7 +304,7 @@ def test_a_schema_binds_the_content_after_the_reasoning(model, name):
     schema = {"type": "object", **SCHEMAS[name][0]}
     grammar = build_grammar(response_format=schema_format(schema), thinking=THINKING_OPEN)
     for seed in range(3):
-        message = model.ramble(grammar, with_tools(call_format=None, thinking=THINKING_OPEN), seed)
+        message = model.ramble(grammar, with_tools(tool_format=None, thinking=THINKING_OPEN), seed)
         jsonschema.validate(json.loads(message.content), schema)
 
 

@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
+from fourstroke.common.formats import HERMES
 from fourstroke.gateway.inputs.constraints import ConstraintError, Tool, build_grammar
 from fourstroke.gateway.inputs.constraints.loops import with_loops
-from fourstroke.v1.detok_pb2 import CALL_FORMAT_JSON, THINKING_OPEN
+from fourstroke.v1.detok_pb2 import THINKING_OPEN
 from fourstroke.v1.request_pb2 import Request, Sampling
 from tests.detok import vocabularies
 from tests.gateway.inputs.constraints.test_constraints import (
@@ -48,11 +49,11 @@ def forcing(schema, **settings):
 
 @FORMATS
 @pytest.mark.parametrize(("shortest", "longest"), [(0, 63), (0, 64), (100, 1000), (300, 300)])
-def test_a_string_may_have_exactly_the_lengths_stated(model, call_format, shortest, longest):
-    grammar = forcing(text(minLength=shortest, maxLength=longest), call_format=call_format)
-    value = ("é<b </arg_" if call_format != CALL_FORMAT_JSON else "") + PROSE
+def test_a_string_may_have_exactly_the_lengths_stated(model, tool_format, shortest, longest):
+    grammar = forcing(text(minLength=shortest, maxLength=longest), tool_format=tool_format)
+    value = ("é<b </arg_" if tool_format != HERMES else "") + PROSE
     for length in {0, max(shortest - 1, 0), shortest, longest, longest + 1}:
-        written = model.may_write(grammar, call("f", call_format, s=value[:length]))
+        written = model.may_write(grammar, call("f", tool_format, s=value[:length]))
         assert written == (shortest <= length <= longest)
 
 
@@ -70,16 +71,16 @@ BOUNDED = {
 
 @FORMATS
 @pytest.mark.parametrize("name", BOUNDED)
-def test_a_bounded_string_closes_under_glms_vocabulary(glm, name, call_format):
-    grammar = forcing(BOUNDED[name], call_format=call_format, thinking=THINKING_OPEN)
-    assert glm.may_write(grammar, "Hm.</think>" + call("f", call_format, s=PROSE[:20]))
+def test_a_bounded_string_closes_under_glms_vocabulary(glm, name, tool_format):
+    grammar = forcing(BOUNDED[name], tool_format=tool_format, thinking=THINKING_OPEN)
+    assert glm.may_write(grammar, "Hm.</think>" + call("f", tool_format, s=PROSE[:20]))
 
 
 @pytest.mark.slow
 @FORMATS
-def test_prose_runs_to_a_max_length_of_65536(glm, call_format):
-    grammar = forcing(text(maxLength=65_536), call_format=call_format)
-    assert glm.may_write(grammar, call("f", call_format, s=PROSE[:65_536]))
+def test_prose_runs_to_a_max_length_of_65536(glm, tool_format):
+    grammar = forcing(text(maxLength=65_536), tool_format=tool_format)
+    assert glm.may_write(grammar, call("f", tool_format, s=PROSE[:65_536]))
 
 
 def test_a_long_string_goes_on_after_a_resume(glm):

@@ -7,11 +7,10 @@ from tokenizers import Tokenizer, processors
 from transformers import AutoTokenizer
 
 from fourstroke.common.errors import StartupError
+from fourstroke.common.formats import GLM, HERMES
 from fourstroke.gateway.api.completions import CompletionBody
 from fourstroke.gateway.protocol.errors import ApiError, ContextOverflow
 from fourstroke.v1.detok_pb2 import (
-    CALL_FORMAT_JSON,
-    CALL_FORMAT_TAGS,
     THINKING_OPEN,
     THINKING_OPTIONAL,
     THINKING_UNSPECIFIED,
@@ -253,12 +252,12 @@ def test_a_prefill_decides_where_the_output_starts(front, prefill, state):
 def test_parser_flags_override_what_the_template_shows(toy_folder):
     request = {"messages": [user("Hi")], "tools": [function(READ_FILE)]}
     plain = Front(toy_folder, chat_template=PLAIN_TEMPLATE).jobs(**request)[0].decoding
-    assert (plain.call_format, plain.thinking) == (CALL_FORMAT_JSON, THINKING_UNSPECIFIED)
+    assert (plain.tool_format, plain.thinking) == (HERMES.number, THINKING_UNSPECIFIED)
     flagged = Front(
         toy_folder, chat_template=PLAIN_TEMPLATE, tool_call_parser="glm47", reasoning_parser="glm45"
     )
     decoding = flagged.jobs(**request)[0].decoding
-    assert (decoding.call_format, decoding.thinking) == (CALL_FORMAT_TAGS, THINKING_OPTIONAL)
+    assert (decoding.tool_format, decoding.thinking) == (GLM.number, THINKING_OPTIONAL)
     assert "<arg_key>" in flagged.text(flagged.chat(**request))
 
 

@@ -3,8 +3,8 @@
 import json
 import re
 
+from fourstroke.common.scanning.scanner import Sink
 from fourstroke.common.schema_types import ANY_TYPE, Types, type_of
-from fourstroke.detok.parsing.scanner import Sink
 
 _JSON_SPACE = " \t\r\n"
 _SCALAR_SO_FAR = re.compile(r"(?:null|true|false|[-+.0-9eE]*)\s*")

@@ -77,12 +77,28 @@ class Scanner:
         yield from self.pass_until(parts.append, *marks)
         return "".join(parts)
 
-    def record(self, read: Read[T]) -> Read[tuple[T, str]]:
-        """The result of `read`, and the text that it took."""
-        recorded = self._recorded = []
-        result = yield from read
-        self._recorded = None
-        return result, "".join(recorded)
+    def pass_enclosed(self, sink: Sink, closer: str, *followers: str) -> Read[None]:
+        """Hand over a bare value. It may hold its own `closer`, which counts only before `followers`."""
+        while (yield from self.pass_until(sink, closer)):
+            yield from self.take(closer)
+            space = yield from self.take_run(SPACE)
+            if (yield from self.peek(*followers)) or self.exhausted:
+                return
+            sink(closer + space)
+
+    def skip(self, *literals: str) -> Read[bool]:
+        """Take a literal, or as much of one as there is when the text ends."""
+        if (yield from self.take(*literals)):
+            return True
+        return self._may_become(self._position, literals) and bool(self._advance(len(self._text)))
+
+    def record(self) -> None:
+        self._recorded = []
+
+    def stop_recording(self) -> str:
+        """The text that was taken since `record`."""
+        recorded, self._recorded = self._recorded, None
+        return "".join(recorded or ())
 
     def _may_become(self, start: int, literals: tuple[str, ...]) -> bool:
         rest = self._text[start:]

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from fourstroke.v1.detok_pb2 import CALL_FORMAT_TAGS, THINKING_OPEN
+from fourstroke.common.formats import GLM
+from fourstroke.v1.detok_pb2 import THINKING_OPEN
 from fourstroke.v1.request_pb2 import FINISH_END_TOKEN, FINISH_LENGTH, FINISH_STOP_STRING
 from tests.detok.helpers import gather, parse, stream, with_tools
 
@@ -18,7 +19,7 @@ CASES = json.loads((Path(__file__).parents[2] / "cases/output_parsing.json").rea
 def test_case_gives_its_message_however_it_is_split(case):
     decoding = with_tools(
         {tool["function"]["name"]: tool["function"].get("parameters") for tool in case["tools"]},
-        call_format=CALL_FORMAT_TAGS if case["tools"] else None,
+        tool_format=GLM if case["tools"] else None,
         thinking=THINKING_OPEN if case["thinking"] else None,
         stop=case.get("stop"),
     )

@@ -1,4 +1,4 @@
-"""Qwen's tool calls: <tool_call>{"name": NAME, "arguments": {K: V}}</tool_call>.
+"""Reads calls and arguments that are written as JSON.
 
 Arguments stream out before the model has finished them, so they are mended on the way: whatever it writes,
 the client gets one JSON object.
@@ -7,52 +7,48 @@ the client gets one JSON object.
 import json
 import re
 
-from fourstroke.common.markup import CALL_CLOSE, CALL_OPEN, TOOL_NAME
-from fourstroke.detok.parsing.scanner import SPACE, Read, Scanner, Sink
-from fourstroke.detok.parsing.values import escape, json_type, quote
+from fourstroke.common.markup import TOOL_NAME
+from fourstroke.common.scanning.scanner import SPACE, Read, Scanner, Sink
+from fourstroke.common.scanning.values import escape, json_type, quote
 
-_NAME_KEY = '"name"'
-_ARGUMENTS_KEYS = ('"arguments"', '"parameters"')
 _AFTER_KEY = re.compile(r"[\s:]+")
 _AFTER_VALUE = re.compile(r"[\s,]+")
-_AFTER_ARGUMENTS = re.compile(r"[\s,}]+")
 _HEX = re.compile(r"[0-9a-fA-F]+")
 _CLOSER = {"{": "}", "[": "]"}
 
 
-class JsonCalls:
-    def __init__(self, scanner: Scanner) -> None:
+class JsonReader:
+    def __init__(self, scanner: Scanner, *ends: str) -> None:
+        """Outside a string, each of `ends` closes whatever is open."""
         self._scanner = scanner
-        self._early_members: list[str] = []  # of arguments that were written before the name
+        self._ends = ends
+        self._tags = [end for end in ends if end.startswith("<")]
 
-    def read_name(self) -> Read[str]:
+    def read_head(self) -> Read[tuple[str, str | None]]:
+        """A call's object, up to its name: that name or "", and the members of any arguments before it."""
         scanner = self._scanner
-        self._early_members = []
         yield from scanner.take_run(SPACE)
         if not (yield from scanner.take("{")):
-            return ""
-        if (yield from self._take_key(*_ARGUMENTS_KEYS)) and (yield from scanner.take("{")):
-            yield from self._copy_members(self._early_members.append)
-        if not (yield from self._take_key(_NAME_KEY)) or not (yield from scanner.take('"')):
-            return ""
+            return "", None
+        if (yield from self._take_key('"type"')) and not (yield from scanner.take('"function"')):
+            return "", None
+        members: list[str] = []
+        if are_early := (yield from self.take_arguments_key()) and (yield from scanner.take("{")):
+            yield from self._copy_members(members.append)
+        if not (yield from self._take_key('"name"')) or not (yield from scanner.take('"')):
+            return "", None
         name = yield from scanner.take_run(TOOL_NAME)
-        return name if (yield from scanner.take('"')) else ""
+        return name if (yield from scanner.take('"')) else "", "".join(members) if are_early else None
 
-    def read_arguments(self, name: str, write: Sink) -> Read[str]:
-        scanner = self._scanner
-        stray = ""
-        if self._early_members:
-            write("".join(self._early_members))
-        elif (yield from self._take_key(*_ARGUMENTS_KEYS)):
-            opener = yield from scanner.take("{", '"', "null")
-            if opener == "{":
-                yield from self._copy_members(write)
-            elif opener == '"':
-                stray = yield from self._copy_quoted_members(write)
-        yield from scanner.take_run(_AFTER_ARGUMENTS)
-        stray += yield from scanner.take_until(CALL_CLOSE, CALL_OPEN)
-        yield from scanner.take(CALL_CLOSE)
-        return stray
+    def take_arguments_key(self) -> Read[str]:
+        return (yield from self._take_key('"arguments"', '"parameters"'))
+
+    def copy_arguments(self, write: Sink) -> Read[str]:
+        """Write the members of the object that comes next. Returns a string that stands in its place."""
+        opener = yield from self._scanner.take("{", '"', "null")
+        if opener == "{":
+            yield from self._copy_members(write)
+        return (yield from self._copy_quoted_members(write)) if opener == '"' else ""
 
     def _take_key(self, *keys: str) -> Read[str]:
         yield from self._scanner.take_run(_AFTER_VALUE)
@@ -77,7 +73,7 @@ class JsonCalls:
         separator = ""
         while True:
             yield from scanner.take_run(_AFTER_VALUE)
-            if (yield from scanner.peek(CALL_CLOSE)) or scanner.exhausted:
+            if (yield from scanner.peek(*self._ends)) or scanner.exhausted:
                 write("".join(reversed(closers)))
                 return
             if (yield from scanner.take("}", "]")):
@@ -112,7 +108,7 @@ class JsonCalls:
             write(text if json_type(text) else quote(text))
 
     def _take_bare(self, *more_ends: str) -> Read[str]:
-        return (yield from self._scanner.take_until(",", "}", "]", "\n", CALL_CLOSE, *more_ends)).strip()
+        return (yield from self._scanner.take_until(",", "}", "]", "\n", *self._tags, *more_ends)).strip()
 
     def _copy_string(self, write: Sink) -> Read[None]:
         """Copy a string whose opening quote was taken. A backslash that starts no escape is a backslash."""

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from fourstroke.v1.detok_pb2 import CALL_FORMAT_JSON, THINKING_OPEN, THINKING_OPTIONAL, Decoding
+from fourstroke.common.formats import HERMES
+from fourstroke.v1.detok_pb2 import THINKING_OPEN, THINKING_OPTIONAL, Decoding
 from fourstroke.v1.request_pb2 import FINISH_END_TOKEN, FINISH_STOP_STRING
 from tests.detok.helpers import gather, parse, stream, with_tools
 
@@ -15,7 +16,7 @@ TAG_CALL = OPEN_VALUE + "a;b</arg_value></tool_call>"
 JSON_CALL = '<tool_call>\n{"name": "f", "arguments": {"s": "a;b"}}\n</tool_call>'
 BOTH = pytest.mark.parametrize(
     ("call", "settings"),
-    [(TAG_CALL, {}), (JSON_CALL, {"call_format": CALL_FORMAT_JSON})],
+    [(TAG_CALL, {}), (JSON_CALL, {"tool_format": HERMES})],
     ids=["tags", "json"],
 )
 CALLED = ("f", {"s": "a;b"})
@@ -59,7 +60,7 @@ def test_a_call_is_a_call_in_a_code_fence_and_when_not_offered(call, settings):
 @BOTH
 def test_a_call_ends_the_reasoning(call, settings):
     message = parse(f"Use `<tool_call>`.{call}</think>", with_tools(thinking=THINKING_OPEN, **settings))
-    assert (message.reasoning, message.content, message.calls) == ("Use `<tool_call>`.", "</think>", [CALLED])
+    assert (message.reasoning, message.content, message.calls) == ("Use `<tool_call>`.", "", [CALLED])
 
 
 @BOTH
@@ -187,7 +188,7 @@ def test_an_endless_chain_of_references_leaves_a_value_untyped():
     ],
 )
 def test_a_json_call_always_gives_one_object(body, arguments, content):
-    message = parse("<tool_call>" + body, with_tools(call_format=CALL_FORMAT_JSON))
+    message = parse("<tool_call>" + body, with_tools(tool_format=HERMES))
     assert (message.calls, message.content) == ([("f", arguments)], content)
 
 
@@ -196,10 +197,10 @@ def test_a_json_call_always_gives_one_object(body, arguments, content):
 )
 def test_json_without_a_name_stays_text(body):
     text = f"See <tool_call> {body}."
-    assert parse(text, with_tools(call_format=CALL_FORMAT_JSON)).content == text
+    assert parse(text, with_tools(tool_format=HERMES)).content == text
 
 
 def test_a_false_start_does_not_swallow_the_end_of_the_reasoning():
-    decoding = with_tools(call_format=CALL_FORMAT_JSON, thinking=THINKING_OPEN)
+    decoding = with_tools(tool_format=HERMES, thinking=THINKING_OPEN)
     message = parse('<tool_call>{"arguments": {"</think>Done.', decoding)
     assert (message.reasoning, message.content) == ('<tool_call>{"arguments": {"', "Done.")

@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fourstroke.detok.parsing.scanner import Scanner
-from fourstroke.v1.detok_pb2 import CALL_FORMAT_JSON, CALL_FORMAT_TAGS, Decoding
+from fourstroke.common.formats import GLM, HERMES
+from fourstroke.common.scanning.scanner import Scanner
+from fourstroke.v1.detok_pb2 import Decoding
 from fourstroke.v1.request_pb2 import FINISH_END_TOKEN, FINISH_LENGTH, Progress
 from tests.detok.helpers import Message, decoder_of, gather, parse, stream, with_tools
 from tests.detok.vocabularies import TAGS
@@ -34,7 +35,7 @@ texts = st.lists(st.sampled_from(ATOMS), min_size=1, max_size=25).map("".join)
 decodings = st.builds(
     with_tools,
     st.just(TOOLS),
-    call_format=st.sampled_from([CALL_FORMAT_TAGS, CALL_FORMAT_JSON, None]),
+    tool_format=st.sampled_from([GLM, HERMES, None]),
     thinking=st.integers(0, 2),
     stop=st.lists(st.sampled_from(["s<", "好🤔", "\n\n", "<tool_call>f", "null"]), max_size=2),
     include_stop_string=st.booleans(),
@@ -94,13 +95,13 @@ values = st.recursive(
 @given(st.dictionaries(st.text(), values, max_size=3), st.sampled_from([None, 2]), st.booleans())
 def test_json_arguments_arrive_as_written(arguments, indent, ascii_only):
     body = json.dumps({"name": "f", "arguments": arguments}, indent=indent, ensure_ascii=ascii_only)
-    message = parse(f"<tool_call>\n{body}\n</tool_call>", with_tools(call_format=CALL_FORMAT_JSON))
+    message = parse(f"<tool_call>\n{body}\n</tool_call>", with_tools(tool_format=HERMES))
     assert repr(message.calls) == repr([("f", arguments)])
 
 
 @pytest.mark.parametrize("opening", [*(OPENINGS[index] for index in (0, 1, 3)), JSON_OPENING + '"s": "'])
 def test_a_string_argument_streams_with_little_held_back(opening):
-    decoding = with_tools(TOOLS, CALL_FORMAT_JSON if "{" in opening else CALL_FORMAT_TAGS)
+    decoding = with_tools(TOOLS, HERMES if "{" in opening else GLM)
     text = "if a < b: </arg_value> x </tool_call> " * 20
     message = Message()
     for written, delta in enumerate(stream([opening, *text], decoding, cut=True)):
@@ -147,7 +148,7 @@ def measure_work(pieces, decoding, monkeypatch):
     ],
 )
 def test_work_is_linear_in_the_output(opening, repeated, monkeypatch):
-    decoding = with_tools(TOOLS, CALL_FORMAT_JSON if "{" in f"{opening}{repeated}" else CALL_FORMAT_TAGS)
+    decoding = with_tools(TOOLS, HERMES if "{" in f"{opening}{repeated}" else GLM)
     decoding.MergeFrom(Decoding(stop=["a" * 20 + "b"]))
     short, long = (
         measure_work([opening, *[repeated] * count], decoding, monkeypatch) for count in (200, 800)

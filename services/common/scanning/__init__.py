@@ -1,0 +1,1 @@
+"""The parts from which parsers of text that is still arriving are made."""

@@ -1,1 +1,0 @@
-"""The parsers find reasoning and tool calls in text that is still arriving."""
