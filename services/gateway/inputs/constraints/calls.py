@@ -1,7 +1,7 @@
 """The grammar of one tool call, from the parts that its format states."""
 
 import contextlib
-import re
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +13,6 @@ from fourstroke.gateway.inputs.constraints.errors import Unenforceable, blame
 from fourstroke.gateway.inputs.constraints.lark import Grammar, markup
 from fourstroke.gateway.inputs.constraints.schemas import json_rule
 from fourstroke.gateway.inputs.constraints.tag_arguments import TagArguments
-
-_JSON_LEXEME = re.compile(r'"[^"]*"|.')
 
 
 @dataclass(frozen=True)
@@ -38,13 +36,24 @@ def write_call(grammar: Grammar, tool: Tool, tool_format: ToolFormat, forced: bo
         if tool.strict:
             _check(parameters, tags, lenient=False)
         bound = tool.strict or (forced and _is_enforceable(parameters, tags))
-        arguments = _arguments(grammar, parameters if bound else None, tags, not tool.strict)
-        head = tool_format.before_name + tool.name + tool_format.after_name
-        # An answer in JSON may begin like a bare call, and the lexer keeps both only if it cuts them alike.
-        pieces = [head] if tool_format.opener else _JSON_LEXEME.findall(head)
-        return grammar.rule(
-            f"{' '.join(map(markup, pieces))} {arguments} {markup(tool_format.after_arguments)}"
+        enforced, head = (
+            parameters if bound else None,
+            tool_format.before_name + tool.name + tool_format.after_name,
         )
+        if not tool_format.opener:
+            return _bare_call(grammar, head, enforced, not tool.strict)
+        arguments = _arguments(grammar, enforced, tags, not tool.strict)
+        return grammar.rule(f"{markup(head)} {arguments} {markup(tool_format.after_arguments)}")
+
+
+def _bare_call(grammar: Grammar, head: str, parameters: Schema | None, lenient: bool) -> str:
+    """An answer in JSON may begin like such a call, and the lexer follows both only if both are schemas."""
+    members = {
+        key: _object_schema(parameters) if value is None else {"const": value}
+        for key, value in json.loads(head + "null}").items()
+    }
+    call = {"type": "object", "properties": members, "required": list(members), "additionalProperties": False}
+    return json_rule(grammar, call, parameters, lenient)
 
 
 def _is_enforceable(parameters: Schema, tags: ArgumentTags | None) -> bool:
@@ -66,11 +75,15 @@ def _check(parameters: Schema, tags: ArgumentTags | None, lenient: bool) -> None
 def _arguments(grammar: Grammar, parameters: Schema | None, tags: ArgumentTags | None, lenient: bool) -> str:
     if tags:
         return TagArguments(grammar, tags, parameters or {}, lenient).write()
+    return json_rule(grammar, _object_schema(parameters), parameters, lenient)
+
+
+def _object_schema(parameters: Schema | None) -> Schema:
     schema = {**(parameters or {}), "type": "object"}
     # As in tags, the model invents no arguments unless the schema asks for it.
     if _declares_every_key(schema):
         schema.setdefault("additionalProperties", False)
-    return json_rule(grammar, schema, parameters, lenient)
+    return schema
 
 
 def _declares_every_key(schema: Schema) -> bool:

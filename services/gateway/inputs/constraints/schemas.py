@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from fourstroke.common.schema_types import follow_ref
+from fourstroke.gateway.inputs.constraints.approximations import approximate
 from fourstroke.gateway.inputs.constraints.errors import Unenforceable
 from fourstroke.gateway.inputs.constraints.lark import MAX_CHARACTERS, MAX_DEPTH, Grammar
+from fourstroke.gateway.inputs.constraints.string_formats import FORMATS
 
 # Between two JSON tokens: a space, or a new line and its indentation. More would let a model loop on blanks.
 WHITESPACE = r" |\n {0,24}"
@@ -14,33 +16,9 @@ WHITESPACE = r" |\n {0,24}"
 MAX_OPTIONAL_PROPERTIES = 2000
 UNREACHABLE_LENGTH = 1 << 31  # characters; llguidance counts in 32 bits
 
-_DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-_LEAP_DAY = r"(\d\d(0[48]|[2468][048]|[13579][26])|([02468][048]|[13579][26])00)-02-29"
-_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
-_LABEL = r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
-_CLOCK_SPAN = r"T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S)"
-_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-_GROUP = r"[0-9a-fA-F]{1,4}"
-# The formats that are enforced. llguidance knows them inside JSON; these patterns serve bare strings.
-FORMATS = {
-    "date": f"{_DATE}|{_LEAP_DAY}",
-    "time": _TIME,
-    "date-time": f"({_DATE}|{_LEAP_DAY})T{_TIME}",
-    "duration": rf"P(\d+W|(\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)({_CLOCK_SPAN})?|{_CLOCK_SPAN})",
-    "hostname": rf"{_LABEL}(\.{_LABEL})*",
-    "email": rf"[\w%+'-]+(\.[\w%+'-]+)*@{_LABEL}(\.{_LABEL})+",
-    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
-    "ipv6": "|".join(
-        [f"{_GROUP}(:{_GROUP}){{7}}", f"{_GROUP}(:{_GROUP}){{6}}::", f"::({_GROUP}(:{_GROUP}){{0,6}})?"]
-        + [f"({_GROUP}:){{{n}}}:({_GROUP}(:{_GROUP}){{0,{6 - n}}})?" for n in range(1, 7)]
-    ),
-    "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-    "uri": r"[a-zA-Z][a-zA-Z0-9+.-]*:([\w.~:/?#@!$&'()*+,;=-]|%[0-9a-fA-F]{2})*",
-}
-
 _HOLD_SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"}
 _NAME_SCHEMAS = {"properties", "patternProperties"}
-_UNUSED = {"$defs", "definitions", "$id", "$schema", "$anchor", "x-guidance"}
+_UNUSED = {"$defs", "definitions", "$id", "$schema", "$anchor", "x-guidance", "discriminator"}
 ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment"}
 
 
@@ -72,7 +50,7 @@ class _Bundler:
         self._targets: list[Any] = []
         self._numbers: dict[int, int] = {}  # of the targets, by identity
         self._deepest_ref = 0  # in the target being copied
-        self._copied = 0
+        self._characters = 0  # about as many as the copy takes
 
     def bundle(self, schema: Mapping[str, Any]) -> dict[str, Any]:
         bundled: dict[str, Any] = self._copy(schema, 1)
@@ -86,13 +64,12 @@ class _Bundler:
         return bundled
 
     def _copy(self, schema: Any, level: int) -> Any:
-        self._copied += 1
-        if self._copied > MAX_CHARACTERS // 10:
-            raise Unenforceable("it is too large")
+        self._count(10)
         if isinstance(schema, list):
             return [self._copy(each, level) for each in schema]
         if not isinstance(schema, Mapping):
             return schema
+        schema = approximate(schema, self._root)
         if _count_optional_properties(schema) > MAX_OPTIONAL_PROPERTIES:
             raise Unenforceable(f"an object has more than {MAX_OPTIONAL_PROPERTIES} optional properties")
         self.patterns.update(_patterns_of(schema))
@@ -101,12 +78,20 @@ class _Bundler:
             if keyword in _HOLD_SCHEMAS:
                 copy[keyword] = self._copy(value, level + 1)
             elif keyword in _NAME_SCHEMAS and isinstance(value, Mapping):
+                self._count(sum(map(len, value)))
                 copy[keyword] = {name: self._copy(each, level + 1) for name, each in value.items()}
             elif keyword == "$ref":
                 copy[keyword] = self._refer(resolve(self._root, value), level)
             elif not _says_nothing(keyword, value):
+                self._count(len(str(value)))
                 copy[keyword] = value
         return copy
+
+    def _count(self, characters: int) -> None:
+        """An approximation may repeat a part of the schema many times."""
+        self._characters += characters
+        if self._characters > MAX_CHARACTERS:
+            raise Unenforceable("it is too large")
 
     def _refer(self, target: Any, level: int) -> str:
         self._deepest_ref = max(self._deepest_ref, level)
@@ -130,12 +115,9 @@ def _patterns_of(schema: Mapping[str, Any]) -> list[str]:
 
 
 def _says_nothing(keyword: str, value: Any) -> bool:
-    """Also covers what schema generators commonly write and llguidance would refuse."""
     return (
         keyword in _UNUSED
         or keyword in ANNOTATIONS
         or (keyword == "format" and isinstance(value, str) and value not in FORMATS)
-        or (keyword == "propertyNames" and value == {"type": "string"})
-        or (keyword == "uniqueItems" and value is False)
         or (keyword == "maxLength" and isinstance(value, int | float) and value >= UNREACHABLE_LENGTH)
     )

@@ -10,6 +10,7 @@ from typing import Any
 
 from fourstroke.common.formats.base import ArgumentTags
 from fourstroke.common.schema_types import ANY_TYPE, ArgumentTypes, Schema, Types, own_types
+from fourstroke.gateway.inputs.constraints.approximations import approximate
 from fourstroke.gateway.inputs.constraints.errors import Unenforceable
 from fourstroke.gateway.inputs.constraints.lark import (
     ANY_BYTES,
@@ -23,18 +24,18 @@ from fourstroke.gateway.inputs.constraints.lark import (
 )
 from fourstroke.gateway.inputs.constraints.schemas import (
     ANNOTATIONS,
-    FORMATS,
     UNREACHABLE_LENGTH,
     json_rule,
     resolve,
 )
+from fourstroke.gateway.inputs.constraints.string_formats import FORMATS
 
-Branch = list[Schema]  # a value must satisfy all of these, leaving aside their $ref, allOf, anyOf and oneOf
+Branch = list[Schema]  # a value must satisfy all of these, leaving aside their $ref, allOf and anyOf
 
 _MAX_BRANCHES = 256
 _MAX_VISITS = 50_000
 _MAX_MIN_LENGTH = 20_000  # llguidance spells out a shortest string, to see that one without the tag exists
-_COMBINERS = {"$ref", "allOf", "anyOf", "oneOf"}
+_COMBINERS = {"$ref", "allOf", "anyOf"}
 _UNWRITABLE = ("patternProperties", "minProperties", "maxProperties", "enum", "const")
 _NUMBER_LIMITS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "enum", "const"}
 _FREE_KEY = r"/[\w.$@:-]+( [\w.$@:-]+)*/"
@@ -60,6 +61,10 @@ class TagArguments:
         return either(self._grammar.rule(self._members(branch) or '""') for branch in branches)
 
     def _members(self, branch: Branch) -> str:
+        if len(branch) == 1 and _is_keyed_by_pattern(branch[0]):
+            [(pattern, schema)] = branch[0]["patternProperties"].items()
+            member = self._member(f"({_FREE_KEY} & {_containing(pattern)})", [schema], self._types.of("\n"))
+            return member and f"{member}*"
         for keyword in _UNWRITABLE:
             if _values(branch, keyword) and not self._lenient:
                 raise Unenforceable(f"{keyword} is not supported at the top level of a tool's parameters")
@@ -142,6 +147,7 @@ class TagArguments:
         """The ways to satisfy a schema."""
         if not isinstance(schema, Mapping):
             return [[]] if schema else []
+        schema = approximate(schema, self._root)
         branches: list[Branch] = [[schema]]
         for alternatives in self._parts(schema):
             options = [branch for each in alternatives for branch in self._branches(each)]
@@ -155,7 +161,14 @@ class TagArguments:
         if "$ref" in schema:
             yield [resolve(self._root, schema["$ref"])]
         yield from ([each] for each in schema.get("allOf", ()))
-        yield from (schema[keyword] for keyword in ("anyOf", "oneOf") if keyword in schema)
+        if "anyOf" in schema:
+            yield schema["anyOf"]
+
+
+def _is_keyed_by_pattern(schema: Schema) -> bool:
+    """As a record whose keys have a rule."""
+    limits = schema.keys() & {"properties", "required", *_UNWRITABLE}
+    return limits == {"patternProperties"} and len(schema["patternProperties"]) == 1
 
 
 def _others(schema: Schema) -> Any:

@@ -14,10 +14,13 @@ from fourstroke.gateway.inputs.constraints import ConstraintError, Tool, build_g
 from fourstroke.v1.detok_pb2 import THINKING_OPEN, THINKING_OPTIONAL
 from fourstroke.v1.request_pb2 import FINISH_END_TOKEN, Progress, Request, Sampling
 from fourstroke.worker.runner.logits_processors import LogitsProcessors
+from tests.common.formats.spellings import BY_PARSER, DSML, LLAMA, spell
 from tests.detok import vocabularies
 from tests.detok.helpers import gather, with_tools
 
 FORMATS = pytest.mark.parametrize("tool_format", [GLM, HERMES], ids=["tags", "json"])
+EVERY_FORMAT = pytest.mark.parametrize("tool_format", BY_PARSER.values(), ids=BY_PARSER)
+SLOW = pytest.mark.slow
 HOSTILE = 'a" | /.*/ \\ \n start: %json {} <|user|> @x 😀'
 
 
@@ -49,10 +52,10 @@ class Model:
             assert self.rules.advance(0, [token]) == ""
         return bool(self.allowed()[list(self.end_tokens)].all())
 
-    def ramble(self, grammar, decoding, seed):
+    def ramble(self, grammar, decoding, seed, more_lures=()):
         """A random turn, drawn to markup and to text that looks like JSON."""
         generator = random.Random(seed)
-        lures = [*vocabularies.TAGS, *'"]},{[ 15-', "null", "true", "<|end|>"]
+        lures = [*vocabularies.TAGS, *'"]},{[ 15-', "null", "true", "<|end|>", *more_lures]
         lures = [self.tokenizer.encode(lure).ids for lure in lures]
         self._start(grammar)
         tokens, plan = [], []
@@ -85,16 +88,12 @@ def closed(properties, **more):
 
 
 def call(name, tool_format=GLM, /, **arguments):
-    """As the chat templates write it."""
-    if tool_format == HERMES:
-        return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
-    spelled = {
-        key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()
-    }
-    members = "".join(
-        f"<arg_key>{key}</arg_key><arg_value>{text}</arg_value>" for key, text in spelled.items()
-    )
-    return f"<tool_call>{name}{members}</tool_call>"
+    return spell(tool_format, (name, arguments))
+
+
+def closers(tool_format):
+    """What a random turn would never find by chance."""
+    return [tool_format.argument_tags.after_value] if tool_format is DSML else []
 
 
 def schema_format(schema):
@@ -208,14 +207,21 @@ SCHEMAS = {
 }
 
 
-@FORMATS
-@pytest.mark.parametrize("name", SCHEMAS)
+@pytest.mark.parametrize(
+    ("name", "tool_format"),
+    [
+        pytest.param(name, BY_PARSER[parser], id=f"{name}-{parser}", marks=marks)
+        for parser, marks in {"glm47": (), "hermes": (), "deepseek_v32": SLOW, "llama3_json": SLOW}.items()
+        for name in SCHEMAS
+        if (name, parser) != ("hostile text", "deepseek_v32")  # whose keys cannot hold a quote
+    ],
+)
 def test_a_forced_call_parses_to_valid_arguments(model, name, tool_format):
     schema, examples = SCHEMAS[name]
     settings = {"tool_format": tool_format, "thinking": THINKING_OPEN}
     grammar = build_grammar(tools=[READ, Tool("f.1", schema, strict=True)], named_tool="f.1", **settings)
     for seed in range(12):
-        message = model.ramble(grammar, with_tools({"f.1": schema}, **settings), seed)
+        message = model.ramble(grammar, with_tools({"f.1": schema}, **settings), seed, closers(tool_format))
         [(called, arguments)] = message.calls
         assert (called, message.content.strip()) == ("f.1", "")
         jsonschema.validate(arguments, schema, format_checker=jsonschema.FormatChecker())
@@ -256,6 +262,61 @@ def test_strict_binds_only_the_strict_tools_calls(model, tool_format):
     assert [model.may_write(single, turn) for turn in ("Words.", good, good * 2)] == [True, True, False]
 
 
+@EVERY_FORMAT
+def test_every_format_can_be_forced(model, tool_format):
+    settings = {"tool_format": tool_format, "thinking": THINKING_OPEN}
+    grammar = build_grammar(tools=[READ, READ_ALL], tool_choice="required", **settings)
+    decoding = with_tools({"read": READ.parameters, "read_all": {}}, **settings)
+    messages = [model.ramble(grammar, decoding, seed, closers(tool_format)) for seed in range(3)]
+    for message in messages:
+        assert message.calls and not message.content
+        for name, arguments in message.calls:
+            jsonschema.validate(arguments, READ.parameters if name == "read" else {"const": {}})
+
+    one, other = ("read", {"path": "a", "limit": 2}), ("read_all", {})
+    named = build_grammar(tools=[READ, READ_ALL], named_tool="read", **settings)
+    turns = ["</think>" + spell(tool_format, *calls) for calls in ([one], [other], [one, other], [one, one])]
+    several = tool_format is not LLAMA
+    assert [model.may_write(grammar, turn) for turn in turns] == [True, True, several, several]
+    assert [model.may_write(named, turn) for turn in turns] == [True, False, False, False]
+
+
+@EVERY_FORMAT
+def test_no_call_escapes_a_strict_tool_or_none(model, tool_format):
+    tools = [Tool("read", READ.parameters, strict=True)]
+    good, bad = (spell(tool_format, ("read", arguments)) for arguments in ({"path": "a"}, {"limit": 1}))
+    turns = [good, "Just {words}.", bad, " " + bad, spell(HERMES, ("read", {}))]
+    turns += [tag + "x" for tag in tool_format.openers]
+    for choice, allowed in (("auto", turns[:2]), ("none", turns[1:2])):
+        grammar = build_grammar(tools=tools, tool_choice=choice, tool_format=tool_format)
+        assert [turn for turn in turns if model.may_write(grammar, turn)] == allowed
+
+
+@EVERY_FORMAT
+def test_an_answer_in_json_and_a_call_are_both_within_reach(model, tool_format):
+    answer = schema_format(closed({"name": STRING, "age": INTEGER}, additionalProperties=False))
+    grammar = build_grammar(response_format=answer, tools=[READ], tool_format=tool_format)
+    turns = [
+        spell(tool_format, ("read", {"path": "a"})),
+        '{"name": "Ada", "age": 1}',
+        '{"name":"read","age":1}',
+    ]
+    turns += ['{\n  "name": "read", "age": 1}', '{"name": "read", "age": 1}']
+    assert [turn for turn in [*turns, '{"name": "Ada"}'] if model.may_write(grammar, turn)] == turns
+
+
+def test_tags_that_a_tokenizer_calls_special_are_written_and_read(tmp_path):
+    tokenizer = vocabularies.byte_level()
+    tokenizer.add_special_tokens(["｜DSML｜", "<｜tool▁calls▁begin｜>", "<｜tool▁sep｜>"])
+    model = Model(vocabularies.save(tokenizer, tmp_path))
+    for tool_format in (DSML, BY_PARSER["deepseek_v31"]):
+        turn = spell(tool_format, ("read", {"path": "a"}))
+        assert model.may_write(build_grammar(tools=[READ], named_tool="read", tool_format=tool_format), turn)
+        log = Progress(tokens=[*tokenizer.encode(turn).ids, 0], finish=FINISH_END_TOKEN)
+        delta = IncrementalDetokenizer(model.vocabulary, with_tools(tool_format=tool_format)).feed(log)
+        assert gather([delta]).calls == [("read", {"path": "a"})]
+
+
 def test_none_bars_the_tag_and_nothing_else(model):
     grammar = build_grammar(tools=[READ], tool_choice="none", thinking=THINKING_OPEN)
     assert model.may_write(grammar, "Hm.</think>Use <tool> or <tool_call.")
@@ -277,7 +338,7 @@ def test_free_output_has_no_grammar(demands):
 
 @FORMATS
 @pytest.mark.parametrize(
-    "flaw", [{"type": "array", "uniqueItems": True}, {"type": "strng"}, {"$ref": "#/no"}]
+    "flaw", [{"type": "array", "contains": INTEGER}, {"type": "strng"}, {"$ref": "#/no"}]
 )
 def test_a_schema_out_of_reach_is_refused_only_if_strict(model, tool_format, flaw):
     parameters = closed({"list": flaw})
@@ -362,7 +423,7 @@ LONG_RULES = "start: r0\n" + "".join(f"r{n}: r{n + 1}\n" for n in range(9000)) +
         ({"response_format": schema_format({"type": "strng"})}, "response_format", "strng"),
         ({"response_format": schema_format(False)}, "response_format", "Unsatisfiable"),
         ({"response_format": schema_format([])}, "response_format", "object"),
-        ({"response_format": schema_format({"not": {}})}, "response_format", "not"),
+        ({"response_format": schema_format({"not": STRING})}, "response_format", "not"),
         ({"response_format": schema_format({"$ref": "other.json"})}, "response_format", "other.json"),
         ({"response_format": schema_format(LONG_REFS)}, "response_format", "refer to one another"),
         ({"structured_outputs": {"json": "{"}}, "structured_outputs.json", "not JSON"),
