@@ -52,6 +52,7 @@ class EngineConfig:
     backend: Backend
     step: StepLimits
     cache: CacheSize  # on a GPU, an upper bound: the worker measures what a step needs beside it
+    symmetric_memory: bool = False
 
 
 def choose_formats(settings: StepSettings, config: ModelConfig) -> Formats:
@@ -66,6 +67,10 @@ def read_model(checkpoint: Checkpoint, settings: StepSettings) -> tuple[Architec
     config = architecture.read_config(checkpoint.config)
     if isinstance(config.attention, GroupedConfig) and choose_formats(settings, config).fp8_latents:
         raise StartupError("--kv-cache-dtype fp8 needs latent attention; this model has grouped-query heads.")
+    if settings.enable_return_routed_experts:
+        if config.experts is None:
+            raise StartupError("--enable-return-routed-experts needs routed experts; this model has none.")
+        config = replace(config, returns_experts=True)
     drafting = settings.speculative_config and settings.speculative_config.method == "mtp"
     return architecture, config.with_draft_layer() if drafting else config
 
@@ -97,7 +102,7 @@ def _make(
     else:
         room = host_room_for_cache(config, tensors, formats, parallel)
     on_gpu = backend.gpu is not None
-    cache = size_cache(config, formats, settings, room, on_gpu)
-    return EngineConfig(
-        architecture, config, tensors, formats, backend, StepLimits.of(settings, on_gpu), cache
-    )
+    if (symmetric_memory := settings.allreduce_use_symm_mem) and not (on_gpu and parallel.tensor > 1):
+        raise StartupError("--allreduce-use-symm-mem needs GPUs, and a --tensor-parallel-size above 1.")
+    step, cache = StepLimits.of(settings, on_gpu), size_cache(config, formats, settings, room, on_gpu)
+    return EngineConfig(architecture, config, tensors, formats, backend, step, cache, symmetric_memory)

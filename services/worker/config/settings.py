@@ -73,6 +73,9 @@ class StepSettings(ModelSettings):
     speculative_config: SpeculativeConfig | None = option(
         None, read_speculative_config, 'as JSON: {"method": "mtp" or "ngram", "num_speculative_tokens": 5}'
     )
+    enable_return_routed_experts: bool = option(
+        False, switch, "give each token's chosen experts with every completion that is not streamed"
+    )
     tensor_parallel_size: int = option(1, integer(1), "ranks that share out each layer's heads and channels")
     sequence_parallel_rows: int = option(
         512, integer(1), "fewest rows of a step that tensor-parallel ranks share out by rows"
@@ -91,6 +94,12 @@ class StepSettings(ModelSettings):
 class WorkerSettings(StepSettings):
     worker_listen: str = option("127.0.0.1:8102", str, "HOST:PORT or unix:PATH that the worker listens on")
     step_timeout: float = option(120.0, positive_number, "seconds after which one step counts as a hang")
+    startup_stall_timeout: float = option(
+        600.0, positive_number, "seconds without progress after which a start counts as a hang"
+    )
+    allreduce_use_symm_mem: bool = option(
+        False, switch, "sum small tensors in symmetric memory instead of NCCL; never yet run on a GPU"
+    )
     attention_backend: str = option(
         "auto",
         one_of("auto", "reference", "cpu", "triton"),

@@ -17,7 +17,7 @@ from fourstroke.worker.tools.limit import Peaks, Scene, StepLimit
 from fourstroke.worker.tools.profile.counting import StepCounter
 from fourstroke.worker.tools.profile.scenes import scenes
 from tests.support.server import FOURSTROKE, clean_environment
-from tests.worker.distributed.ranks import flags_of
+from tests.worker.distributed.ranks import flags_of, settings_of
 from tests.worker.kernels.triton.glm import FP8, write_config
 from tests.worker.kernels.triton.test_grouped import QWEN3_8B
 
@@ -28,7 +28,7 @@ MTP = '--speculative-config={"method": "mtp", "num_speculative_tokens": 2}'
 
 def counter(folder, config=None, **flags):
     checkpoint = Checkpoint("glm", write_config(folder, **FP8, **DRAFTING, **config or {}))
-    return StepCounter(checkpoint, WorkerSettings(**RANK, **flags), FAMILIES["sm90"])
+    return StepCounter(checkpoint, WorkerSettings(**RANK | flags), FAMILIES["sm90"])
 
 
 def profile(folder, *flags):
@@ -56,6 +56,29 @@ def test_steps_with_drafts_replay_graphs_and_never_wait(tmp_path):
         assert counts.kernels["sample_tokens"] == 1 + 5
         assert counts.host_waits == 0
         assert (counts.eager_launches <= 8) == (scene.rows <= GRAPH_ROWS[-1] == 2048)
+
+
+def test_a_prefill_is_split_by_rows_and_pads_no_other_rank(tmp_path):
+    config, scene = {"num_hidden_layers": 4}, Scene("prefill", 1, 8192, 120_000)
+    split, whole = (
+        counter(tmp_path, config, sequence_parallel_rows=least).count(scene) for least in (512, 1 << 20)
+    )
+    assert split.kernels["score_history"] * 4 <= whole.kernels["score_history"]
+    # The one expert layer dispatches and combines the prefill's rows, and one row for each other rank.
+    counts = counter(tmp_path, config, **settings_of("tp1 dp8 ep")).count(scene)
+    assert (counts.collectives, counts.collective_bytes) == (2, 2 * (8192 + 7) * 6144 * 2)
+
+
+def test_routed_experts_cost_two_launches_and_no_wait(tmp_path):
+    flags, scene = {"speculative_config": SpeculativeConfig("mtp", 2)}, Scene("decode", 4, 12, 8192)
+    off, on = (
+        counter(tmp_path, {"num_hidden_layers": 6}, enable_return_routed_experts=enabled, **flags).count(
+            scene
+        )
+        for enabled in (False, True)
+    )
+    assert on.kernels - off.kernels == {"torch.cat": 1, "torch.copy_": 1}
+    assert on.host_waits == 0 and on.eager_launches <= off.eager_launches + 1
 
 
 def test_eager_launches_and_waits_would_be_counted(tmp_path):
@@ -86,6 +109,7 @@ def test_it_counts_any_layout_from_the_config_alone(tmp_path, flags):
         assert (
             step["launches"] == sum(kernel["launches"] for kernel in step["kernels"]) > step["eager_launches"]
         )
+        assert (step["collective_bytes"] > step["collectives"] > 0) == (flags[0] != "--max-model-len")
         assert step["host_waits"] == 0 or "--pipeline-parallel-size=2" in flags
 
 

@@ -57,11 +57,13 @@ class CpuExperts:
         self.rule = as_record(Rule(*(getattr(config, name) for name in Rule._fields)))
         self.routed, self.shared, self.held = routed, shared, held
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, choices: list[Array] | None = None) -> Array:
         config = self.config
         shape = len(x), config.chosen
         chosen, weights = np.empty(shape, np.int32), np.empty(shape, FLOAT)
         _route(self.gate(x), self.bias, self.rule, config.scale, chosen, weights)
+        if choices is not None:
+            choices.append(chosen)
         total = self.shared(x) if self.shared else np.zeros_like(x)
         if self.held is None:
             outputs = self.routed(x, _group(chosen, config.count), config.chosen)

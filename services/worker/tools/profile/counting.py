@@ -32,6 +32,7 @@ class Counts:
     eager_launches: int = 0
     host_waits: int = 0
     collectives: int = 0
+    collective_bytes: int = 0
 
 
 class CountingDevice(MetaDevice):
@@ -48,8 +49,9 @@ class CountingDevice(MetaDevice):
         self.counts.kernels[name] += 1
         self.counts.eager_launches += not self._in_graph
 
-    def count_collective(self) -> None:
+    def count_collective(self, size: int) -> None:
         self.counts.collectives += 1
+        self.counts.collective_bytes += size
 
     def mm(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
         self.count("cuBLAS")
