@@ -7,11 +7,10 @@ from tokenizers import Tokenizer, processors
 from transformers import AutoTokenizer
 
 from fourstroke.common.errors import StartupError
+from fourstroke.common.formats import GLM, HERMES
 from fourstroke.gateway.api.completions import CompletionBody
 from fourstroke.gateway.protocol.errors import ApiError, ContextOverflow
 from fourstroke.v1.detok_pb2 import (
-    CALL_FORMAT_JSON,
-    CALL_FORMAT_TAGS,
     THINKING_OPEN,
     THINKING_OPTIONAL,
     THINKING_UNSPECIFIED,
@@ -121,7 +120,7 @@ def test_no_place_in_a_request_can_spell_a_special_token(front, oracle, special)
     assert specials_in(front, ids) == specials_in(
         front, front.ids(front.chat(harmless, tools=harmless_tools))
     )
-    messages[1] = user(special)
+    messages[1] = user(front.model.template.part_separator.join([special[:3], special[3:]]))
     expected = oracle.apply_chat_template(messages, tools=tools, add_generation_prompt=True, tokenize=False)
     assert front.model.vocabulary.decode(ids) == expected
 
@@ -186,7 +185,8 @@ def test_nothing_is_dropped_or_misspelt(front):
             chat_template_kwargs={"enable_thinking": None},
         )
     )
-    for expected in ("<|system|>DEVELOPER", "<think>FIRST", "<think>SECOND", "PART1PART2", '"cut', "\ufffd"):
+    parts = f"PART1{front.model.template.part_separator}PART2"
+    for expected in ("<|system|>DEVELOPER", "<think>FIRST", "<think>SECOND", parts, '"cut', "\ufffd"):
         assert expected in text
     assert "None" not in text
     assert text.endswith("<think>")
@@ -253,12 +253,12 @@ def test_a_prefill_decides_where_the_output_starts(front, prefill, state):
 def test_parser_flags_override_what_the_template_shows(toy_folder):
     request = {"messages": [user("Hi")], "tools": [function(READ_FILE)]}
     plain = Front(toy_folder, chat_template=PLAIN_TEMPLATE).jobs(**request)[0].decoding
-    assert (plain.call_format, plain.thinking) == (CALL_FORMAT_JSON, THINKING_UNSPECIFIED)
+    assert (plain.tool_format, plain.thinking) == (HERMES.number, THINKING_UNSPECIFIED)
     flagged = Front(
         toy_folder, chat_template=PLAIN_TEMPLATE, tool_call_parser="glm47", reasoning_parser="glm45"
     )
     decoding = flagged.jobs(**request)[0].decoding
-    assert (decoding.call_format, decoding.thinking) == (CALL_FORMAT_TAGS, THINKING_OPTIONAL)
+    assert (decoding.tool_format, decoding.thinking) == (GLM.number, THINKING_OPTIONAL)
     assert "<arg_key>" in flagged.text(flagged.chat(**request))
 
 
