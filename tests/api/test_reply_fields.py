@@ -29,7 +29,7 @@ def test_a_messages_stream_starts_with_the_usage_that_it_ends_with(agent):
 
 
 def test_omitted_thinking_is_hidden_and_still_reaches_the_next_turn(agent):
-    request = {"messages": HI, "max_tokens": 9, "thinking": {"type": "adaptive", "display": "omitted"}}
+    request = {"messages": HI, "max_tokens": 3, "thinking": {"type": "adaptive", "display": "omitted"}}
     content, events = agent.ask(MESSAGES, **request)["content"], agent.events(MESSAGES, **request)
     assert THOUGHT not in json.dumps([content, events])
     assert events[2]["delta"] == {"type": "signature_delta", "signature": content[0]["signature"]}

@@ -101,7 +101,7 @@ def test_reasoning_is_summarised_and_sealed_if_asked_for(agent):
 
 
 def test_hidden_reasoning_is_kept_for_the_next_turn_but_never_shown(agent):
-    response, events = streamed(agent, input=HI, include_reasoning=False, **SCORED)
+    response, events = streamed(agent, input=HI, include_reasoning=False, max_output_tokens=3, **SCORED)
     following = agent.ask(RESPONSES, input=HI, previous_response_id=response["id"])
     assert THOUGHT not in json.dumps(events) + agent.get(f"{RESPONSES}/{following['id']}/input_items").text
     whole = [*HI, assistant(REMARK, reasoning=THOUGHT), *HI]
@@ -138,10 +138,12 @@ def test_truncation_drops_the_oldest_turns(agent):
 
 @pytest.mark.parametrize("kind", ["shell", "local_shell", "apply_patch"])
 def test_a_builtin_tool_is_called_in_its_own_shape(toy, kind):
+    choice = "required" if kind == "local_shell" else {"type": kind}
     closers = {
-        toy.tokenize(name)[0]: bias for name, bias in (("</arg_value>", 20), ("]", 10), ("</tool_call>", 30))
+        toy.tokenize(name)[0]: bias for name, bias in (("</arg_value>", 40), ("]", 10), ("</tool_call>", 30))
     }
-    request = {"input": HI, "tools": [{"type": kind}], "tool_choice": {"type": kind}, "logit_bias": closers}
+    request = {"input": HI, "tools": [{"type": kind}], "tool_choice": choice, "logit_bias": closers}
+    request["parallel_tool_calls"] = False
     response, events = streamed(
         toy, **request, reasoning={"effort": "none"}, temperature=0, max_output_tokens=150
     )

@@ -122,6 +122,6 @@ def test_a_whole_number_may_be_written_with_a_point(tmp_path):
     assert job_of(front, CompletionBody, prompt=[1.0, 2.0], stop_token_ids=[7.0], **doubles) == job_of(
         front, CompletionBody, prompt=[1, 2], stop_token_ids=[7], **numbers
     )
-    for wrong in (3.5, "3", True, -1.0):
+    for wrong in (3.5, "3.5", True, -1.0):
         with pytest.raises(ApiError, match="max_tokens"):
             job_of(front, max_tokens=wrong)

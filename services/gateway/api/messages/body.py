@@ -31,6 +31,10 @@ class MessagesThinking(ThinkingSwitch):
     display: str = "summarized"
 
 
+class Resumption(Shape):
+    type: Literal["disabled"]
+
+
 class ToolPolicy(Shape):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str | None = None
@@ -125,12 +129,13 @@ class CountTokensBody(Body):
 
 
 class MessagesBody(SamplingFields, CountTokensBody):
-    unsupported = (*SamplingFields.unsupported, *CountTokensBody.unsupported, "compaction", "resumption")
+    unsupported = (*SamplingFields.unsupported, *CountTokensBody.unsupported, "compaction")
 
     max_tokens: Count
     stop: str | Many[str] = Field(default_factory=list, alias="stop_sequences")
     tool_choice: ToolPolicy = Field(default_factory=ToolPolicy)
     output_format: OutputFormat | None = None
+    resumption: Resumption | None = None
 
     def to_request(self) -> GenerationRequest:
         policy, shape = self.tool_choice, self.output_config.format or self.output_format
