@@ -25,10 +25,11 @@ def decoding_params(model: ServedModel, request: GenerationRequest, thinking: Th
         decoding.trim_reasoning = template.trims_reasoning and not source.continue_final_message
         decoding.trim_content = not has_exact_answer(fields.structured_outputs)
     if (tools := _callable_tools(request)) and request.tool_choice != "none":
-        decoding.tool_format = model.require_template(with_tools=True).tool_format.number
+        tool_format = model.require_template(with_tools=True).tool_format
+        decoding.tool_format = tool_format.number
         decoding.single_call = not request.parallel_tool_calls
         for tool in tools:
-            if not TOOL_NAME.fullmatch(tool["name"]):
+            if tool_format.argument_tags and not TOOL_NAME.fullmatch(tool["name"]):
                 problem = "cannot be called: a name may hold only letters, digits, '_', '-' and '.'."
                 raise ApiError(f"The tool {quote(tool['name'])} {problem}", "tools")
             decoding.tool_schemas[tool["name"]] = dump_json(tool.get("parameters", {})).decode()

@@ -1,5 +1,6 @@
 """Whatever a template cannot show of tools, calls and results is written into plain messages."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -40,22 +41,17 @@ def spell_out_tools(
 
 def _one_call_each(messages: Sequence[Message]) -> Iterator[Message]:
     """Each call becomes a turn, followed by its result. Results come in the order of their calls."""
-    waiting: list[Message] = []  # last first
+    later: deque[Message] = deque()
+    is_answered = False
     for message in messages:
         if message.role != "tool":
-            yield from reversed(waiting)
-            waiting = [Message("assistant", calls=[call]) for call in message.calls[:0:-1]]
-            later_ids = {call.id for call in message.calls[1:]} - {call.id for call in message.calls[:1]}
-            is_answered = False
-            yield replace(message, calls=message.calls[:1])
-            continue
-        if waiting and (is_answered or message.call_id in later_ids):
-            yield (turn := waiting.pop())
-            while waiting and message.call_id in later_ids and message.call_id != turn.calls[0].id:
-                yield (turn := waiting.pop())  # the call before it has no result
-        is_answered = True
-        yield message
-    yield from reversed(waiting)
+            yield from later
+            later = deque(Message("assistant", calls=[call]) for call in message.calls[1:])
+        elif is_answered and later:
+            yield later.popleft()
+        is_answered = message.role == "tool"
+        yield replace(message, calls=message.calls[:1])
+    yield from later
 
 
 def _results_as_questions(messages: Sequence[Message], vouch: Vouch) -> Iterator[Message]:
