@@ -5,7 +5,8 @@ pattern that the string must match, and a simple negative one can be turned roun
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from fourstroke.gateway.inputs.constraints.errors import Unenforceable
 from fourstroke.gateway.inputs.constraints.lark import Grammar, regex
@@ -13,19 +14,21 @@ from fourstroke.gateway.inputs.constraints.lark import Grammar, regex
 _ESCAPE = r"\\(?:[pPux]\{[^{}]*\}|u\w{4}|x\w{2}|k<\w+>|.)"
 _POSIX_CLASS = r"\[:\w+:\]"
 _CLASS = rf"\[(?:\\.|{_POSIX_CLASS}|[^\]\\])*+\]?"
-_WORD = re.compile(rf"{_ESCAPE}|{_CLASS}|\(\?(?:<?[=!]|P=)|\{{\d+,?\d*\}}|.", re.DOTALL)
+_WORD = re.compile(rf"{_ESCAPE}|{_CLASS}|\(\?(?:<?[=!]|P=)|\{{[\d ][\d, ]*\}}|.", re.DOTALL)
 _INNER_BRACKET = re.compile(rf"(\\.|{_POSIX_CLASS})|\[")
 _BACK_REFERENCE = re.compile(r"\\[1-9]|\\k<\w+>|\(\?P=")
 _ONE_CHARACTER = re.compile(r"\\[^AZzBb].*|\[.+\]|[^()|*+?^$]", re.DOTALL)
 _LOOKS = ("(?=", "(?!", "(?<=", "(?<!")
 _RESPELT = {"[^]": r"[\s\S]", "{": r"\{", "}": r"\}", r"\b": "", r"\B": "", r"\Z": "$"}
 _ANY = r"[\s\S]"
+_MOST_PATTERNS = 7  # llguidance searches for a string that matches them all, and gives up on many
 _LONGEST_NEGATED = 32  # characters; each nests the pattern one level deeper
 
 Words = list[str]
 
 
-def enforceable_patterns(pattern: str) -> list[str]:
+@lru_cache(16)  # many references may lead to one long pattern
+def enforceable_patterns(pattern: str) -> Sequence[str]:
     """A string that matches `pattern` matches all of these. The first is the pattern's own body."""
     words = [_respell(word) for word in _WORD.findall(pattern)]
     if any(map(_BACK_REFERENCE.fullmatch, words)):
@@ -43,7 +46,7 @@ def enforceable_patterns(pattern: str) -> list[str]:
             found += [each for option in _options(inner) for each in _negations(option)]
         elif kind == "(?<!" and at_end and len(inner) == 1:
             found += _negations([".", "*", *inner, "$"])
-    return [each for each in found if not _has_inner_anchor(each)]
+    return [each for each in found[:_MOST_PATTERNS] if not _has_inner_anchor(each)]
 
 
 def _respell(word: str) -> str:
