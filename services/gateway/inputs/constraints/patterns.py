@@ -21,7 +21,7 @@ _ONE_CHARACTER = re.compile(r"\\[^AZzBb].*|\[.+\]|[^()|*+?^$]", re.DOTALL)
 _LOOKS = ("(?=", "(?!", "(?<=", "(?<!")
 _RESPELT = {"[^]": r"[\s\S]", "{": r"\{", "}": r"\}", r"\b": "", r"\B": "", r"\Z": "$"}
 _ANY = r"[\s\S]"
-_MOST_PATTERNS = 7  # llguidance searches for a string that matches them all, and gives up on many
+_MOST_PATTERNS = 6  # llguidance searches for a string that matches them all, and gives up on many
 _LONGEST_NEGATED = 32  # characters; each nests the pattern one level deeper
 
 Words = list[str]
