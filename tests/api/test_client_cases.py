@@ -82,21 +82,11 @@ def test_glm(glm, case):
     check(glm, case)
 
 
-@pytest.fixture(scope="module")
-def relative(request, tmp_path_factory):
-    with serving(write_chat_model(tmp_path_factory.mktemp("relative"), request.param)) as client:
-        yield client
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("relative", "case"),
-    [
-        pytest.param(case["model"], case, id=case["name"])
-        for case in sorted(CASES, key=lambda case: case["model"])  # so that each server starts once
-        if case["model"] != "glm-5.2"
-    ],
-    indirect=["relative"],
-)
-def test_relative(relative, case):
-    check(relative, case)
+@pytest.mark.parametrize("model", sorted({case["model"] for case in CASES} - {"glm-5.2"}))
+def test_relative(model, tmp_path, subtests):
+    with serving(write_chat_model(tmp_path, model)) as client:
+        for case in CASES:
+            if case["model"] == model:
+                with subtests.test(case["name"]):
+                    check(client, case)

@@ -73,7 +73,7 @@ def test_a_part_reads_the_same_from_a_user_and_from_a_tool(front, render, parts,
 def test_chat_refuses_an_attachment_only_where_its_sender_can_still_take_it_back(front):
     with pytest.raises(ApiError, match=r"messages\[2\].content has a part of type 'image_url'"):
         from_chat(front, messages=[user("Hi"), assistant("Hello"), user([IMAGE])])
-    screenshot = [user("Look."), {"role": "tool", "content": "Attached."}, user([IMAGE])]
+    screenshot = [user("Look."), {"role": "tool", "content": "Attached."}, *[user([IMAGE])] * 2]
     assert "[Image omitted" in from_chat(front, messages=screenshot)
 
 

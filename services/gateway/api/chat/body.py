@@ -145,7 +145,8 @@ class ConversationFields(Body):
     def _refuse_new_attachment(self) -> None:
         """Its sender can still leave it out. One in the history, or after a tool's result, gets a notice."""
         last, index = self.messages[-1], len(self.messages) - 1
-        if last.role != "user" or isinstance(last.content, str) or self.messages[index - 1].role == "tool":
+        before = next((message.role for message in reversed(self.messages) if message.role != "user"), None)
+        if last.role != "user" or isinstance(last.content, str) or before == "tool":
             return
         if part := next((part for part in last.content if part.read() is None), None):
             param = f"messages[{index}].content"
