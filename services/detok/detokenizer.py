@@ -9,10 +9,17 @@ from itertools import groupby
 from operator import itemgetter
 
 from fourstroke.detok.parser import OutputParser, Part
+from fourstroke.detok.repetition import RepetitionFinder
 from fourstroke.detok.stops import StopFinder
 from fourstroke.detok.vocabulary import OutputVocabulary
 from fourstroke.v1.detok_pb2 import Decoding, Delta, Piece
-from fourstroke.v1.request_pb2 import FINISH_END_TOKEN, FINISH_LENGTH, FINISH_STOP_STRING, Progress
+from fourstroke.v1.request_pb2 import (
+    FINISH_END_TOKEN,
+    FINISH_LENGTH,
+    FINISH_REPETITION,
+    FINISH_STOP_STRING,
+    Progress,
+)
 
 
 class IncrementalDetokenizer:
@@ -26,6 +33,8 @@ class IncrementalDetokenizer:
         if shown := [token for tag, token in vocabulary.special_tags.items() if tag in self._parser.tags]:
             self._skipped = self._skipped.difference(shown)
         self._stops = StopFinder(decoding.stop, decoding.include_stop_string)
+        watched = decoding.HasField("repetition_detection")
+        self._repetition = RepetitionFinder(decoding.repetition_detection) if watched else None
         self._tokens = 0
         self._reasoning_tokens = 0
         self._calls = 0
@@ -35,6 +44,9 @@ class IncrementalDetokenizer:
     def feed(self, progress: Progress) -> Delta:
         """Decode the next stretch of the log. Nothing may follow a delta that has a finish."""
         delta = Delta(progress=progress)
+        if self._repetition:
+            progress = delta.progress
+            self._cut_at_loop(progress, self._repetition)
         parts: list[Part] = []
         hides_last = progress.finish == FINISH_END_TOKEN and not self._decoding.include_stop_string
         spelled = progress.tokens[:-1] if hides_last else progress.tokens
@@ -53,6 +65,15 @@ class IncrementalDetokenizer:
             elif text := "".join(text for _kind, text in group):
                 delta.pieces.append(Piece(**{kind: text}))  # type: ignore[arg-type]
         return delta
+
+    def _cut_at_loop(self, progress: Progress, finder: RepetitionFinder) -> None:
+        """As in vLLM, an output that ends with this very token keeps its own reason."""
+        ends = progress.finish in (FINISH_END_TOKEN, FINISH_LENGTH)
+        for count, token in enumerate(progress.tokens[:-1] if ends else progress.tokens, 1):
+            if finder.feed(token) and self._tokens + count >= self._decoding.min_tokens:
+                del progress.tokens[count:], progress.scores[count:]
+                progress.finish, progress.error = FINISH_REPETITION, ""
+                return
 
     def _spell(self, token: int) -> str:
         if token in self._skipped or not (spelling := self._vocabulary.inner[token]):
@@ -85,7 +106,7 @@ class IncrementalDetokenizer:
         parsed += self._parser.finish(cut=finish != FINISH_END_TOKEN)
         if not self._admit(parsed, parts, delta):
             parts.append(("content", self._stops.release()))
-        elif finish in (FINISH_END_TOKEN, FINISH_LENGTH):
+        elif finish in (FINISH_END_TOKEN, FINISH_LENGTH, FINISH_REPETITION):
             self._end_early(delta)
 
     @staticmethod

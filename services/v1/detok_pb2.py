@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from fourstroke.v1 import request_pb2 as fourstroke_dot_v1_dot_request__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x66ourstroke/v1/detok.proto\x12\rfourstroke.v1\x1a\x1b\x66ourstroke/v1/request.proto\"G\n\rDecodeRequest\x12&\n\x06opened\x18\x01 \x03(\x0b\x32\x16.fourstroke.v1.Reading\x12\x0e\n\x06\x63losed\x18\x02 \x03(\t\"\x95\x01\n\x07Reading\x12\n\n\x02id\x18\x01 \x01(\t\x12)\n\x08\x64\x65\x63oding\x18\x02 \x01(\x0b\x32\x17.fourstroke.v1.Decoding\x12\x18\n\x10\x64\x65livered_tokens\x18\x03 \x01(\r\x12\'\n\x06script\x18\x04 \x01(\x0b\x32\x17.fourstroke.v1.Progress\x12\x10\n\x08trace_id\x18\x05 \x01(\t\"\xee\x02\n\x08\x44\x65\x63oding\x12\x0f\n\x07\x63ontext\x18\x01 \x03(\r\x12\x0c\n\x04stop\x18\x02 \x03(\t\x12\x1b\n\x13include_stop_string\x18\x03 \x01(\x08\x12\x1b\n\x13keep_special_tokens\x18\x04 \x01(\x08\x12)\n\x08thinking\x18\x05 \x01(\x0e\x32\x17.fourstroke.v1.Thinking\x12\x13\n\x0btool_format\x18\x06 \x01(\r\x12>\n\x0ctool_schemas\x18\x07 \x03(\x0b\x32(.fourstroke.v1.Decoding.ToolSchemasEntry\x12\x13\n\x0bsingle_call\x18\x08 \x01(\x08\x12\x12\n\nmin_tokens\x18\t \x01(\r\x12\x16\n\x0etrim_reasoning\x18< \x01(\x08\x12\x14\n\x0ctrim_content\x18= \x01(\x08\x1a\x32\n\x10ToolSchemasEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"6\n\x0e\x44\x65\x63odeResponse\x12$\n\x06\x64\x65ltas\x18\x01 \x03(\x0b\x32\x14.fourstroke.v1.Delta\"\x87\x01\n\x05\x44\x65lta\x12)\n\x08progress\x18\x01 \x01(\x0b\x32\x17.fourstroke.v1.Progress\x12$\n\x06pieces\x18\x02 \x03(\x0b\x32\x14.fourstroke.v1.Piece\x12\x13\n\x0bstop_string\x18\x03 \x01(\t\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\r\"z\n\x05Piece\x12\x11\n\x07\x63ontent\x18\x01 \x01(\tH\x00\x12\x13\n\treasoning\x18\x02 \x01(\tH\x00\x12\x13\n\tcall_name\x18\x03 \x01(\tH\x00\x12\x18\n\x0e\x63\x61ll_arguments\x18\x04 \x01(\tH\x00\x12\x12\n\x08\x63\x61ll_end\x18\x05 \x01(\x08H\x00\x42\x06\n\x04kind*N\n\x08Thinking\x12\x18\n\x14THINKING_UNSPECIFIED\x10\x00\x12\x11\n\rTHINKING_OPEN\x10\x01\x12\x15\n\x11THINKING_OPTIONAL\x10\x02\x32Y\n\x0c\x44\x65tokService\x12I\n\x06\x44\x65\x63ode\x12\x1c.fourstroke.v1.DecodeRequest\x1a\x1d.fourstroke.v1.DecodeResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x66ourstroke/v1/detok.proto\x12\rfourstroke.v1\x1a\x1b\x66ourstroke/v1/request.proto\"G\n\rDecodeRequest\x12&\n\x06opened\x18\x01 \x03(\x0b\x32\x16.fourstroke.v1.Reading\x12\x0e\n\x06\x63losed\x18\x02 \x03(\t\"\x95\x01\n\x07Reading\x12\n\n\x02id\x18\x01 \x01(\t\x12)\n\x08\x64\x65\x63oding\x18\x02 \x01(\x0b\x32\x17.fourstroke.v1.Decoding\x12\x18\n\x10\x64\x65livered_tokens\x18\x03 \x01(\r\x12\'\n\x06script\x18\x04 \x01(\x0b\x32\x17.fourstroke.v1.Progress\x12\x10\n\x08trace_id\x18\x05 \x01(\t\"\xb0\x03\n\x08\x44\x65\x63oding\x12\x0f\n\x07\x63ontext\x18\x01 \x03(\r\x12\x0c\n\x04stop\x18\x02 \x03(\t\x12\x1b\n\x13include_stop_string\x18\x03 \x01(\x08\x12\x1b\n\x13keep_special_tokens\x18\x04 \x01(\x08\x12)\n\x08thinking\x18\x05 \x01(\x0e\x32\x17.fourstroke.v1.Thinking\x12\x13\n\x0btool_format\x18\x06 \x01(\r\x12>\n\x0ctool_schemas\x18\x07 \x03(\x0b\x32(.fourstroke.v1.Decoding.ToolSchemasEntry\x12\x13\n\x0bsingle_call\x18\x08 \x01(\x08\x12\x12\n\nmin_tokens\x18\t \x01(\r\x12\x16\n\x0etrim_reasoning\x18< \x01(\x08\x12\x14\n\x0ctrim_content\x18= \x01(\x08\x12@\n\x14repetition_detection\x18P \x01(\x0b\x32\".fourstroke.v1.RepetitionDetection\x1a\x32\n\x10ToolSchemasEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\\\n\x13RepetitionDetection\x12\x18\n\x10min_pattern_size\x18\x01 \x01(\r\x12\x18\n\x10max_pattern_size\x18\x02 \x01(\r\x12\x11\n\tmin_count\x18\x03 \x01(\r\"6\n\x0e\x44\x65\x63odeResponse\x12$\n\x06\x64\x65ltas\x18\x01 \x03(\x0b\x32\x14.fourstroke.v1.Delta\"\x87\x01\n\x05\x44\x65lta\x12)\n\x08progress\x18\x01 \x01(\x0b\x32\x17.fourstroke.v1.Progress\x12$\n\x06pieces\x18\x02 \x03(\x0b\x32\x14.fourstroke.v1.Piece\x12\x13\n\x0bstop_string\x18\x03 \x01(\t\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\r\"z\n\x05Piece\x12\x11\n\x07\x63ontent\x18\x01 \x01(\tH\x00\x12\x13\n\treasoning\x18\x02 \x01(\tH\x00\x12\x13\n\tcall_name\x18\x03 \x01(\tH\x00\x12\x18\n\x0e\x63\x61ll_arguments\x18\x04 \x01(\tH\x00\x12\x12\n\x08\x63\x61ll_end\x18\x05 \x01(\x08H\x00\x42\x06\n\x04kind*N\n\x08Thinking\x12\x18\n\x14THINKING_UNSPECIFIED\x10\x00\x12\x11\n\rTHINKING_OPEN\x10\x01\x12\x15\n\x11THINKING_OPTIONAL\x10\x02\x32Y\n\x0c\x44\x65tokService\x12I\n\x06\x44\x65\x63ode\x12\x1c.fourstroke.v1.DecodeRequest\x1a\x1d.fourstroke.v1.DecodeResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,22 +34,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_DECODING_TOOLSCHEMASENTRY']._loaded_options = None
   _globals['_DECODING_TOOLSCHEMASENTRY']._serialized_options = b'8\001'
-  _globals['_THINKING']._serialized_start=985
-  _globals['_THINKING']._serialized_end=1063
+  _globals['_THINKING']._serialized_start=1145
+  _globals['_THINKING']._serialized_end=1223
   _globals['_DECODEREQUEST']._serialized_start=73
   _globals['_DECODEREQUEST']._serialized_end=144
   _globals['_READING']._serialized_start=147
   _globals['_READING']._serialized_end=296
   _globals['_DECODING']._serialized_start=299
-  _globals['_DECODING']._serialized_end=665
-  _globals['_DECODING_TOOLSCHEMASENTRY']._serialized_start=615
-  _globals['_DECODING_TOOLSCHEMASENTRY']._serialized_end=665
-  _globals['_DECODERESPONSE']._serialized_start=667
-  _globals['_DECODERESPONSE']._serialized_end=721
-  _globals['_DELTA']._serialized_start=724
-  _globals['_DELTA']._serialized_end=859
-  _globals['_PIECE']._serialized_start=861
-  _globals['_PIECE']._serialized_end=983
-  _globals['_DETOKSERVICE']._serialized_start=1065
-  _globals['_DETOKSERVICE']._serialized_end=1154
+  _globals['_DECODING']._serialized_end=731
+  _globals['_DECODING_TOOLSCHEMASENTRY']._serialized_start=681
+  _globals['_DECODING_TOOLSCHEMASENTRY']._serialized_end=731
+  _globals['_REPETITIONDETECTION']._serialized_start=733
+  _globals['_REPETITIONDETECTION']._serialized_end=825
+  _globals['_DECODERESPONSE']._serialized_start=827
+  _globals['_DECODERESPONSE']._serialized_end=881
+  _globals['_DELTA']._serialized_start=884
+  _globals['_DELTA']._serialized_end=1019
+  _globals['_PIECE']._serialized_start=1021
+  _globals['_PIECE']._serialized_end=1143
+  _globals['_DETOKSERVICE']._serialized_start=1225
+  _globals['_DETOKSERVICE']._serialized_end=1314
 # @@protoc_insertion_point(module_scope)

@@ -142,6 +142,7 @@ class Decoding(_message.Message):
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
     TRIM_REASONING_FIELD_NUMBER: _builtins.int
     TRIM_CONTENT_FIELD_NUMBER: _builtins.int
+    REPETITION_DETECTION_FIELD_NUMBER: _builtins.int
     include_stop_string: _builtins.bool
     keep_special_tokens: _builtins.bool
     thinking: Global___Thinking.ValueType
@@ -165,6 +166,8 @@ class Decoding(_message.Message):
     def tool_schemas(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Each offered tool's parameters, as a JSON Schema in JSON. They type the values that are written bare."""
 
+    @_builtins.property
+    def repetition_detection(self) -> Global___RepetitionDetection: ...
     def __init__(
         self,
         *,
@@ -179,14 +182,43 @@ class Decoding(_message.Message):
         min_tokens: _builtins.int = ...,
         trim_reasoning: _builtins.bool = ...,
         trim_content: _builtins.bool = ...,
+        repetition_detection: Global___RepetitionDetection | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["repetition_detection", b"repetition_detection"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "include_stop_string", b"include_stop_string", "keep_special_tokens", b"keep_special_tokens", "min_tokens", b"min_tokens", "single_call", b"single_call", "stop", b"stop", "thinking", b"thinking", "tool_format", b"tool_format", "tool_schemas", b"tool_schemas", "trim_content", b"trim_content", "trim_reasoning", b"trim_reasoning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "include_stop_string", b"include_stop_string", "keep_special_tokens", b"keep_special_tokens", "min_tokens", b"min_tokens", "repetition_detection", b"repetition_detection", "single_call", b"single_call", "stop", b"stop", "thinking", b"thinking", "tool_format", b"tool_format", "tool_schemas", b"tool_schemas", "trim_content", b"trim_content", "trim_reasoning", b"trim_reasoning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Decoding: _TypeAlias = Decoding  # noqa: Y015
+
+@_typing.final
+class RepetitionDetection(_message.Message):
+    """The output ends once its last tokens are one pattern, min_count times over. Not before min_tokens."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MIN_PATTERN_SIZE_FIELD_NUMBER: _builtins.int
+    MAX_PATTERN_SIZE_FIELD_NUMBER: _builtins.int
+    MIN_COUNT_FIELD_NUMBER: _builtins.int
+    min_pattern_size: _builtins.int
+    """In tokens; at least 1."""
+    max_pattern_size: _builtins.int
+    min_count: _builtins.int
+    def __init__(
+        self,
+        *,
+        min_pattern_size: _builtins.int = ...,
+        max_pattern_size: _builtins.int = ...,
+        min_count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_pattern_size", b"max_pattern_size", "min_count", b"min_count", "min_pattern_size", b"min_pattern_size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RepetitionDetection: _TypeAlias = RepetitionDetection  # noqa: Y015
 
 @_typing.final
 class DecodeResponse(_message.Message):

@@ -33,6 +33,8 @@ class _FinishEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Finish.ValueTy
     FINISH_STOP_STRING: _Finish.ValueType  # 3
     FINISH_ABORTED: _Finish.ValueType  # 4
     FINISH_ERROR: _Finish.ValueType  # 5
+    FINISH_REPETITION: _Finish.ValueType  # 80
+    """The output ends in the loop that Decoding.repetition_detection describes."""
 
 class Finish(_Finish, metaclass=_FinishEnumTypeWrapper): ...
 
@@ -44,6 +46,8 @@ FINISH_LENGTH: Finish.ValueType  # 2
 FINISH_STOP_STRING: Finish.ValueType  # 3
 FINISH_ABORTED: Finish.ValueType  # 4
 FINISH_ERROR: Finish.ValueType  # 5
+FINISH_REPETITION: Finish.ValueType  # 80
+"""The output ends in the loop that Decoding.repetition_detection describes."""
 Global___Finish: _TypeAlias = Finish  # noqa: Y015
 
 @_typing.final
@@ -63,6 +67,7 @@ class Request(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     TRACE_ID_FIELD_NUMBER: _builtins.int
     ROUTED_EXPERTS_START_FIELD_NUMBER: _builtins.int
+    LOGPROB_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     prompt: _builtins.bytes
     """Token ids as little-endian int32; at least one."""
@@ -86,6 +91,10 @@ class Request(_message.Message):
 
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
+    @_builtins.property
+    def logprob_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """With `logprobs`: a generated token's alternatives are itself and these, in place of the likeliest."""
+
     def __init__(
         self,
         *,
@@ -100,10 +109,11 @@ class Request(_message.Message):
         cache_salt: _builtins.str = ...,
         trace_id: _builtins.str = ...,
         routed_experts_start: _builtins.int | None = ...,
+        logprob_token_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_routed_experts_start", b"_routed_experts_start", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "routed_experts_start", b"routed_experts_start", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_routed_experts_start", b"_routed_experts_start", "cache_salt", b"cache_salt", "end_tokens", b"end_tokens", "id", b"id", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "priority", b"priority", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "routed_experts_start", b"routed_experts_start", "sampling", b"sampling", "trace_id", b"trace_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_routed_experts_start", b"_routed_experts_start", "cache_salt", b"cache_salt", "end_tokens", b"end_tokens", "id", b"id", "logprob_token_ids", b"logprob_token_ids", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "priority", b"priority", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "routed_experts_start", b"routed_experts_start", "sampling", b"sampling", "trace_id", b"trace_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -158,6 +168,9 @@ class Sampling(_message.Message):
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
     LOGIT_BIAS_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
+    ALLOWED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    BAD_WORDS_FIELD_NUMBER: _builtins.int
+    THINKING_BUDGET_FIELD_NUMBER: _builtins.int
     temperature: _builtins.float
     """0 is greedy."""
     top_k: _builtins.int
@@ -173,8 +186,16 @@ class Sampling(_message.Message):
     """End tokens are barred until this many tokens have been generated."""
     grammar: _builtins.str
     """An llguidance grammar that the whole output must follow."""
+    allowed_token_ids: _builtins.bytes
+    """As little-endian int32. No other token is drawn."""
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
+    @_builtins.property
+    def bad_words(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Each as little-endian int32. The output never holds one whole."""
+
+    @_builtins.property
+    def thinking_budget(self) -> Global___ThinkingBudget: ...
     def __init__(
         self,
         *,
@@ -190,18 +211,57 @@ class Sampling(_message.Message):
         min_tokens: _builtins.int = ...,
         logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
         grammar: _builtins.str = ...,
+        allowed_token_ids: _builtins.bytes = ...,
+        bad_words: _abc.Iterable[_builtins.bytes] | None = ...,
+        thinking_budget: Global___ThinkingBudget | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["thinking_budget", b"thinking_budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed_token_ids", b"allowed_token_ids", "bad_words", b"bad_words", "choice", b"choice", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "thinking_budget", b"thinking_budget", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Sampling: _TypeAlias = Sampling  # noqa: Y015
 
 @_typing.final
+class ThinkingBudget(_message.Message):
+    """How long a request may reason. Then `closing` is forced, whatever any rule but the grammar says."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    OPEN_FIELD_NUMBER: _builtins.int
+    CLOSING_FIELD_NUMBER: _builtins.int
+    TOOL_FORMAT_FIELD_NUMBER: _builtins.int
+    tokens: _builtins.int
+    """Between <think> and </think>, in the output."""
+    open: _builtins.bool
+    """The prompt has opened the reasoning. Otherwise the output may begin with <think>."""
+    tool_format: _builtins.int
+    """As in Decoding. A call ends the reasoning too."""
+    @_builtins.property
+    def closing(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The tokens that spell </think>."""
+
+    def __init__(
+        self,
+        *,
+        tokens: _builtins.int = ...,
+        open: _builtins.bool = ...,
+        closing: _abc.Iterable[_builtins.int] | None = ...,
+        tool_format: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closing", b"closing", "open", b"open", "tokens", b"tokens", "tool_format", b"tool_format"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ThinkingBudget: _TypeAlias = ThinkingBudget  # noqa: Y015
+
+@_typing.final
 class Score(_message.Message):
-    """The model's own probabilities at one position, before temperature, penalties and masks."""
+    """The probabilities at one position, or what else the worker's --logprobs-mode asks for."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -215,7 +275,7 @@ class Score(_message.Message):
     """1 if that token was the likeliest."""
     @_builtins.property
     def top_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Likeliest first."""
+        """Likeliest first, unless the request named them."""
 
     @_builtins.property
     def top_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...

@@ -24,6 +24,7 @@ class StepLimits:
     score_budget: int  # bytes
     graphs: bool  # whether Triton's small steps are padded and replayed
     speculation: SpeculativeConfig | None = None
+    logprobs_mode: str = "raw_logprobs"
 
     @property
     def decode_rows(self) -> int:
@@ -40,6 +41,7 @@ class StepLimits:
             budget_mb << 20,
             not settings.enforce_eager,
             settings.speculative_config,
+            settings.logprobs_mode,
         )
 
 

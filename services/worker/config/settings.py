@@ -76,6 +76,11 @@ class StepSettings(ModelSettings):
     enable_return_routed_experts: bool = option(
         False, switch, "give each token's chosen experts with every completion that is not streamed"
     )
+    logprobs_mode: str = option(
+        "raw_logprobs",
+        one_of("raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"),
+        "raw_logprobs or raw_logits of the model; processed_logprobs or processed_logits as sampled from",
+    )
     tensor_parallel_size: int = option(1, integer(1), "ranks that share out each layer's heads and channels")
     sequence_parallel_rows: int = option(
         512, integer(1), "fewest rows of a step that tensor-parallel ranks share out by rows"

@@ -54,7 +54,7 @@ class ModelRunner(Generic[A]):
         text_tokens = min(text_tokens, config.vocab_size)
         self.on_device = DeviceStep(model, self.cache, self.input_batch, limits, self.graphs, text_tokens)
         self.drafter = MtpDrafter(self.on_device, limits, self.graphs, context) if model.draft else None
-        self._scorer = Scorer(self.on_device, self.input_batch)
+        self._scorer = Scorer(self.on_device, self.input_batch, limits.logprobs_mode)
         reports = model.shard.is_last and model.groups.tp.rank_in_group == 0
         keeps_experts = config.returns_experts and reports
         self._routed_experts = (

@@ -102,11 +102,12 @@ def _halvings(count: int) -> Iterator[int]:
 def _batch(dummy: DummyBatch, limits: StepLimits, context: int, block_size: int) -> Batch:
     """A prefill scores all its rows; a decode samples and scores the token."""
     batch, left = Batch(), dummy.rows
+    sampling = Sampling(temperature=1, top_p=0.9)  # processed scores take most memory under top_p
     for slot in range(limits.requests):
         if (count := min(left, 1 if dummy.decode else context)) == 0:
             break
         length = min(max(count, dummy.length if slot == 0 else 0), context)
-        request = Request(max_tokens=context, sampling=Sampling(temperature=1), logprobs=ALTERNATIVES)
+        request = Request(max_tokens=context, sampling=sampling, logprobs=ALTERNATIVES)
         request.prompt = bytes(4 * (length if dummy.decode else length + 1))
         if not dummy.decode:
             request.prompt_logprobs = ALTERNATIVES

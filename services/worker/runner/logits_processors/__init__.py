@@ -1,4 +1,4 @@
-"""What a request does to its logits before sampling: bias, penalties, min_tokens and a grammar."""
+"""What a request does to its logits before sampling: penalties, barred tokens, a budget and a grammar."""
 
 from fourstroke.worker.runner.logits_processors.batch import LogitsProcessors
 

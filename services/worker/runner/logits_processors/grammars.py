@@ -18,11 +18,13 @@ from llguidance.numpy import allocate_token_bitmask
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.spellings import read_spellings
 from fourstroke.v1.request_pb2 import Request
-from fourstroke.worker.runner.logits_processors.matcher import CompiledGrammar, Mask, Matcher, raise_failure
+from fourstroke.worker.runner.logits_processors.masks import Mask
+from fourstroke.worker.runner.logits_processors.matcher import CompiledGrammar, Matcher, raise_failure
 
 # Of the grammars that wait for their requests. llguidance allocates up to about 100 MB in a second.
 MOST_PREPARED, MOST_PREPARED_SECONDS = 1024, 2.0
 _MASK_THREADS = min(8, os.cpu_count() or 1)
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 # These bound compiling to about half a second, and a mask to a few. `Matcher` bounds the lexer's growth.
 _limits = partial(
     LLParserLimits,
@@ -50,6 +52,11 @@ class _Tokens:
         self.eos_token_id = vocab_size
         self.tokens = [*spellings[:vocab_size], *[b""] * (vocab_size - len(spellings)), b"<end>"]
         self.special_token_ids = [*sorted(token for token in special if token < vocab_size), vocab_size]
+        self._silent = special
+        # These hold nothing but later bytes of a character.
+        self.continuations = [
+            token for token, data in enumerate(self.tokens) if data and not data.strip(_CONTINUATION_BYTES)
+        ]
         self.tokenizer = LLTokenizer(TokenizerWrapper(self))
         self.tokens.clear()
 
@@ -57,12 +64,17 @@ class _Tokens:
         """Only for grammars without `no_forcing`, where text that must come next is given one spelling."""
         return self.tokenizer.greedy_tokenize(text)
 
+    def spell(self, token: int) -> bytes:
+        return b"" if token in self._silent else self.tokenizer.decode_bytes([token])
+
 
 class Grammars:
     def __init__(self, checkpoint: Checkpoint, vocab_size: int) -> None:
         self._vocab_size = vocab_size
         # Indexing a large vocabulary holds the GIL for a second, so it cannot wait for the first grammar.
         self._tokens = _Tokens(checkpoint, vocab_size)
+        self.spell, self.continuations = self._tokens.spell, self._tokens.continuations
+        self.mask_bytes = allocate_token_bitmask(1, vocab_size + 1).nbytes
         self._threads = ThreadPoolExecutor(_MASK_THREADS, "masks")
         self._lock = threading.Lock()
         self._prepared: list[tuple[str, CompiledGrammar]] = []  # oldest first

@@ -9,18 +9,15 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
 from llguidance import LLMatcher
-from numpy.typing import NDArray
 
 from fourstroke.worker.config.speculative import MOST_DRAFTS
+from fourstroke.worker.runner.logits_processors.masks import Mask, allows, set_bits
 
 # A matcher is replaced after this much processor time, plus a multiple of what it cost to make.
 LIFE_SECONDS, LIFE_PER_COST = 0.1, 4
 CATCH_UP_SECONDS = 0.002  # of a step, or as long as its mask took
 MOST_MASK_SECONDS = 2.0  # llguidance's limits count items, which take longer in wide rows
-
-Mask = NDArray[np.uint8]  # token t is allowed if bit t % 8 of byte t // 8 is set
 
 
 class CompiledGrammar(NamedTuple):
@@ -69,7 +66,7 @@ class Matcher:
         self._settle(masks[0], may_end=owed_tokens <= 0)
         taken = masked = 0
         for draft in drafts if self._rolls_back else ():
-            if not masks[taken][draft // 8] >> draft % 8 & 1 or not self._state.try_consume_tokens([draft]):
+            if not allows(masks[taken], draft) or not self._state.try_consume_tokens([draft]):
                 break
             taken += 1
             try:
@@ -110,10 +107,10 @@ class Matcher:
             raise ValueError(
                 f"The grammar failed: one token took it more than {MOST_MASK_SECONDS:g} seconds."
             )
-        complete = bool(mask[self._end // 8] >> self._end % 8 & 1)
-        _set_bits(mask, [self._end], False)
+        complete = allows(mask, self._end)
+        set_bits(mask, [self._end], False)
         if complete or not may_end:
-            _set_bits(mask, self._end_tokens, may_end)
+            set_bits(mask, self._end_tokens, may_end)
         if mask.any():
             return
         if not complete:
@@ -121,7 +118,7 @@ class Matcher:
         # A finished text outranks min_tokens. Under ignore_eos, special tokens fill the rest of the output.
         if not (endings := self._end_tokens or self._fillers):
             raise ValueError("The grammar is complete, but the request has no end token.")
-        _set_bits(mask, endings, True)
+        set_bits(mask, endings, True)
 
     def _renew(self) -> None:
         """A resumed output can use up the lexer's fuel, and so can another choice that shares it."""
@@ -154,12 +151,6 @@ def _fill(state: LLMatcher, mask: Mask) -> float:
     began = time.thread_time()
     state.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
     return time.thread_time() - began
-
-
-def _set_bits(mask: Mask, tokens: Sequence[int], allowed: bool) -> None:
-    for token in tokens:
-        bit = 1 << token % 8
-        mask[token // 8] = mask[token // 8] | bit if allowed else mask[token // 8] & (0xFF ^ bit)
 
 
 def raise_failure(state: LLMatcher, lead: str) -> None:
