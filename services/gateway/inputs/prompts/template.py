@@ -8,6 +8,7 @@ from jinja2 import TemplateSyntaxError
 
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.errors import StartupError
+from fourstroke.gateway.inputs.prompts.parts import find_part_separator
 from fourstroke.common.formats import BY_PARSER_NAME, FORMATS, HERMES
 from fourstroke.common.formats.base import to_json
 from fourstroke.gateway.inputs.prompts.samples import ANSWER, ASKED, CALLING, RESULT, THOUGHT, TOOL, VALUE
@@ -41,6 +42,7 @@ class ChatTemplate:
             self._sandbox = Sandbox(source, vocabulary, named_tokens)
         except TemplateSyntaxError as error:
             raise StartupError(f"The chat template is invalid at line {error.lineno}: {error}") from None
+        self.part_separator = find_part_separator(self._sandbox.render)
         self._vocabulary = vocabulary
         self._reasons = "think>" in source or settings.reasoning_parser is not None
         own = next((each for each in FORMATS if each.is_written_by(source)), None)

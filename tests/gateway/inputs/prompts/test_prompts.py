@@ -120,7 +120,7 @@ def test_no_place_in_a_request_can_spell_a_special_token(front, oracle, special)
     assert specials_in(front, ids) == specials_in(
         front, front.ids(front.chat(harmless, tools=harmless_tools))
     )
-    messages[1] = user(special)
+    messages[1] = user(front.model.template.part_separator.join([special[:3], special[3:]]))
     expected = oracle.apply_chat_template(messages, tools=tools, add_generation_prompt=True, tokenize=False)
     assert front.model.vocabulary.decode(ids) == expected
 
@@ -185,7 +185,8 @@ def test_nothing_is_dropped_or_misspelt(front):
             chat_template_kwargs={"enable_thinking": None},
         )
     )
-    for expected in ("<|system|>DEVELOPER", "<think>FIRST", "<think>SECOND", "PART1PART2", '"cut', "\ufffd"):
+    parts = f"PART1{front.model.template.part_separator}PART2"
+    for expected in ("<|system|>DEVELOPER", "<think>FIRST", "<think>SECOND", parts, '"cut', "\ufffd"):
         assert expected in text
     assert "None" not in text
     assert text.endswith("<think>")
