@@ -21,6 +21,7 @@ _REASONS = {
     request_pb2.FINISH_END_TOKEN: "stop",
     request_pb2.FINISH_STOP_STRING: "stop",
     request_pb2.FINISH_LENGTH: "length",
+    request_pb2.FINISH_REPETITION: "repetition",
     request_pb2.FINISH_ABORTED: "abort",
     request_pb2.FINISH_ERROR: "error",
 }

@@ -95,6 +95,8 @@ class ChoicesWriter(ReplyWriter):
         if choice.finish_reason:
             asked_for = choice.end_token in self._stop_tokens
             entry["stop_reason"] = choice.end_token if asked_for else choice.stop_string
+            if choice.finish_reason == "repetition":
+                entry["stop_reason"] = "repetition_detected"
         return entry
 
     def prompt_logprobs(self, choice: Choice) -> Json:

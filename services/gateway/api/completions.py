@@ -103,7 +103,9 @@ class CompletionWriter(ChoicesWriter):
             )
             if echoed:
                 tokens, scores = [*choice.prompt, *tokens], [None, *choice.prompt_scores, *scores]
-            entry["logprobs"] = self.scores.for_completion(tokens, scores, body.logprobs, echoed + offsets)
+            named = body.logprob_token_ids  # their scores hold the token's own as well
+            count = max(body.logprobs, len(named) + 1) if named else body.logprobs
+            entry["logprobs"] = self.scores.for_completion(tokens, scores, count, echoed + offsets)
         return entry
 
     def _decode(self, prompt: Sequence[int], framed: bool) -> str:

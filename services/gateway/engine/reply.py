@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from fourstroke.common.failures import NO_TOKEN_LEFT
 from fourstroke.gateway.engine.jobs import Job
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.v1.detok_pb2 import Delta
@@ -14,11 +15,14 @@ from fourstroke.v1.request_pb2 import (
     FINISH_END_TOKEN,
     FINISH_ERROR,
     FINISH_LENGTH,
+    FINISH_REPETITION,
     RoutedExperts,
     Score,
 )
 
 Kind = Literal["reasoning", "content", "call"]
+FinishReason = Literal["stop", "length", "tool_calls", "repetition"]
+_CUT_SHORT: dict[int, FinishReason] = {FINISH_LENGTH: "length", FINISH_REPETITION: "repetition"}
 
 
 def new_id(prefix: str) -> str:
@@ -61,7 +65,7 @@ class Choice:
     cached_tokens: int = 0
     reasoning_tokens: int = 0
     deltas: int = 0
-    finish_reason: Literal["stop", "length", "tool_calls"] | None = None
+    finish_reason: FinishReason | None = None
     stop_string: str | None = None
     end_token: int | None = None
     _open: ReplyPart | None = None
@@ -85,7 +89,8 @@ class Choice:
         progress = delta.progress
         finish = progress.finish
         if finish in (FINISH_ERROR, FINISH_ABORTED):
-            raise ApiError(progress.error or "The server aborted this request.", status=500)
+            status = 400 if progress.error.startswith(NO_TOKEN_LEFT) else 500  # SDKs would retry a 500
+            raise ApiError(progress.error or "The server aborted this request.", status=status)
         if not self.deltas:
             self.cached_tokens = progress.cached_tokens
             self.prompt_scores.extend(progress.prompt_scores)
@@ -118,7 +123,7 @@ class Choice:
             self.stop_string = delta.stop_string or None
             self.end_token = self.tokens[-1] if finish == FINISH_END_TOKEN and self.tokens else None
             called = finish == FINISH_END_TOKEN and self.calls
-            self.finish_reason = "length" if finish == FINISH_LENGTH else "tool_calls" if called else "stop"
+            self.finish_reason = _CUT_SHORT.get(finish, "tool_calls" if called else "stop")
         return events
 
     def _write(self, kind: Kind, text: str, events: list[ReplyEvent]) -> None:

@@ -11,7 +11,7 @@ from fourstroke.gateway.inputs.limits import check_expansion, check_limits
 from fourstroke.gateway.inputs.model import ServedModel
 from fourstroke.gateway.inputs.output_format import decoding_params, request_grammar
 from fourstroke.gateway.inputs.replay import scripted_log
-from fourstroke.gateway.inputs.sampling import sampling_params
+from fourstroke.gateway.inputs.sampling import sampling_params, scored_tokens
 from fourstroke.gateway.inputs.stopping import (
     end_tokens,
     is_answer,
@@ -19,6 +19,7 @@ from fourstroke.gateway.inputs.stopping import (
     room_for_output,
     turn_markers,
 )
+from fourstroke.gateway.inputs.thinking_budget import thinking_budget
 from fourstroke.gateway.inputs.tokenizing import TokenizedPrompts, fit_conversation, tokenize_prompts
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.request import Conversation, GenerationRequest
@@ -68,6 +69,9 @@ class InputProcessor:
             if not script:
                 first.max_tokens = room_for_output(request, most, len(ids), context)
                 first.sampling.min_tokens = least = min(least, first.max_tokens)
+            first.logprob_token_ids.extend(scored_tokens(model, request, first.max_tokens))
+            if budget := thinking_budget(model.vocabulary, request, ids, first, decoding):
+                first.sampling.thinking_budget.CopyFrom(budget)
             seed = request.sampling.seed
             first.sampling.seed = secrets.randbits(64) if seed is None else seed % 2**64
             if not isinstance(request.source, Conversation):

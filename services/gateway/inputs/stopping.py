@@ -1,4 +1,4 @@
-"""An output ends at one of its end tokens, or at the length that these functions choose."""
+"""An output ends at one of its end tokens, in a loop, or at the length that these functions choose."""
 
 from collections.abc import Sequence
 
@@ -8,11 +8,22 @@ from fourstroke.gateway.inputs.tokenizing import prompt_field
 from fourstroke.gateway.protocol.errors import ApiError, ContextOverflow
 from fourstroke.gateway.protocol.request import Conversation, GenerationRequest
 from fourstroke.gateway.protocol.schema import SamplingFields
+from fourstroke.v1.detok_pb2 import RepetitionDetection
 
 
 def end_tokens(model: ServedModel, fields: SamplingFields) -> set[int]:
     check_token_ids(fields.stop_token_ids, model.vocabulary.size, "stop_token_ids")
     return {*fields.stop_token_ids, *(() if fields.ignore_eos else model.end_tokens)}
+
+
+def repetition_detection(fields: SamplingFields) -> RepetitionDetection | None:
+    if not ((limits := fields.repetition_detection) and limits.max_pattern_size):
+        return None
+    return RepetitionDetection(
+        min_pattern_size=limits.min_pattern_size or 1,
+        max_pattern_size=limits.max_pattern_size,
+        min_count=limits.min_count,
+    )
 
 
 def turn_markers(model: ServedModel, fields: SamplingFields, constrained: bool) -> frozenset[int]:

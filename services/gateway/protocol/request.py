@@ -43,6 +43,7 @@ class Conversation:
     # Each has a name, and may have description, parameters, strict and defer_loading. Key order is rendered.
     tools: Sequence[Json] = ()
     thinking: bool | None = None
+    thinking_budget: int | None = None  # in tokens; `thinking_token_budget` outranks it
     effort: Effort | None = None
     template_variables: Json = field(default_factory=dict)
     add_generation_prompt: bool = True

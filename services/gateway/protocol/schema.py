@@ -1,7 +1,7 @@
 """The rules that every request body shares, and the sampling fields that every generating route takes."""
 
 import re
-from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args, get_origin
 
 from pydantic import (
     BaseModel,
@@ -104,11 +104,25 @@ class OtherType(Shape):
     type: str
 
 
+class RepetitionLimits(Shape):
+    max_pattern_size: Annotated[int, Field(ge=0, le=1024), WHOLE] = 0  # 0 detects nothing
+    min_pattern_size: Count = 0
+    min_count: Annotated[int, Field(ge=0, lt=2**32), WHOLE] = 0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.min_pattern_size > self.max_pattern_size:
+            raise ValueError("min_pattern_size cannot exceed max_pattern_size")
+        if self.max_pattern_size and self.min_count < 2:
+            raise ValueError("min_count must be at least 2")
+        return self
+
+
 class SamplingFields(Body):
     """vLLM's names and meanings. A field that is left out takes the checkpoint's default."""
 
     unsupported: ClassVar[tuple[str, ...]] = (
-        *("use_beam_search", "allowed_token_ids", "bad_words", "logits_processors"),
+        *("use_beam_search", "logits_processors"),
         *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "chat_template"),
         *("watermarking", "vllm_xargs", "kv_transfer_params", "ec_transfer_params"),
     )
@@ -122,6 +136,11 @@ class SamplingFields(Body):
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
     logit_bias: dict[str, Annotated[float, NUMERIC]] = {}
+    allowed_token_ids: Annotated[Many[Count], Field(min_length=1)] | None = None
+    bad_words: Annotated[Many[Name], Field(max_length=1024)] = []
+    logprob_token_ids: Annotated[Many[Count], Field(max_length=256)] = []
+    thinking_token_budget: Annotated[int, Field(ge=-1), WHOLE] | None = None
+    repetition_detection: RepetitionLimits | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64), WHOLE] | None = None
     min_tokens: Count = 0
     ignore_eos: bool = False

@@ -19,16 +19,16 @@ LOWEST = -9999.0  # JSON has no infinity
 class ScoreTable(NamedTuple):
     """One row for each token. Making it waits for no device; `to_messages` does."""
 
+    named: bool  # if so, a row's alternatives begin with its own token, and may have it again
     logprobs: Tensor
     ranks: Tensor
     top_tokens: Tensor
     top_logprobs: Tensor
     sums: Tensor  # of each row, finite only if all its logits were
-    named: bool  # each row's own token comes first, and may be among the others too
 
     def to_messages(self) -> list[Score]:
         scores = []
-        for logprob, rank, tokens, values in zip(*map(Tensor.tolist, self[:4]), strict=True):
+        for logprob, rank, tokens, values in zip(*map(Tensor.tolist, self[1:5]), strict=True):
             if self.named:
                 tokens, values = zip(*dict(zip(tokens, values, strict=True)).items(), strict=True)
             scores.append(Score(logprob=logprob, rank=rank, top_tokens=tokens, top_logprobs=values))
@@ -124,4 +124,4 @@ class Scorer(Generic[A]):
             others = torch.cat([tokens, alternatives], dim=1)
             values = logprobs.gather(1, others)
         columns = (own[:, 0].clamp(min=LOWEST), ranks, others, values.clamp(min=LOWEST), logprobs.sum(dim=1))
-        return ScoreTable(*map(self._stream.download, columns), named=not isinstance(alternatives, int))
+        return ScoreTable(not isinstance(alternatives, int), *map(self._stream.download, columns))

@@ -108,7 +108,7 @@ def test_max_tokens_is_clipped_to_the_room_left(front):
         ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         ({"prompt_logprobs": 0, "stream": True}, "prompt_logprobs", "streamed"),
         ({"min_tokens": 5, "max_tokens": 4}, "min_tokens", "exceed"),
-        ({"bad_words": ["x"]}, "bad_words", "not support"),
+        ({"use_beam_search": True}, "use_beam_search", "not support"),
         ({"chat_template": "{{ 1 }}"}, "chat_template", "not support"),
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs.messages", "request itself"),
         ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message", "both"),

@@ -97,6 +97,7 @@ class ChatMessage(Shape):
 class ThinkingSwitch(Shape):
     type: Literal["enabled", "disabled", "adaptive", "between_tools"]
     clear_thinking: bool | None = None
+    budget_tokens: Count | None = None
 
     @property
     def enabled(self) -> bool:
@@ -135,6 +136,7 @@ class ConversationFields(Body):
             self.history,
             [tool.definition() for tool in self.all_tools],
             thinking=self.thinking.enabled if self.thinking else None,
+            thinking_budget=self.thinking.budget_tokens if self.thinking else None,
             effort=self.reasoning_effort,
             template_variables=kept | {"documents": self.documents} | self.chat_template_kwargs,
             add_generation_prompt=self.add_generation_prompt is not False and not self.continue_final_message,

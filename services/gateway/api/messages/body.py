@@ -108,6 +108,7 @@ class CountTokensBody(Body):
             messages,
             tools,
             thinking=self.thinking.enabled if self.thinking else None,
+            thinking_budget=self.thinking.budget_tokens if self.thinking else None,
             effort=next(filter(None, efforts), self.output_config.effort),
             template_variables=self.context_management.template_variables() | self.chat_template_kwargs,
             add_generation_prompt=not prefilled,
@@ -125,7 +126,11 @@ class CountTokensBody(Body):
 
 
 class MessagesBody(SamplingFields, CountTokensBody):
-    unsupported = (*SamplingFields.unsupported, *CountTokensBody.unsupported, "compaction", "resumption")
+    unsupported = (
+        *SamplingFields.unsupported,
+        *CountTokensBody.unsupported,
+        *("compaction", "resumption", "repetition_detection"),
+    )
 
     max_tokens: Count
     stop: str | Many[str] = Field(default_factory=list, alias="stop_sequences")

@@ -67,7 +67,7 @@ class ResponsesBody(SamplingFields, InputTokensBody):
         *SamplingFields.unsupported,
         *InputTokensBody.unsupported,
         *("background", "context_management", "moderation", "prompt_cache_options.prewarm"),
-        "enable_response_messages",
+        *("enable_response_messages", "repetition_detection"),
     )
 
     store: bool = True

@@ -8,9 +8,9 @@ from jinja2 import TemplateSyntaxError
 
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.errors import StartupError
-from fourstroke.gateway.inputs.prompts.parts import find_part_separator
 from fourstroke.common.formats import BY_PARSER_NAME, FORMATS, HERMES
 from fourstroke.common.formats.base import to_json
+from fourstroke.gateway.inputs.prompts.parts import find_part_separator
 from fourstroke.gateway.inputs.prompts.samples import ANSWER, ASKED, CALLING, RESULT, THOUGHT, TOOL, VALUE
 from fourstroke.gateway.inputs.prompts.sandbox import Sandbox
 from fourstroke.gateway.inputs.prompts.sources import find_sources

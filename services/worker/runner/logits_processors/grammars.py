@@ -65,7 +65,8 @@ class _Tokens:
         return self.tokenizer.greedy_tokenize(text)
 
     def spell(self, token: int) -> bytes:
-        return b"" if token in self._silent else self.tokenizer.decode_bytes([token])
+        silent = token in self._silent or token >= self.eos_token_id
+        return b"" if silent else self.tokenizer.decode_bytes([token])
 
 
 class Grammars:

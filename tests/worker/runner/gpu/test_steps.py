@@ -9,7 +9,8 @@ import torch
 
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.errors import StartupError
-from fourstroke.v1.request_pb2 import Request, Sampling
+from fourstroke.common.tokens import pack_ids
+from fourstroke.v1.request_pb2 import Request, Sampling, ThinkingBudget
 from fourstroke.v1.worker_pb2 import Arrival, Batch
 from fourstroke.worker.config import probe
 from fourstroke.worker.config.engine import StepLimits, make_engine_config
@@ -93,14 +94,17 @@ def test_a_decode_step_never_waits_for_the_device(tmp_path, flags):
     }
 
 
-def test_masks_and_scores_are_made_while_the_model_runs(tmp_path, monkeypatch):
-    """With drafts, a grammar and penalties, and beside prompts that are being scored."""
-    settings = WorkerSettings(max_num_seqs=4, speculative_config=SpeculativeConfig("mtp", 3))
+@pytest.mark.parametrize("mode", ["raw_logprobs", "processed_logprobs"])
+def test_masks_and_scores_are_made_while_the_model_runs(tmp_path, monkeypatch, mode):
+    """With drafts and every kind of rule, and beside prompts that are being scored."""
+    settings = WorkerSettings(
+        max_num_seqs=4, speculative_config=SpeculativeConfig("mtp", 3), logprobs_mode=mode
+    )
     config = FEW_EXPERTS | {"num_nextn_predict_layers": 1}
     checkpoint = Checkpoint("glm", write_config(tmp_path, **FP8, **config))
     device = CountingDevice(FAMILIES["sm90"], torch.bfloat16)
     runner = shape_only_runner(checkpoint, settings, device)
-    write_chat_files(tmp_path)
+    closing = write_chat_files(tmp_path).token_to_id("</think>")
     runner.logits_processors = LogitsProcessors(checkpoint, runner.model.config.vocab_size, device.place)
     runner.capture_graphs()
     fill, models_at_fill = Matcher.fill, []
@@ -110,8 +114,10 @@ def test_masks_and_scores_are_made_while_the_model_runs(tmp_path, monkeypatch):
         return fill(matcher, masks, *rest)
 
     monkeypatch.setattr(Matcher, "fill", noted_fill)
-    sampling = Sampling(grammar="start: /(?s:.)+/", presence_penalty=1)
-    guided = Request(prompt=bytes(4), max_tokens=99, sampling=sampling, logprobs=2)
+    sampling = Sampling(grammar="start: /(?s:.)+/", presence_penalty=1, temperature=1, top_k=9, top_p=0.9)
+    sampling.bad_words.append(pack_ids([0, 5]))
+    sampling.thinking_budget.CopyFrom(ThinkingBudget(tokens=2, open=True, closing=[closing]))
+    guided = Request(prompt=bytes(4), max_tokens=99, sampling=sampling, logprobs=2, logprob_token_ids=[3, 4])
     scored = Arrival(slot=1, request=Request(prompt=bytes(4000), prompt_logprobs=2), blocks=[0])
     batches = [
         Batch(arrivals=[Arrival(request=guided, blocks=[0])], slots=[0], counts=[1]),
