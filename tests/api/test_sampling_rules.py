@@ -9,7 +9,8 @@ from tests.api import models
 from tests.api.client import CHAT, COMPLETIONS, HI, MESSAGES, RESPONSES
 from tests.api.conftest import serving
 from tests.support.oracle import TOLERANCE
-from tests.support.streams import Stream, results, start_streams
+from tests.support.server import eventually
+from tests.support.streams import Stream, results
 
 LOOPS = {"repetition_detection": {"max_pattern_size": 3, "min_count": 4}}
 
@@ -104,7 +105,8 @@ def test_the_rules_outlive_a_worker_and_a_detok(tmp_path):
         expected = results([Stream(client.url, body) for body in bodies])
         assert [len(each[0, "reasoning"]) for each in expected] == [2, 1400, 1400]
 
-        streams, pids = start_streams(client.url, bodies), client.server.pids()
+        pids, streams = client.server.pids(), [Stream(client.url, body) for body in bodies]
+        eventually(lambda: all(len(stream.arrivals) > 5 for stream in streams))
         for name in ("worker", "detok"):
             os.kill(pids[name], signal.SIGKILL)
         assert all(stream.is_alive() for stream in streams) and results(streams) == expected

@@ -4,34 +4,25 @@ import random
 
 import pytest
 
-from fourstroke.detok.detokenizer import IncrementalDetokenizer
-from fourstroke.detok.vocabulary import OutputVocabulary
 from fourstroke.v1.detok_pb2 import Decoding, RepetitionDetection
 from fourstroke.v1.request_pb2 import FINISH_LENGTH, FINISH_REPETITION, FINISH_STOP_STRING, Progress, Score
-from tests.detok import vocabularies
+from tests.detok.helpers import decoder_of
 
 
-@pytest.fixture(scope="module")
-def read(tmp_path_factory):
-    tokenizer = vocabularies.byte_level()
-    vocabulary = OutputVocabulary(vocabularies.save(tokenizer, tmp_path_factory.mktemp("tokens")))
-
-    def read(text, group, smallest, largest, count, **fields):
-        rule = RepetitionDetection(min_pattern_size=smallest, max_pattern_size=largest, min_count=count)
-        decoder, said = IncrementalDetokenizer(vocabulary, Decoding(repetition_detection=rule, **fields)), ""
-        for start in range(0, len(text), group):
-            tokens = [tokenizer.token_to_id(letter) for letter in text[start : start + group]]
-            finish = FINISH_LENGTH * (start + group >= len(text))
-            delta = decoder.feed(Progress(tokens=tokens, scores=[Score()] * len(tokens), finish=finish))
-            said += "".join(piece.content for piece in delta.pieces)
-            assert len(delta.progress.scores) == len(delta.progress.tokens)
-            if delta.progress.finish:
-                return said, start + len(delta.progress.tokens), delta.progress.finish
-
-    return read
+def read(text, group, smallest, largest, count, **fields):
+    rule = RepetitionDetection(min_pattern_size=smallest, max_pattern_size=largest, min_count=count)
+    decoder, said = decoder_of(map(chr, range(128)), Decoding(repetition_detection=rule, **fields)), ""
+    for start in range(0, len(text), group):
+        tokens, finish = text[start : start + group].encode(), FINISH_LENGTH * (start + group >= len(text))
+        delta = decoder.feed(Progress(tokens=list(tokens), scores=[Score()] * len(tokens), finish=finish))
+        said += "".join(piece.content for piece in delta.pieces)
+        assert len(delta.progress.scores) == len(delta.progress.tokens)
+        if delta.progress.finish:
+            break
+    return said, start + len(delta.progress.tokens), delta.progress.finish
 
 
-def test_against_the_definition(read):
+def test_against_the_definition():
     generator, loops = random.Random(0), 0
     for _ in range(500):
         text = "".join(generator.choices("ab", k=generator.randint(1, 30)))
@@ -50,6 +41,6 @@ def test_against_the_definition(read):
 
 
 @pytest.mark.parametrize("group", [1, 9])
-def test_with_stop_strings(read, group):
+def test_with_stop_strings(group):
     assert read("xyaaaz", group, 1, 1, 3, stop=["ya"]) == ("x", 3, FINISH_STOP_STRING)
     assert read("xyaaaz", group, 1, 1, 3, stop=["az"]) == ("xyaaa", 5, FINISH_REPETITION)

@@ -58,7 +58,10 @@ class _Rows:
     @classmethod
     def of(cls, slot: int, processors: _RequestProcessors, first: int, offered: Sequence[int]) -> "_Rows":
         drafts = list(takewhile(processors.goes_on_after, offered))
-        forced = processors.reasoning.force(drafts) if processors.reasoning else {}
+        try:
+            forced = processors.reasoning.force(drafts) if processors.reasoning else {}
+        except Exception as error:
+            forced, processors.error = {}, _describe(error)
         masked = bool(processors.matcher or processors.token_filter or forced)
         return cls(slot, processors, first, len(offered), drafts, forced, masked)
 

@@ -67,7 +67,7 @@ def test_a_bias_moves_an_allowed_token_and_admits_no_other(processors, width):
 
 
 def test_a_grammar_and_a_filter_both_bind(processors, tokenizer, width):
-    a, b, c, x = map(tokenizer.token_to_id, "abcx")
+    a, b, x = map(tokenizer.token_to_id, "abx")
     processors.add(0, filtered([a, b, x, END], [[a, b]], grammar=lark("/[abc]+/")), [])
     assert allowed(processors, width) == {a, b}
     processors.advance(0, [a])

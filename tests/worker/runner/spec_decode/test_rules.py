@@ -35,7 +35,7 @@ def run(engine, marks):
         rules.append(
             Sampling(thinking_budget=budget, grammar=grammar * (number % 2), logit_bias={marks[0][0]: -100})
         )
-    few = {"allowed_token_ids": pack_ids([3, 4, 5]), "temperature": 1}
+    few = {"allowed_token_ids": pack_ids([3, 4, 5]), "temperature": 3}
     rules.append(Sampling(**few, bad_words=map(pack_ids, [[3, 3], [4, 5, 4]]), top_p=0.9, min_p=0.05))
     rules.append(Sampling(**few, bad_words=[pack_ids([3, 4, 5, last]) for last in (3, 4, 5)]))
     sequences = [
