@@ -35,9 +35,9 @@ def run(engine, marks):
         rules.append(
             Sampling(thinking_budget=budget, grammar=grammar * (number % 2), logit_bias={marks[0][0]: -100})
         )
-    few = {"allowed_token_ids": pack_ids([3, 4, 5]), "temperature": 3}
+    few = {"allowed_token_ids": pack_ids([3, 4, 5]), "temperature": 9}
     rules.append(Sampling(**few, bad_words=map(pack_ids, [[3, 3], [4, 5, 4]]), top_p=0.9, min_p=0.05))
-    rules.append(Sampling(**few, bad_words=[pack_ids([3, 4, 5, last]) for last in (3, 4, 5)]))
+    rules.append(Sampling(**few, bad_words=[pack_ids([3, 4, last]) for last in (3, 4, 5)]))
     sequences = [
         engine.submit(
             f"r{n}", random_tokens(n, 7) * 5, 70, sampling=each, logprobs=2, logprob_token_ids=[3] * (n % 2)
@@ -61,7 +61,7 @@ def test_the_rules_bind(plain, marks):
         assert {score.logprob for score in sequence.scores[start : start + len(mark)]} == {0}
     free, cornered = map(output_of, plain[-2:])
     assert set(free) == {3, 4, 5} and pack_ids([3, 3]) not in pack_ids(free)
-    assert cornered[-3:] == [3, 4, 5] and "allowed_token_ids and bad_words" in plain[-1].error
+    assert cornered[-2:] == [3, 4] and "allowed_token_ids and bad_words" in plain[-1].error
 
 
 @pytest.mark.parametrize("method", ["mtp", "ngram"])
