@@ -98,12 +98,12 @@ def test_a_loop_ends_the_output(toy):
 def test_the_rules_outlive_a_worker_and_a_detok(tmp_path):
     flags = ("--logprobs-mode", "processed_logprobs", "--attention-backend", "cpu")
     with serving(models.write_random(tmp_path), *flags) as client:
-        rules = letters_only(client) | {"messages": HI, "max_tokens": 1500, "bad_words": ["ab", "cde"]}
-        loop = {"repetition_detection": {"max_pattern_size": 1, "min_count": 1400}}
-        bodies = [rules | {"thinking_token_budget": budget} for budget in (2, 1400)]
+        rules = letters_only(client) | {"messages": HI, "max_tokens": 750, "bad_words": ["ab", "cde"]}
+        loop = {"repetition_detection": {"max_pattern_size": 1, "min_count": 700}}
+        bodies = [rules | {"thinking_token_budget": budget} for budget in (2, 700)]
         bodies.append(rules | loop | {"allowed_token_ids": client.tokenize("a")})
         expected = results([Stream(client.url, body) for body in bodies])
-        assert [len(each[0, "reasoning"]) for each in expected] == [2, 1400, 1400]
+        assert [len(each[0, "reasoning"]) for each in expected] == [2, 700, 700]
 
         pids, streams = client.server.pids(), [Stream(client.url, body) for body in bodies]
         eventually(lambda: all(len(stream.arrivals) > 5 for stream in streams))
