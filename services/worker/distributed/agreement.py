@@ -17,6 +17,7 @@ def check_alike(engine_config: EngineConfig, parallel: ParallelConfig, everyone:
         "model config": engine_config.config,
         "number formats or block size": engine_config.formats,
         "kernels": str(engine_config.backend),
+        "--logprobs-mode": engine_config.step.logprobs_mode,
         "step limits or speculation": engine_config.step,
         "--allreduce-use-symm-mem": engine_config.symmetric_memory,
     }
