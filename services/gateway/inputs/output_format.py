@@ -4,7 +4,6 @@ from fourstroke.common.formats import HERMES
 from fourstroke.common.markup import TOOL_NAME
 from fourstroke.gateway.inputs.constraints import ConstraintError, Tool, build_grammar, has_exact_answer
 from fourstroke.gateway.inputs.model import ServedModel
-from fourstroke.gateway.inputs.stopping import repetition_detection
 from fourstroke.gateway.protocol.errors import ApiError, quote
 from fourstroke.gateway.protocol.jsontext import Json, dump_json
 from fourstroke.gateway.protocol.request import Conversation, GenerationRequest
@@ -19,7 +18,6 @@ def decoding_params(model: ServedModel, request: GenerationRequest, thinking: Th
         include_stop_string=fields.include_stop_str_in_output,
         keep_special_tokens=not fields.skip_special_tokens,
         thinking=thinking,
-        repetition_detection=repetition_detection(fields),
     )
     if thinking and isinstance(source := request.source, Conversation):
         # The blank lines of a continued thought are not at its start, and a grammar's answer is exact.

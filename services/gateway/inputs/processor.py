@@ -16,6 +16,7 @@ from fourstroke.gateway.inputs.stopping import (
     end_tokens,
     is_answer,
     output_bounds,
+    repetition_detection,
     room_for_output,
     turn_markers,
 )
@@ -44,6 +45,8 @@ class InputProcessor:
         # A replay runs no model, so the context does not bind it.
         prompts = tokenize_prompts(model, settings, request, None if request.script else context)
         decoding = decoding_params(model, request, prompts.thinking)
+        if loops := repetition_detection(request.sampling):
+            decoding.repetition_detection.CopyFrom(loops)
         sampling.grammar = request_grammar(model, settings, request, prompts.thinking)
         plain_ends = end_tokens(model, request.sampling)
         answer_ends = plain_ends | turn_markers(model, request.sampling, constrained=bool(sampling.grammar))
