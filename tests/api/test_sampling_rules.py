@@ -44,11 +44,11 @@ def test_each_route_closes_the_reasoning_at_the_budget(toy, budget):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_forced_call_follows_the_budget(either, seed):
+def test_a_forced_call_follows_the_budget(mostly_toy, seed):
     schema = {"type": "object", "properties": {"unit": {"enum": ["mailer"]}}, "required": ["unit"]}
     tools = [{"type": "function", "function": {"name": "restart", "parameters": schema}}]
     call = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
-    answer = either.chat(**call, thinking_token_budget=5, max_tokens=150, seed=seed)
+    answer = mostly_toy.chat(**call, thinking_token_budget=5, max_tokens=150, seed=seed)
     assert answer["tool_calls"] == [{"name": "restart", "arguments": {"unit": "mailer"}}]
 
 
