@@ -19,7 +19,7 @@ from fourstroke.gateway.inputs.stopping import (
     room_for_output,
     turn_markers,
 )
-from fourstroke.gateway.inputs.tokenizing import TokenizedPrompts, tokenize_prompts
+from fourstroke.gateway.inputs.tokenizing import TokenizedPrompts, fit_conversation, tokenize_prompts
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.request import Conversation, GenerationRequest
 from fourstroke.gateway.settings import GatewaySettings
@@ -39,6 +39,7 @@ class InputProcessor:
         check_limits(request, settings)
         request = replace(request, sampling=model.defaults.complete(request.sampling))
         sampling = sampling_params(model, request.sampling)
+        request = fit_conversation(model, settings, request, context)
         # A replay runs no model, so the context does not bind it.
         prompts = tokenize_prompts(model, settings, request, None if request.script else context)
         decoding = decoding_params(model, request, prompts.thinking)
@@ -83,7 +84,9 @@ class InputProcessor:
         choices = [Choice(index, prompts.ids[index // request.n]) for index in range(len(jobs))]
         return Reply(reply_id, model.resolve(request.sampling.model), jobs, choices, request.n)
 
-    def tokenize(self, request: GenerationRequest) -> TokenizedPrompts:
+    def tokenize(self, request: GenerationRequest, context: int | None = None) -> TokenizedPrompts:
+        if context:
+            request = fit_conversation(self.model, self.settings, request, context)
         return tokenize_prompts(self.model, self.settings, request)
 
 
