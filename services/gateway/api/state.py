@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from fastapi import Request
 
 from fourstroke.common.metrics import STAGE_SECONDS
 from fourstroke.gateway.engine.client import EngineClient
-from fourstroke.gateway.engine.reply import Reply
+from fourstroke.gateway.engine.reply import Reply, new_id
 from fourstroke.gateway.http.bodies import B, read_body
 from fourstroke.gateway.http.streaming import ReplyResponse, ReplyWriter
 from fourstroke.gateway.inputs.model import ServedModel
@@ -16,8 +17,10 @@ from fourstroke.gateway.metrics import Metrics
 from fourstroke.gateway.owners import made_private
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.request import GenerationRequest
+from fourstroke.gateway.protocol.schema import SamplingFields
 from fourstroke.gateway.response_store import ResponseStore
 from fourstroke.gateway.settings import GatewaySettings
+from fourstroke.gateway.tracing import current_trace
 
 
 class Gateway:
@@ -38,8 +41,16 @@ class Gateway:
         self.model.resolve(body.model)
         return body
 
+    @staticmethod
+    def reply_id(prefix: str, body: SamplingFields) -> str:
+        return prefix + current_trace().adopt(body.request_id)
+
     async def tokenize(self, translate: Callable[[], GenerationRequest]) -> Sequence[int]:
-        return await asyncio.to_thread(lambda: self._processor.tokenize(made_private(translate())).ids[0])
+        context = self.engine.max_model_len
+        prompts = await asyncio.to_thread(
+            lambda: self._processor.tokenize(made_private(translate()), context)
+        )
+        return prompts.ids[0]
 
     async def admit(self, translate: Callable[[], GenerationRequest], reply_id: str) -> Reply:
         """Translating and rendering a long history can take seconds, so both run on a thread."""
@@ -47,9 +58,11 @@ class Gateway:
         if context is None:
             raise ApiError(self.engine.obstacle or "No worker has joined yet.", status=503)
         with STAGE_SECONDS.labels("render").time():
-            return await asyncio.to_thread(
-                lambda: self._processor.process(made_private(translate()), reply_id, context)
+            # A client may choose the reply's id, so the jobs are named after one that is surely unique.
+            reply = await asyncio.to_thread(
+                lambda: self._processor.process(made_private(translate()), new_id(""), context)
             )
+        return replace(reply, id=reply_id)
 
     def answer(self, writer: ReplyWriter, stream: bool) -> ReplyResponse:
         return ReplyResponse(self.engine, writer, stream, self.settings.keep_alive_interval)
