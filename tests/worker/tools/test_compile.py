@@ -93,7 +93,7 @@ def test_packed_experts_decode_from_registers(tmp_path, arch, config):
         "matmul,project_down",
     )
     lines = [line for line in report(folder, arch, *flags) if re.search(r"\b(fp|int)4\b", line.variant)]
-    assert_fit(lines, arch)
+    assert all(line.instruction != "-" for line in lines)
     assert [(line.name, line.spill_bytes) for line in lines] == [("matmul", 0)] * 2 + [
         ("project_down", 0)
     ] * 2
