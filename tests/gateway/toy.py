@@ -27,7 +27,7 @@ class Front:
         self.processor = InputProcessor(self.model, self.settings)
 
     def parse(self, shape, fields):
-        return parse_body(json.dumps(fields).encode(), shape, self.settings.max_json_depth)
+        return parse_body(json.dumps(fields).encode(), shape, self.settings)
 
     def request(self, shape, fields):
         body = self.parse(shape, fields)

@@ -8,7 +8,13 @@ from pydantic_core import ErrorDetails
 from starlette.requests import ClientDisconnect, Request
 
 from fourstroke.gateway.protocol.errors import ApiError
-from fourstroke.gateway.protocol.jsontext import Json, nests_deeper, parse_json
+from fourstroke.gateway.protocol.jsontext import (
+    CONTAINER_WEIGHT,
+    Json,
+    has_more_values,
+    nests_deeper,
+    parse_json,
+)
 from fourstroke.gateway.protocol.schema import Body
 from fourstroke.gateway.settings import GatewaySettings
 
@@ -33,18 +39,25 @@ async def read_body(request: Request, shape: type[B], settings: GatewaySettings)
     except ClientDisconnect:
         raise ApiError("The client left before it had sent the whole body.") from None
     if len(data) > _LARGE_BODY_BYTES:
-        return await asyncio.to_thread(parse_body, bytes(data), shape, settings.max_json_depth)
-    return parse_body(bytes(data), shape, settings.max_json_depth)
+        return await asyncio.to_thread(parse_body, bytes(data), shape, settings)
+    return parse_body(bytes(data), shape, settings)
 
 
-def parse_body(data: bytes, shape: type[B], max_depth: int) -> B:
+def parse_body(data: bytes, shape: type[B], settings: GatewaySettings) -> B:
+    max_depth, max_values = settings.max_json_depth, settings.max_json_values
     too_deep = ApiError(f"The JSON body nests deeper than {max_depth} levels (--max-json-depth).")
+    # Of a body with too many values only the beginning is parsed, which shows whether they are nested.
+    is_cut = has_more_values(data, max_values)
     try:
-        fields = parse_json(data.removeprefix(b"\xef\xbb\xbf"))
+        fields = parse_json((data[:_LARGE_BODY_BYTES] if is_cut else data).removeprefix(b"\xef\xbb\xbf"))
     except ValueError as error:
         if "recursion limit" in str(error):
             raise too_deep from None
-        raise ApiError(f"The request body is not valid JSON: {error}.") from None
+        if not is_cut:
+            raise ApiError(f"The request body is not valid JSON: {error}.") from None
+    if is_cut:
+        counted = f"{max_values} values, with an array or object counted as {CONTAINER_WEIGHT}"
+        raise ApiError(f"The JSON body has over {counted} (--max-json-values).", status=413)
     if not isinstance(fields, dict):
         raise ApiError("The request body must be a JSON object.")
     if nests_deeper(fields, max_depth):

@@ -28,6 +28,7 @@ from fourstroke.gateway.settings import GatewaySettings
 from fourstroke.v1.request_pb2 import Request
 
 _CONTEXT_TOKENS = 8  # enough of a prompt to finish a character that it begins
+_ENTRY_BYTES = 64  # that an end token, a bias or a bad word takes in each service's copy of a choice
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,8 @@ class InputProcessor:
         ends = [answer_ends if is_answer(model, request, ids) else plain_ends for ids in prompts.ids]
         script = scripted_log(model, settings, request.script, ends[0]) if request.script else None
 
-        shared = sum(part.ByteSize() for part in (sampling, decoding, script) if part) + 4 * len(answer_ends)
+        shared = sum(part.ByteSize() for part in (sampling, decoding, script) if part)
+        shared += _ENTRY_BYTES * (len(answer_ends) + len(sampling.logit_bias) + len(sampling.bad_words))
         check_expansion(request.n * sum(shared + 4 * len(ids) for ids in prompts.ids), settings)
 
         jobs: list[Job] = []

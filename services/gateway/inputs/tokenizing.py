@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from fourstroke.gateway.inputs.limits import check_token_ids, too_many_tokens
 from fourstroke.gateway.inputs.model import ServedModel
-from fourstroke.gateway.inputs.prompts.vocabulary import Segment, TooManyTokens
+from fourstroke.gateway.inputs.prompts.vocabulary import MOST_BLANKS, Segment, TooManyBlanks, TooManyTokens
 from fourstroke.gateway.inputs.tidying import tidy
 from fourstroke.gateway.inputs.truncating import cut_tokens, drop_oldest
 from fourstroke.gateway.protocol.errors import ApiError, ContextOverflow, quote
@@ -58,6 +58,9 @@ def tokenize_prompts(
         ids = cut(whole, request.add_special_tokens)
         lost_end = len(ids) < len(whole) and fields.truncation_side == "right"
         return TokenizedPrompts([ids], THINKING_UNSPECIFIED if lost_end else rendering.thinking)
+    except TooManyBlanks:
+        field = prompt_field(request)
+        raise ApiError(f"{field} has over {MOST_BLANKS} white-space characters in a row.", field) from None
     except TooManyTokens as excess:
         if bound:
             raise ContextOverflow(excess.count, bound, prompt_field(request)) from None

@@ -9,6 +9,7 @@ from fourstroke.gateway.api.chat.body import ChatBody, ReplayBody
 from fourstroke.gateway.api.completions import CompletionBody
 from fourstroke.gateway.http.bodies import parse_body
 from fourstroke.gateway.protocol.errors import ApiError, ContextOverflow
+from fourstroke.gateway.settings import GatewaySettings
 from tests.gateway.toy import READ_FILE, Front, function, user
 from tests.support.chat_files import VOCAB_SIZE, write_chat_files
 
@@ -155,9 +156,12 @@ def test_mistakes_on_the_other_routes(front, shape, fields, param):
 )
 def test_a_body_that_is_no_usable_json(data, words):
     with pytest.raises(ApiError, match=words):
-        parse_body(data, ChatBody, 100)
+        parse_body(data, ChatBody, GatewaySettings())
 
 
 def test_only_unpaired_surrogates_are_replaced():
     data = json.dumps({"messages": [user("\ud83d 😀 \\ud83d \ude00\ud83d😀")]}).encode()
-    assert parse_body(data, ChatBody, 100).messages[0].content == "\ufffd 😀 \\ud83d \ufffd\ufffd😀"
+    assert (
+        parse_body(data, ChatBody, GatewaySettings()).messages[0].content
+        == "\ufffd 😀 \\ud83d \ufffd\ufffd😀"
+    )

@@ -22,7 +22,10 @@ from fourstroke.gateway.inputs.prompts.vocabulary import PromptVocabulary, Segme
 class Sandbox:
     """Raises jinja2.TemplateSyntaxError for a bad `source`."""
 
-    def __init__(self, source: str, vocabulary: PromptVocabulary, named_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, source: str, vocabulary: PromptVocabulary, named_tokens: Mapping[str, str], most_characters: int
+    ) -> None:
+        self._most_characters = most_characters
         self._vocabulary = vocabulary
         self._mark = f"#{secrets.randbits(96)}#"  # no filter changes digits
         self._beginnings = {name[:end] for name in vocabulary.specials for end in range(2, len(name))}
@@ -40,7 +43,13 @@ class Sandbox:
 
     def render(self, variables: Mapping[str, Any]) -> str:
         """The text still holds the marks: `split` takes them out."""
-        return self._template.render(variables)
+        pieces, length = [], 0
+        for piece in self._template.generate(variables):
+            pieces.append(piece)
+            # A template may multiply two parts of a request, such as a tool and its mentions.
+            if (length := length + len(piece)) > self._most_characters:
+                _raise(f"they make over {self._most_characters} characters (--max-body-bytes).")
+        return "".join(pieces)
 
     def split(self, rendered: str) -> list[Segment]:
         first, *marked = rendered.split(self._mark)

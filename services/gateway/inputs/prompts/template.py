@@ -23,6 +23,8 @@ from fourstroke.gateway.protocol.request import Conversation, FunctionCall, Mess
 from fourstroke.gateway.settings import GatewaySettings
 from fourstroke.v1.detok_pb2 import THINKING_OPEN, THINKING_OPTIONAL, THINKING_UNSPECIFIED, Thinking
 
+_OWN_CHARACTERS = 1 << 20  # that a template may add to the largest body
+
 
 @dataclass(frozen=True)
 class Rendering:
@@ -39,7 +41,9 @@ class ChatTemplate:
         settings: GatewaySettings,
     ) -> None:
         try:
-            self._sandbox = Sandbox(source, vocabulary, named_tokens)
+            self._sandbox = Sandbox(
+                source, vocabulary, named_tokens, settings.max_body_bytes + _OWN_CHARACTERS
+            )
         except TemplateSyntaxError as error:
             raise StartupError(f"The chat template is invalid at line {error.lineno}: {error}") from None
         self.part_separator = find_part_separator(self._sandbox.render)

@@ -18,11 +18,17 @@ Segment = str | int  # plain text, or the id of a special token
 _CACHED_CHARACTERS = 32 << 20
 _LEAST_CACHED_CHARACTERS = 64
 _SLICE_CHARACTERS = 1 << 16
+# Tokenizers' patterns go back over a run of white space, and give up with a panic on millions.
+MOST_BLANKS = 1 << 19
 
 
 class TooManyTokens(Exception):
     def __init__(self, count: int) -> None:
         self.count = count  # an estimate, if the text is far past the limit
+
+
+class TooManyBlanks(Exception):
+    pass
 
 
 class PromptVocabulary:
@@ -69,7 +75,9 @@ class PromptVocabulary:
     def encode(
         self, segments: Sequence[Segment], limit: int, *, framed: bool = False, salt: str = ""
     ) -> "array[int]":
-        """`framed` adds what the tokenizer puts around a text, such as BOS. Raises TooManyTokens."""
+        """`framed` adds the tokenizer's frame, such as BOS. Raises TooManyTokens or TooManyBlanks."""
+        if any(isinstance(each, str) and _has_too_many_blanks(each) for each in segments):
+            raise TooManyBlanks
         self._refuse_hopeless(segments, limit)
         segments = self._spell_out_glued(segments)
         ids = array("i", self.opening if framed else ())
@@ -192,6 +200,16 @@ class PromptVocabulary:
                 read, count = read + len(piece), count + len(self._encode_plain(piece))
                 if count > 1.1 * limit + 100:  # a cut between slices can add a few tokens
                     raise TooManyTokens(count * length // read)
+
+
+def _has_too_many_blanks(text: str) -> bool:
+    """Any run that is too long covers one of the places that are looked at."""
+    for place in range(MOST_BLANKS, len(text), MOST_BLANKS):
+        if text[place].isspace():
+            before, after = text[place - MOST_BLANKS : place], text[place : place + MOST_BLANKS + 1]
+            if len(before + after) - len(before.rstrip()) - len(after.lstrip()) > MOST_BLANKS:
+                return True
+    return False
 
 
 def _load_plain(checkpoint: Checkpoint, described: Json) -> Tokenizer:
