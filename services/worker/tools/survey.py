@@ -26,6 +26,8 @@ from fourstroke.worker.runner.logits_processors import LogitsProcessors
 from fourstroke.worker.runner.model_runner import ModelRunner
 from fourstroke.worker.runner.profile_run import profile_run
 
+_PARTS = ("self_attn.indexer", "self_attn", "mlp")  # of a layer
+
 
 class NoLogitsProcessors(LogitsProcessors):
     """Real ones need the tokenizer, and launch none of Triton's kernels."""
@@ -79,15 +81,18 @@ def meta_runner(
 
 
 def _one_layer_of_each_kind(architecture: Architecture, config: ModelConfig) -> ModelConfig:
-    """Layers that have the same matrices in the same formats launch the same kernels."""
-    kinds: defaultdict[int, set[object]] = defaultdict(set)
+    """Keeps each layer whose attention, indexer or MLP is the first with its matrices and their formats."""
+    matrices: defaultdict[tuple[int, str], set[object]] = defaultdict(set)
     for name in architecture.tensors(config):
-        if inner := re.fullmatch(r"model\.layers\.(\d+)\.(.+)\.weight", name):
-            kinds[int(inner[1])].add(
-                (inner[2], config.quantization.stated_format(name.removesuffix(".weight")))
-            )
-    firsts = {frozenset(kinds[layer]): layer for layer in reversed(range(config.main_layers))}
-    kept = (*sorted(firsts.values()), *range(config.main_layers, config.layers))
+        if inner := re.fullmatch(rf"model\.layers\.(\d+)\.({'|'.join(_PARTS)})\.(.+)\.weight", name):
+            stated = config.quantization.stated_format(name.removesuffix(".weight"))
+            matrices[int(inner[1]), inner[2]].add((inner[3], stated))
+    firsts = {
+        (part, frozenset(matrices[layer, part])): layer
+        for layer in reversed(range(config.main_layers))
+        for part in _PARTS
+    }
+    kept = (*sorted(set(firsts.values())), *range(config.main_layers, config.layers))
     return replace(
         config,
         has_experts=tuple(config.has_experts[layer] for layer in kept),
