@@ -47,6 +47,7 @@ def _report(planner: Planner, model: str) -> dict[str, Any]:
         "fits": fit.problem is None,
         "problem": fit.problem,
         "cache_tokens": fit.cache_tokens * planner.parallel.data,
+        "host_tier_tokens": planner.tier_tokens(),
         "longest_context": fit.longest_context,
         "concurrency": [
             {"tokens": length, "requests": count} for length, count in planner.concurrency(fit).items()
@@ -108,6 +109,8 @@ def _as_text(report: dict[str, Any]) -> str:
         at_once = (f"{each['requests']} of {each['tokens']:,} tokens" for each in report["concurrency"])
         rows += [
             ("Cache", f"about {report['cache_tokens']:,} tokens"),
+            *[("In host memory", f"about {report['host_tier_tokens']:,} tokens")]
+            * bool(report["host_tier_tokens"]),
             ("Longest context", f"{report['longest_context']:,} tokens"),
             ("Requests at once", ", or ".join(at_once)),
         ]

@@ -47,7 +47,8 @@ IGNORED: dict[str, tuple[Collection[str] | None, str]] = {
     "--linear-backend": ((), "--attention-backend chooses all kernels"),
     "--moe-backend": ((), "--attention-backend chooses all kernels"),
     "--all2all-backend": ((), "collectives use NCCL by default"),
-    "--swap-space": ((), "a preempted request is recomputed"),
+    "--swap-space": ((), "a preempted request is recomputed, or comes back from --kv-offloading-size"),
+    "--kv-offloading-backend": (("native",), "there is one host tier"),
     "--uvicorn-log-level": ((), "--log-level covers all services"),
     "--seed": ((), "a request's own seed decides its sampling"),
 }

@@ -30,6 +30,7 @@ _FIRST_TOKEN = (*_UNDER_A_SECOND, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560
 _PER_TOKEN = (0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
 _PER_REQUEST = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
 _TOKENS = [base * 10**power for power in range(7) for base in (1, 2, 5)][:-1]
+_BYTES = [millions * 1e6 for millions in (1, 5, 10, 20, 40, 60, 80, 100, 150, 200)]
 
 
 class Metrics:
@@ -68,7 +69,27 @@ class Metrics:
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones too.")
         self.generation_tokens = counter("generation_tokens", "Generated tokens.")
         self.cache_queries = counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
-        self.cache_hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
+        self.cache_hits = counter("prefix_cache_hits", "Prompt tokens found in the device's cache.")
+        self.tier_queries = counter("external_prefix_cache_queries", "Prompt tokens sought in host memory.")
+        self.tier_hits = counter("external_prefix_cache_hits", "Prompt tokens restored from host memory.")
+        self._transfers = {
+            kind == "load": (
+                counter(f"kv_offload_{kind}_bytes", f"Bytes copied {way} host memory."),
+                counter(f"kv_offload_{kind}_time", f"Seconds that copies {way} host memory took."),
+                histogram(f"kv_offload_{kind}_size", f"Bytes of one transfer {way} host memory.", _BYTES),
+            )
+            for kind, way in (("load", "from"), ("store", "to"))
+        }
+        self._tier_usage = Gauge(
+            "fourstroke_kv_offload_usage",
+            "Share of host memory that holds blocks, 0 to 1.",
+            registry=registry,
+        )
+        self._lost_blocks = Counter(
+            "fourstroke_kv_offload_lost_blocks",
+            "Blocks that were computed again because a load met a torn or foreign one.",
+            registry=registry,
+        )
         self.first_token = histogram(
             "time_to_first_token_seconds", "From arrival to the first token.", _FIRST_TOKEN
         )
@@ -127,6 +148,13 @@ class Metrics:
         by_position = zip_longest(counts.accepted_tokens_per_pos, counts.draft_tokens_per_pos, fillvalue=0)
         for position, (accepted, _) in enumerate(by_position):
             self._accepted_per_pos.labels(self._model_name, position).inc(accepted)
+        for transfer in load.events.transfers:
+            moved, seconds, sizes = self._transfers[transfer.is_load]
+            moved.inc(transfer.bytes)
+            seconds.inc(transfer.seconds)
+            sizes.observe(transfer.bytes)
+            self._lost_blocks.inc(transfer.lost_blocks)
+        self._tier_usage.set(load.filled_tier_entries / max(load.tier_entries, 1))
         for gauge in (self.cache_usage, self.former_cache_usage):
             gauge.set(load.held_blocks / max(load.blocks, 1))
         self._cache_shape.clear()
@@ -169,7 +197,10 @@ class RequestStats:
             self._first, self._cached = now, progress.cached_tokens
             metrics.prompt_tokens.inc(self._prompt_tokens)
             metrics.cache_queries.inc(self._prompt_tokens)
-            metrics.cache_hits.inc(progress.cached_tokens)
+            metrics.cache_hits.inc(on_device := progress.cached_tokens - progress.restored_tokens)
+            if progress.HasField("restored_tokens"):
+                metrics.tier_queries.inc(self._prompt_tokens - on_device)
+                metrics.tier_hits.inc(progress.restored_tokens)
             metrics.first_token.observe(now - call.trace.arrived)
             metrics.queue_time.observe(progress.queued_seconds)
             metrics.prefill_time.observe(max(now - call.submitted - progress.queued_seconds, 0))

@@ -25,17 +25,17 @@ _sym_db = _symbol_database.Default()
 from fourstroke.v1 import worker_pb2 as fourstroke_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x66ourstroke/v1/group.proto\x12\rfourstroke.v1\x1a\x1a\x66ourstroke/v1/worker.proto\"j\n\x0bRankMessage\x12\'\n\x06report\x18\x02 \x01(\x0b\x32\x15.fourstroke.v1.ReportH\x00\x12\x11\n\x07grammar\x18\x03 \x01(\tH\x00\x12\x11\n\x07refusal\x18\x04 \x01(\tH\x00\x42\x06\n\x04kindJ\x04\x08\x01\x10\x02\"Y\n\x06Report\x12*\n\x06result\x18\x01 \x01(\x0b\x32\x1a.fourstroke.v1.BatchResult\x12#\n\x05\x64rawn\x18\x02 \x03(\x0b\x32\x14.fourstroke.v1.Drawn\"\'\n\x05\x44rawn\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x0e\n\x06\x64rafts\x18\x02 \x03(\rb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x66ourstroke/v1/group.proto\x12\rfourstroke.v1\x1a\x1a\x66ourstroke/v1/worker.proto\"\x9d\x01\n\x0bRankMessage\x12\'\n\x06report\x18\x02 \x01(\x0b\x32\x15.fourstroke.v1.ReportH\x00\x12\x11\n\x07grammar\x18\x03 \x01(\tH\x00\x12\x11\n\x07refusal\x18\x04 \x01(\tH\x00\x12\x31\n\x08transfer\x18\x46 \x01(\x0b\x32\x1d.fourstroke.v1.TransferResultH\x00\x42\x06\n\x04kindJ\x04\x08\x01\x10\x02\"Y\n\x06Report\x12*\n\x06result\x18\x01 \x01(\x0b\x32\x1a.fourstroke.v1.BatchResult\x12#\n\x05\x64rawn\x18\x02 \x03(\x0b\x32\x14.fourstroke.v1.Drawn\"\'\n\x05\x44rawn\x12\x0e\n\x06tokens\x18\x01 \x03(\r\x12\x0e\n\x06\x64rafts\x18\x02 \x03(\rb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'fourstroke.v1.group_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_RANKMESSAGE']._serialized_start=72
-  _globals['_RANKMESSAGE']._serialized_end=178
-  _globals['_REPORT']._serialized_start=180
-  _globals['_REPORT']._serialized_end=269
-  _globals['_DRAWN']._serialized_start=271
-  _globals['_DRAWN']._serialized_end=310
+  _globals['_RANKMESSAGE']._serialized_start=73
+  _globals['_RANKMESSAGE']._serialized_end=230
+  _globals['_REPORT']._serialized_start=232
+  _globals['_REPORT']._serialized_end=321
+  _globals['_DRAWN']._serialized_start=323
+  _globals['_DRAWN']._serialized_end=362
 # @@protoc_insertion_point(module_scope)

@@ -28,6 +28,7 @@ class RankMessage(_message.Message):
     REPORT_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int
+    TRANSFER_FIELD_NUMBER: _builtins.int
     grammar: _builtins.str
     """From rank 0: compile this ahead of its request."""
     refusal: _builtins.str
@@ -36,18 +37,23 @@ class RankMessage(_message.Message):
     def report(self) -> Global___Report:
         """From a pool's last stage. Rank 0 passes it on to the earlier stages."""
 
+    @_builtins.property
+    def transfer(self) -> _worker_pb2.TransferResult:
+        """To rank 0: the sender's part of its oldest transfer has ended."""
+
     def __init__(
         self,
         *,
         report: Global___Report | None = ...,
         grammar: _builtins.str = ...,
         refusal: _builtins.str = ...,
+        transfer: _worker_pb2.TransferResult | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "kind", b"kind", "refusal", b"refusal", "report", b"report"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "kind", b"kind", "refusal", b"refusal", "report", b"report", "transfer", b"transfer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "kind", b"kind", "refusal", b"refusal", "report", b"report"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "kind", b"kind", "refusal", b"refusal", "report", b"report", "transfer", b"transfer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["report", "grammar", "refusal"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["report", "grammar", "refusal", "transfer"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

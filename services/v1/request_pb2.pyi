@@ -327,6 +327,7 @@ class Progress(_message.Message):
     QUEUED_SECONDS_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
     ROUTED_EXPERTS_FIELD_NUMBER: _builtins.int
+    RESTORED_TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     cached_tokens: _builtins.int
     """Prompt tokens served by the prefix cache; in the first stretch only."""
@@ -339,6 +340,8 @@ class Progress(_message.Message):
     """Until it first got cache blocks; in the first stretch only."""
     weights: _builtins.str
     """The digest of the weights that write this log; in the first stretch only."""
+    restored_tokens: _builtins.int
+    """Those of the cached tokens that came from host memory, if the worker has a tier; in the first stretch only."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -367,11 +370,14 @@ class Progress(_message.Message):
         queued_seconds: _builtins.float = ...,
         weights: _builtins.str = ...,
         routed_experts: _abc.Iterable[Global___RoutedExperts] | None = ...,
+        restored_tokens: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_restored_tokens", b"_restored_tokens", "restored_tokens", b"restored_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "error", b"error", "finish", b"finish", "id", b"id", "offset", b"offset", "prompt_scores", b"prompt_scores", "queued_seconds", b"queued_seconds", "routed_experts", b"routed_experts", "scores", b"scores", "tokens", b"tokens", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_restored_tokens", b"_restored_tokens", "cached_tokens", b"cached_tokens", "error", b"error", "finish", b"finish", "id", b"id", "offset", b"offset", "prompt_scores", b"prompt_scores", "queued_seconds", b"queued_seconds", "restored_tokens", b"restored_tokens", "routed_experts", b"routed_experts", "scores", b"scores", "tokens", b"tokens", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__restored_tokens: _TypeAlias = _typing.Literal["restored_tokens"]  # noqa: Y015
+    _WhichOneofArgType__restored_tokens: _TypeAlias = _typing.Literal["_restored_tokens", b"_restored_tokens"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__restored_tokens) -> _WhichOneofReturnType__restored_tokens | None: ...
 
 Global___Progress: _TypeAlias = Progress  # noqa: Y015

@@ -170,12 +170,17 @@ class Load(_message.Message):
     BLOCKS_FIELD_NUMBER: _builtins.int
     HELD_BLOCKS_FIELD_NUMBER: _builtins.int
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
+    TIER_ENTRIES_FIELD_NUMBER: _builtins.int
+    FILLED_TIER_ENTRIES_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     """Of this gateway's requests."""
     blocks: _builtins.int
     """Of all workers."""
     held_blocks: _builtins.int
     block_size: _builtins.int
+    tier_entries: _builtins.int
+    """Of all workers' host memory."""
+    filled_tier_entries: _builtins.int
     @_builtins.property
     def events(self) -> Global___Events: ...
     def __init__(
@@ -186,10 +191,12 @@ class Load(_message.Message):
         blocks: _builtins.int = ...,
         held_blocks: _builtins.int = ...,
         block_size: _builtins.int = ...,
+        tier_entries: _builtins.int = ...,
+        filled_tier_entries: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["events", b"events"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "blocks", b"blocks", "events", b"events", "held_blocks", b"held_blocks", "running", b"running"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "blocks", b"blocks", "events", b"events", "filled_tier_entries", b"filled_tier_entries", "held_blocks", b"held_blocks", "running", b"running", "tier_entries", b"tier_entries"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -203,22 +210,55 @@ class Events(_message.Message):
 
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     SPECULATION_FIELD_NUMBER: _builtins.int
+    TRANSFERS_FIELD_NUMBER: _builtins.int
     preemptions: _builtins.int
     @_builtins.property
     def speculation(self) -> _request_pb2.Speculation: ...
+    @_builtins.property
+    def transfers(self) -> _containers.RepeatedCompositeFieldContainer[Global___EndedTransfer]: ...
     def __init__(
         self,
         *,
         preemptions: _builtins.int = ...,
         speculation: _request_pb2.Speculation | None = ...,
+        transfers: _abc.Iterable[Global___EndedTransfer] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["speculation", b"speculation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["preemptions", b"preemptions", "speculation", b"speculation"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["preemptions", b"preemptions", "speculation", b"speculation", "transfers", b"transfers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Events: _TypeAlias = Events  # noqa: Y015
+
+@_typing.final
+class EndedTransfer(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IS_LOAD_FIELD_NUMBER: _builtins.int
+    BYTES_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    LOST_BLOCKS_FIELD_NUMBER: _builtins.int
+    is_load: _builtins.bool
+    bytes: _builtins.int
+    seconds: _builtins.float
+    lost_blocks: _builtins.int
+    """That a load gave up, from a torn or foreign one on."""
+    def __init__(
+        self,
+        *,
+        is_load: _builtins.bool = ...,
+        bytes: _builtins.int = ...,
+        seconds: _builtins.float = ...,
+        lost_blocks: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "is_load", b"is_load", "lost_blocks", b"lost_blocks", "seconds", b"seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EndedTransfer: _TypeAlias = EndedTransfer  # noqa: Y015
 
 @_typing.final
 class Verdict(_message.Message):

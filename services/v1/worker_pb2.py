@@ -26,7 +26,7 @@ from fourstroke.v1 import identity_pb2 as fourstroke_dot_v1_dot_identity__pb2
 from fourstroke.v1 import request_pb2 as fourstroke_dot_v1_dot_request__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x66ourstroke/v1/worker.proto\x12\rfourstroke.v1\x1a\x1c\x66ourstroke/v1/identity.proto\x1a\x1b\x66ourstroke/v1/request.proto\"\x11\n\x0f\x44\x65scribeRequest\"\x89\x03\n\x10\x44\x65scribeResponse\x12\r\n\x05pools\x18\x01 \x01(\r\x12\x12\n\nnum_blocks\x18\x02 \x01(\r\x12\x12\n\nblock_size\x18\x03 \x01(\r\x12\x14\n\x0cmax_num_seqs\x18\x04 \x01(\r\x12\x1e\n\x16max_num_batched_tokens\x18\x05 \x01(\r\x12\x15\n\rmax_model_len\x18\x06 \x01(\r\x12\x12\n\nvocab_size\x18\x07 \x01(\r\x12\x0f\n\x07loading\x18\x08 \x01(\x08\x12)\n\x08identity\x18\t \x01(\x0b\x32\x17.fourstroke.v1.Identity\x12\x13\n\x0bincarnation\x18\n \x01(\t\x12\r\n\x05\x66\x65nce\x18\x0b \x01(\x04\x12\x14\n\x0c\x64raft_tokens\x18\x0c \x01(\r\x12\x11\n\tlookahead\x18\r \x01(\r\x12\x17\n\x0fpipeline_stages\x18\x0e \x01(\r\x12\x1d\n\x15\x64rafts_per_batch_size\x18\x14 \x03(\r\x12\x1c\n\x14routed_experts_bytes\x18\x1e \x01(\r\"P\n\nRunRequest\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12%\n\x07\x62\x61tches\x18\x02 \x03(\x0b\x32\x14.fourstroke.v1.Batch\x12\r\n\x05\x66\x65nce\x18\x03 \x01(\x04\"\xea\x01\n\x05\x42\x61tch\x12\x15\n\rvacated_slots\x18\x01 \x03(\r\x12(\n\x08\x61rrivals\x18\x02 \x03(\x0b\x32\x16.fourstroke.v1.Arrival\x12\x15\n\rgrowing_slots\x18\x03 \x03(\r\x12\x12\n\nnew_blocks\x18\x04 \x03(\r\x12\x14\n\x0c\x63opy_sources\x18\x05 \x03(\r\x12\x14\n\x0c\x63opy_targets\x18\x06 \x03(\r\x12\r\n\x05slots\x18\x07 \x03(\r\x12\x0e\n\x06\x63ounts\x18\x08 \x03(\r\x12\x19\n\x0c\x64raft_tokens\x18\t \x01(\rH\x00\x88\x01\x01\x42\x0f\n\r_draft_tokens\"\xa7\x01\n\x07\x41rrival\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\'\n\x07request\x18\x02 \x01(\x0b\x32\x16.fourstroke.v1.Request\x12\x0e\n\x06output\x18\x03 \x01(\x0c\x12\x17\n\x0f\x63omputed_tokens\x18\x04 \x01(\r\x12\x15\n\rscored_tokens\x18\x05 \x01(\r\x12\x0e\n\x06\x62locks\x18\x06 \x03(\r\x12\x15\n\rrouted_tokens\x18\x1e \x01(\r\"\x83\x01\n\x0bRunResponse\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12+\n\x07results\x18\x02 \x03(\x0b\x32\x1a.fourstroke.v1.BatchResult\x12\x13\n\x0b\x61ssigned_at\x18\x03 \x03(\x0c\x12\x13\n\x0bincarnation\x18\x04 \x01(\t\x12\x0f\n\x07seconds\x18\x14 \x01(\x02\"\xd1\x02\n\x0b\x42\x61tchResult\x12\r\n\x05slots\x18\x01 \x03(\r\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12)\n\x06scores\x18\x03 \x03(\x0b\x32\x19.fourstroke.v1.SlotScores\x12,\n\x08\x66\x61ilures\x18\x04 \x03(\x0b\x32\x1a.fourstroke.v1.SlotFailure\x12/\n\x0bspeculation\x18\x05 \x01(\x0b\x32\x1a.fourstroke.v1.Speculation\x12\x45\n\x0erouted_experts\x18\x1e \x03(\x0b\x32-.fourstroke.v1.BatchResult.RoutedExpertsEntry\x1aR\n\x12RoutedExpertsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12+\n\x05value\x18\x02 \x01(\x0b\x32\x1c.fourstroke.v1.RoutedExperts:\x02\x38\x01\"f\n\nSlotScores\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12$\n\x06prompt\x18\x02 \x03(\x0b\x32\x14.fourstroke.v1.Score\x12$\n\x06output\x18\x03 \x03(\x0b\x32\x14.fourstroke.v1.Score\"*\n\x0bSlotFailure\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\r\n\x05\x65rror\x18\x02 \x01(\t\"!\n\x0ePrepareRequest\x12\x0f\n\x07grammar\x18\x01 \x01(\t\" \n\x0fPrepareResponse\x12\r\n\x05\x65rror\x18\x01 \x01(\t2\xe8\x01\n\rWorkerService\x12K\n\x08\x44\x65scribe\x12\x1e.fourstroke.v1.DescribeRequest\x1a\x1f.fourstroke.v1.DescribeResponse\x12@\n\x03Run\x12\x19.fourstroke.v1.RunRequest\x1a\x1a.fourstroke.v1.RunResponse(\x01\x30\x01\x12H\n\x07Prepare\x12\x1d.fourstroke.v1.PrepareRequest\x1a\x1e.fourstroke.v1.PrepareResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x66ourstroke/v1/worker.proto\x12\rfourstroke.v1\x1a\x1c\x66ourstroke/v1/identity.proto\x1a\x1b\x66ourstroke/v1/request.proto\"\x11\n\x0f\x44\x65scribeRequest\"\xad\x03\n\x10\x44\x65scribeResponse\x12\r\n\x05pools\x18\x01 \x01(\r\x12\x12\n\nnum_blocks\x18\x02 \x01(\r\x12\x12\n\nblock_size\x18\x03 \x01(\r\x12\x14\n\x0cmax_num_seqs\x18\x04 \x01(\r\x12\x1e\n\x16max_num_batched_tokens\x18\x05 \x01(\r\x12\x15\n\rmax_model_len\x18\x06 \x01(\r\x12\x12\n\nvocab_size\x18\x07 \x01(\r\x12\x0f\n\x07loading\x18\x08 \x01(\x08\x12)\n\x08identity\x18\t \x01(\x0b\x32\x17.fourstroke.v1.Identity\x12\x13\n\x0bincarnation\x18\n \x01(\t\x12\r\n\x05\x66\x65nce\x18\x0b \x01(\x04\x12\x14\n\x0c\x64raft_tokens\x18\x0c \x01(\r\x12\x11\n\tlookahead\x18\r \x01(\r\x12\x17\n\x0fpipeline_stages\x18\x0e \x01(\r\x12\x1d\n\x15\x64rafts_per_batch_size\x18\x14 \x03(\r\x12\x14\n\x0ctier_entries\x18\x46 \x01(\r\x12\x0c\n\x04tier\x18G \x01(\t\x12\x1c\n\x14routed_experts_bytes\x18\x1e \x01(\r\"P\n\nRunRequest\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12%\n\x07\x62\x61tches\x18\x02 \x03(\x0b\x32\x14.fourstroke.v1.Batch\x12\r\n\x05\x66\x65nce\x18\x03 \x01(\x04\"\xaf\x02\n\x05\x42\x61tch\x12\x15\n\rvacated_slots\x18\x01 \x03(\r\x12(\n\x08\x61rrivals\x18\x02 \x03(\x0b\x32\x16.fourstroke.v1.Arrival\x12\x15\n\rgrowing_slots\x18\x03 \x03(\r\x12\x12\n\nnew_blocks\x18\x04 \x03(\r\x12\x14\n\x0c\x63opy_sources\x18\x05 \x03(\r\x12\x14\n\x0c\x63opy_targets\x18\x06 \x03(\r\x12\r\n\x05slots\x18\x07 \x03(\r\x12\x0e\n\x06\x63ounts\x18\x08 \x03(\r\x12\x19\n\x0c\x64raft_tokens\x18\t \x01(\rH\x00\x88\x01\x01\x12*\n\ttransfers\x18\x46 \x03(\x0b\x32\x17.fourstroke.v1.Transfer\x12\x17\n\x0f\x61wait_transfers\x18G \x01(\x08\x42\x0f\n\r_draft_tokens\"M\n\x08Transfer\x12\x0f\n\x07is_load\x18\x01 \x01(\x08\x12\x0e\n\x06\x62locks\x18\x02 \x03(\r\x12\x0f\n\x07\x65ntries\x18\x03 \x03(\r\x12\x0f\n\x07\x64igests\x18\x04 \x01(\x0c\"M\n\x0eTransferResult\x12\x0c\n\x04pool\x18\x01 \x01(\r\x12\r\n\x05whole\x18\x02 \x01(\r\x12\r\n\x05\x62ytes\x18\x03 \x01(\x04\x12\x0f\n\x07seconds\x18\x04 \x01(\x02\"\xa7\x01\n\x07\x41rrival\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\'\n\x07request\x18\x02 \x01(\x0b\x32\x16.fourstroke.v1.Request\x12\x0e\n\x06output\x18\x03 \x01(\x0c\x12\x17\n\x0f\x63omputed_tokens\x18\x04 \x01(\r\x12\x15\n\rscored_tokens\x18\x05 \x01(\r\x12\x0e\n\x06\x62locks\x18\x06 \x03(\r\x12\x15\n\rrouted_tokens\x18\x1e \x01(\r\"\xb4\x01\n\x0bRunResponse\x12\x0c\n\x04step\x18\x01 \x01(\x04\x12+\n\x07results\x18\x02 \x03(\x0b\x32\x1a.fourstroke.v1.BatchResult\x12\x13\n\x0b\x61ssigned_at\x18\x03 \x03(\x0c\x12\x13\n\x0bincarnation\x18\x04 \x01(\t\x12\x0f\n\x07seconds\x18\x14 \x01(\x02\x12/\n\x08transfer\x18\x46 \x01(\x0b\x32\x1d.fourstroke.v1.TransferResult\"\xd1\x02\n\x0b\x42\x61tchResult\x12\r\n\x05slots\x18\x01 \x03(\r\x12\x0e\n\x06tokens\x18\x02 \x03(\r\x12)\n\x06scores\x18\x03 \x03(\x0b\x32\x19.fourstroke.v1.SlotScores\x12,\n\x08\x66\x61ilures\x18\x04 \x03(\x0b\x32\x1a.fourstroke.v1.SlotFailure\x12/\n\x0bspeculation\x18\x05 \x01(\x0b\x32\x1a.fourstroke.v1.Speculation\x12\x45\n\x0erouted_experts\x18\x1e \x03(\x0b\x32-.fourstroke.v1.BatchResult.RoutedExpertsEntry\x1aR\n\x12RoutedExpertsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12+\n\x05value\x18\x02 \x01(\x0b\x32\x1c.fourstroke.v1.RoutedExperts:\x02\x38\x01\"f\n\nSlotScores\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12$\n\x06prompt\x18\x02 \x03(\x0b\x32\x14.fourstroke.v1.Score\x12$\n\x06output\x18\x03 \x03(\x0b\x32\x14.fourstroke.v1.Score\"*\n\x0bSlotFailure\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\r\n\x05\x65rror\x18\x02 \x01(\t\"!\n\x0ePrepareRequest\x12\x0f\n\x07grammar\x18\x01 \x01(\t\" \n\x0fPrepareResponse\x12\r\n\x05\x65rror\x18\x01 \x01(\t2\xe8\x01\n\rWorkerService\x12K\n\x08\x44\x65scribe\x12\x1e.fourstroke.v1.DescribeRequest\x1a\x1f.fourstroke.v1.DescribeResponse\x12@\n\x03Run\x12\x19.fourstroke.v1.RunRequest\x1a\x1a.fourstroke.v1.RunResponse(\x01\x30\x01\x12H\n\x07Prepare\x12\x1d.fourstroke.v1.PrepareRequest\x1a\x1e.fourstroke.v1.PrepareResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,27 +38,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DESCRIBEREQUEST']._serialized_start=104
   _globals['_DESCRIBEREQUEST']._serialized_end=121
   _globals['_DESCRIBERESPONSE']._serialized_start=124
-  _globals['_DESCRIBERESPONSE']._serialized_end=517
-  _globals['_RUNREQUEST']._serialized_start=519
-  _globals['_RUNREQUEST']._serialized_end=599
-  _globals['_BATCH']._serialized_start=602
-  _globals['_BATCH']._serialized_end=836
-  _globals['_ARRIVAL']._serialized_start=839
-  _globals['_ARRIVAL']._serialized_end=1006
-  _globals['_RUNRESPONSE']._serialized_start=1009
-  _globals['_RUNRESPONSE']._serialized_end=1140
-  _globals['_BATCHRESULT']._serialized_start=1143
-  _globals['_BATCHRESULT']._serialized_end=1480
-  _globals['_BATCHRESULT_ROUTEDEXPERTSENTRY']._serialized_start=1398
-  _globals['_BATCHRESULT_ROUTEDEXPERTSENTRY']._serialized_end=1480
-  _globals['_SLOTSCORES']._serialized_start=1482
-  _globals['_SLOTSCORES']._serialized_end=1584
-  _globals['_SLOTFAILURE']._serialized_start=1586
-  _globals['_SLOTFAILURE']._serialized_end=1628
-  _globals['_PREPAREREQUEST']._serialized_start=1630
-  _globals['_PREPAREREQUEST']._serialized_end=1663
-  _globals['_PREPARERESPONSE']._serialized_start=1665
-  _globals['_PREPARERESPONSE']._serialized_end=1697
-  _globals['_WORKERSERVICE']._serialized_start=1700
-  _globals['_WORKERSERVICE']._serialized_end=1932
+  _globals['_DESCRIBERESPONSE']._serialized_end=553
+  _globals['_RUNREQUEST']._serialized_start=555
+  _globals['_RUNREQUEST']._serialized_end=635
+  _globals['_BATCH']._serialized_start=638
+  _globals['_BATCH']._serialized_end=941
+  _globals['_TRANSFER']._serialized_start=943
+  _globals['_TRANSFER']._serialized_end=1020
+  _globals['_TRANSFERRESULT']._serialized_start=1022
+  _globals['_TRANSFERRESULT']._serialized_end=1099
+  _globals['_ARRIVAL']._serialized_start=1102
+  _globals['_ARRIVAL']._serialized_end=1269
+  _globals['_RUNRESPONSE']._serialized_start=1272
+  _globals['_RUNRESPONSE']._serialized_end=1452
+  _globals['_BATCHRESULT']._serialized_start=1455
+  _globals['_BATCHRESULT']._serialized_end=1792
+  _globals['_BATCHRESULT_ROUTEDEXPERTSENTRY']._serialized_start=1710
+  _globals['_BATCHRESULT_ROUTEDEXPERTSENTRY']._serialized_end=1792
+  _globals['_SLOTSCORES']._serialized_start=1794
+  _globals['_SLOTSCORES']._serialized_end=1896
+  _globals['_SLOTFAILURE']._serialized_start=1898
+  _globals['_SLOTFAILURE']._serialized_end=1940
+  _globals['_PREPAREREQUEST']._serialized_start=1942
+  _globals['_PREPAREREQUEST']._serialized_end=1975
+  _globals['_PREPARERESPONSE']._serialized_start=1977
+  _globals['_PREPARERESPONSE']._serialized_end=2009
+  _globals['_WORKERSERVICE']._serialized_start=2012
+  _globals['_WORKERSERVICE']._serialized_end=2244
 # @@protoc_insertion_point(module_scope)

@@ -54,6 +54,8 @@ class DescribeResponse(_message.Message):
     LOOKAHEAD_FIELD_NUMBER: _builtins.int
     PIPELINE_STAGES_FIELD_NUMBER: _builtins.int
     DRAFTS_PER_BATCH_SIZE_FIELD_NUMBER: _builtins.int
+    TIER_ENTRIES_FIELD_NUMBER: _builtins.int
+    TIER_FIELD_NUMBER: _builtins.int
     ROUTED_EXPERTS_BYTES_FIELD_NUMBER: _builtins.int
     pools: _builtins.int
     """One per data-parallel rank. The limits below hold for each."""
@@ -78,6 +80,10 @@ class DescribeResponse(_message.Message):
     """Positions past a step's rows that a draft layer writes to; they have blocks, up to the log's last token."""
     pipeline_stages: _builtins.int
     """The scheduler keeps one step more than this in flight. 0 means 1."""
+    tier_entries: _builtins.int
+    """Blocks that host memory has room for; 0 without offloading."""
+    tier: _builtins.str
+    """Names that memory, and the weights and formats of what it holds. It outlasts a restart."""
     routed_experts_bytes: _builtins.int
     """Of one token; 0 if this worker does not keep them."""
     @_builtins.property
@@ -106,11 +112,13 @@ class DescribeResponse(_message.Message):
         lookahead: _builtins.int = ...,
         pipeline_stages: _builtins.int = ...,
         drafts_per_batch_size: _abc.Iterable[_builtins.int] | None = ...,
+        tier_entries: _builtins.int = ...,
+        tier: _builtins.str = ...,
         routed_experts_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "draft_tokens", b"draft_tokens", "drafts_per_batch_size", b"drafts_per_batch_size", "fence", b"fence", "identity", b"identity", "incarnation", b"incarnation", "loading", b"loading", "lookahead", b"lookahead", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "num_blocks", b"num_blocks", "pipeline_stages", b"pipeline_stages", "pools", b"pools", "routed_experts_bytes", b"routed_experts_bytes", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "draft_tokens", b"draft_tokens", "drafts_per_batch_size", b"drafts_per_batch_size", "fence", b"fence", "identity", b"identity", "incarnation", b"incarnation", "loading", b"loading", "lookahead", b"lookahead", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "num_blocks", b"num_blocks", "pipeline_stages", b"pipeline_stages", "pools", b"pools", "routed_experts_bytes", b"routed_experts_bytes", "tier", b"tier", "tier_entries", b"tier_entries", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -163,8 +171,12 @@ class Batch(_message.Message):
     SLOTS_FIELD_NUMBER: _builtins.int
     COUNTS_FIELD_NUMBER: _builtins.int
     DRAFT_TOKENS_FIELD_NUMBER: _builtins.int
+    TRANSFERS_FIELD_NUMBER: _builtins.int
+    AWAIT_TRANSFERS_FIELD_NUMBER: _builtins.int
     draft_tokens: _builtins.int
     """Drafts to propose for the slots that sample, for their next step. If absent, as many as the worker can."""
+    await_transfers: _builtins.bool
+    """The step starts only when all earlier transfers have ended."""
     @_builtins.property
     def vacated_slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -190,6 +202,10 @@ class Batch(_message.Message):
 
     @_builtins.property
     def counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def transfers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Transfer]:
+        """They start once the earlier steps have run, and go on beside this one and later ones."""
+
     def __init__(
         self,
         *,
@@ -202,16 +218,84 @@ class Batch(_message.Message):
         slots: _abc.Iterable[_builtins.int] | None = ...,
         counts: _abc.Iterable[_builtins.int] | None = ...,
         draft_tokens: _builtins.int | None = ...,
+        transfers: _abc.Iterable[Global___Transfer] | None = ...,
+        await_transfers: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_draft_tokens", b"_draft_tokens", "draft_tokens", b"draft_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_draft_tokens", b"_draft_tokens", "arrivals", b"arrivals", "copy_sources", b"copy_sources", "copy_targets", b"copy_targets", "counts", b"counts", "draft_tokens", b"draft_tokens", "growing_slots", b"growing_slots", "new_blocks", b"new_blocks", "slots", b"slots", "vacated_slots", b"vacated_slots"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_draft_tokens", b"_draft_tokens", "arrivals", b"arrivals", "await_transfers", b"await_transfers", "copy_sources", b"copy_sources", "copy_targets", b"copy_targets", "counts", b"counts", "draft_tokens", b"draft_tokens", "growing_slots", b"growing_slots", "new_blocks", b"new_blocks", "slots", b"slots", "transfers", b"transfers", "vacated_slots", b"vacated_slots"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__draft_tokens: _TypeAlias = _typing.Literal["draft_tokens"]  # noqa: Y015
     _WhichOneofArgType__draft_tokens: _TypeAlias = _typing.Literal["_draft_tokens", b"_draft_tokens"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__draft_tokens) -> _WhichOneofReturnType__draft_tokens | None: ...
 
 Global___Batch: _TypeAlias = Batch  # noqa: Y015
+
+@_typing.final
+class Transfer(_message.Message):
+    """Copies block blocks[i] to entry entries[i] of the pool's tier in host memory, or back. Until its result has
+    come, nothing else may write to those blocks, or read a load's. A pool's transfers end in the order sent.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IS_LOAD_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    ENTRIES_FIELD_NUMBER: _builtins.int
+    DIGESTS_FIELD_NUMBER: _builtins.int
+    is_load: _builtins.bool
+    digests: _builtins.bytes
+    """Of each block's prefix, end to end."""
+    @_builtins.property
+    def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def entries(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        is_load: _builtins.bool = ...,
+        blocks: _abc.Iterable[_builtins.int] | None = ...,
+        entries: _abc.Iterable[_builtins.int] | None = ...,
+        digests: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "digests", b"digests", "entries", b"entries", "is_load", b"is_load"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Transfer: _TypeAlias = Transfer  # noqa: Y015
+
+@_typing.final
+class TransferResult(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: _builtins.int
+    WHOLE_FIELD_NUMBER: _builtins.int
+    BYTES_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    pool: _builtins.int
+    whole: _builtins.int
+    """Leading blocks that have arrived. A load stops at an entry that is torn or foreign."""
+    bytes: _builtins.int
+    """Moved by all ranks."""
+    seconds: _builtins.float
+    """Of the slowest rank."""
+    def __init__(
+        self,
+        *,
+        pool: _builtins.int = ...,
+        whole: _builtins.int = ...,
+        bytes: _builtins.int = ...,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "pool", b"pool", "seconds", b"seconds", "whole", b"whole"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TransferResult: _TypeAlias = TransferResult  # noqa: Y015
 
 @_typing.final
 class Arrival(_message.Message):
@@ -267,6 +351,7 @@ class RunResponse(_message.Message):
     ASSIGNED_AT_FIELD_NUMBER: _builtins.int
     INCARNATION_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
+    TRANSFER_FIELD_NUMBER: _builtins.int
     step: _builtins.int
     """In the first response: the last step received on earlier streams."""
     incarnation: _builtins.str
@@ -283,6 +368,10 @@ class RunResponse(_message.Message):
         write to, as little-endian uint64. What Redis says of a block as of an earlier step is outdated.
         """
 
+    @_builtins.property
+    def transfer(self) -> Global___TransferResult:
+        """A response with this has nothing else, and comes between those of steps."""
+
     def __init__(
         self,
         *,
@@ -291,10 +380,11 @@ class RunResponse(_message.Message):
         assigned_at: _abc.Iterable[_builtins.bytes] | None = ...,
         incarnation: _builtins.str = ...,
         seconds: _builtins.float = ...,
+        transfer: Global___TransferResult | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["transfer", b"transfer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["assigned_at", b"assigned_at", "incarnation", b"incarnation", "results", b"results", "seconds", b"seconds", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["assigned_at", b"assigned_at", "incarnation", b"incarnation", "results", b"results", "seconds", b"seconds", "step", b"step", "transfer", b"transfer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from queue import SimpleQueue
@@ -14,7 +15,14 @@ from prometheus_client import Counter
 from fourstroke.common.logs import log_request
 from fourstroke.common.metrics import REGISTRY, STAGE_SECONDS
 from fourstroke.common.watchdog import PET_SECONDS, Watchdog
-from fourstroke.v1.worker_pb2 import Batch, BatchResult, DescribeResponse, RunRequest, RunResponse
+from fourstroke.v1.worker_pb2 import (
+    Batch,
+    BatchResult,
+    DescribeResponse,
+    RunRequest,
+    RunResponse,
+    TransferResult,
+)
 from fourstroke.worker.runner.step import Step
 
 log = logging.getLogger(__name__)
@@ -56,6 +64,8 @@ class Inbox:
         self._assigned_at = np.zeros((len(self._occupied), description.num_blocks), "<u8")
         self._queued = self._answered = 0
         self._answered_at = 0.0
+        self._transfers: list[deque[Replies]] = [deque() for _ in self._occupied]  # who waits for each
+        self._transferred = 0
 
     @property
     def running(self) -> int:
@@ -71,12 +81,18 @@ class Inbox:
         if claim.fence < self.fence:
             raise Fenced
 
+    def end_transfer(self, result: TransferResult) -> None:
+        """All ranks of a pool have ended its oldest one."""
+        self._transfers[result.pool].popleft().put(RunResponse(transfer=result))
+        self._transferred += 1
+
     def watch(self, step_timeout: float) -> None:
-        """End the process if a step hangs. A long prefill is many steps, so it never looks like one."""
-        watchdog, seen = Watchdog(step_timeout), -1
+        """End the process if a step or a transfer hangs. A long prefill is many steps, and never looks so."""
+        watchdog, seen, transferred = Watchdog(step_timeout), -1, -1
         while True:
-            if self._answered != seen or self._answered == self._queued:
-                seen = self._answered
+            steps_move = self._answered != seen or self._answered == self._queued
+            if steps_move and (self._transferred != transferred or not any(self._transfers)):
+                seen, transferred = self._answered, self._transferred
                 watchdog.pet()
             time.sleep(PET_SECONDS)
 
@@ -87,8 +103,8 @@ class Inbox:
             previous, self._driver, self.fence = self._driver, replies, fence
             if previous is not None:
                 previous.put(None)
-            if self.running:
-                batches = [Batch(vacated_slots=slots) for slots in self._occupied]
+            if self.running or any(self._transfers):  # whose blocks the new scheduler takes to be free
+                batches = [Batch(vacated_slots=slots, await_transfers=True) for slots in self._occupied]
                 self._queue(batches, self._last_step, SimpleQueue())
             greeting = RunResponse(step=self._last_step, incarnation=self._description.incarnation)
             greeting.assigned_at.extend(dp_rank.tobytes() for dp_rank in self._assigned_at)
@@ -117,6 +133,9 @@ class Inbox:
                 occupied.add(arrival.slot)
                 log_request(arrival.request.trace_id, "Running from position %d", arrival.computed_tokens)
                 assigned += arrival.blocks[arrival.computed_tokens // self._block_size :]
+            for transfer in batch.transfers:
+                self._transfers[dp_rank].append(replies)
+                assigned += transfer.blocks if transfer.is_load else ()
             if assigned:
                 self._assigned_at[dp_rank, assigned] = step
         self._queued += 1

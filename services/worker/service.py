@@ -106,6 +106,8 @@ def run(settings: WorkerSettings) -> None:
             watchdog = StartupWatchdog(settings.startup_stall_timeout)
             runner, description = start_runner(checkpoint, settings, None, watchdog, precompile)
             inbox = _open_inbox(checkpoint, description, settings, keep_whole)
+            if runner.offloader:
+                runner.offloader.report = inbox.end_transfer
             service.ready(description, inbox, runner.logits_processors.prepare)
             runner.run(inbox.steps)
         else:
@@ -115,6 +117,7 @@ def run(settings: WorkerSettings) -> None:
             with leader.to_the_end():
                 checkpoint, description = leader.start()
                 inbox = _open_inbox(checkpoint, description, settings, leader.hand_out)
+                leader.end_transfer = inbox.end_transfer
                 service.ready(description, inbox, leader.prepare)
                 leader.runner.run(inbox.steps)
     finally:

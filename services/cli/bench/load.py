@@ -54,14 +54,14 @@ async def _run(
     progress = tqdm(desc=workload.name, total=total, unit=" tokens", leave=False, disable=None)
 
     async def send(prompt: list[int]) -> TimedReply:
-        reply = await client.complete(model, prompt, workload.output_tokens, progress.update)
+        async with places:
+            reply = await client.complete(model, prompt, workload.output_tokens, progress.update)
         progress.update(max(workload.output_tokens - len(reply.chunk_times), 0))
         return reply
 
     async def play(prompts: Iterable[list[int]], due: float) -> list[TimedReply]:
         await asyncio.sleep(due)
-        async with places:
-            return [await send(prompt) for prompt in prompts]
+        return [await send(prompt) for prompt in prompts]
 
     plan = zip(workload.exchanges(seed, settings.token_ids), workload.arrivals(seed), strict=True)
     started = time.perf_counter()

@@ -39,7 +39,7 @@ def summarise(workload: AnyWorkload, replies: Sequence[TimedReply], seconds: flo
     return {
         "wall_s": round(seconds, 2),
         "output_tok_s": round(produced / seconds, 2),
-        "total_tok_s": round((workload.requests * workload.prompt_tokens + produced) / seconds, 1),
+        "total_tok_s": round((workload.all_prompt_tokens + produced) / seconds, 1),
         "ttft_p50_ms": _percentile_ms(waits, 50),
         "ttft_p99_ms": _percentile_ms(waits, 99),
         "itl_p50_ms": _percentile_ms(gaps, 50),
@@ -58,7 +58,6 @@ def summarise_turns(workload: Conversations, conversations: Sequence[Sequence[Ti
     paces = [(each.chunk_times[-1] - each.chunk_times[0]) / (workload.output_tokens - 1) for each in replies]
     gaps = [later - earlier for reply in replies for earlier, later in pairwise(reply.chunk_times)]
     cached = [reply.cached_tokens for reply in replies if reply.cached_tokens is not None]
-    prompt_tokens = workload.requests * workload.prompt_tokens
     return {
         "first_turn_ttft_p50_ms": _percentile_ms([turns[0] for turns in waits], 50),
         "later_turn_ttft_p50_ms": _percentile_ms(later_waits, 50),
@@ -66,7 +65,7 @@ def summarise_turns(workload: Conversations, conversations: Sequence[Sequence[Ti
         "tpot_p50_ms": _percentile_ms(paces, 50),
         "tpot_p99_ms": _percentile_ms(paces, 99),
         "itl_max_ms": _percentile_ms(gaps, 100),
-        "cache_hit_percent": round(100 * sum(cached) / prompt_tokens, 1) if cached else None,
+        "cache_hit_percent": round(100 * sum(cached) / workload.all_prompt_tokens, 1) if cached else None,
     }
 
 

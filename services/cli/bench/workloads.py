@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 FEWEST_OUTPUT_TOKENS = 16  # of a scaled conversation's turn, so that it still shows a pace
+TURNS = 12  # of a whole conversation
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,10 @@ class BenchWorkload:
     @property
     def prompt_tokens(self) -> int:
         return self.shared_tokens + self.own_tokens
+
+    @property
+    def all_prompt_tokens(self) -> int:
+        return self.requests * self.prompt_tokens
 
     def prompts(self, seed: int, ids: range) -> list[list[int]]:
         """They depend on the name too, so that no two workloads share a prefix."""
@@ -52,14 +57,19 @@ class Conversations:
     """
 
     name: str = "conversations"
-    concurrency: int = 8
-    turns: int = 12
-    prompt_tokens: int = 65536  # the mean
+    conversations: int = 8
+    concurrency: int = 8  # if it is less, the conversations take turns
+    turns: int = TURNS  # the first ones, if fewer
+    prompt_tokens: int = 65536  # the mean of a whole conversation
     output_tokens: int = 400
 
     @property
     def requests(self) -> int:
-        return self.concurrency * self.turns
+        return self.conversations * self.turns
+
+    @property
+    def all_prompt_tokens(self) -> int:
+        return self.conversations * sum(self._lengths()[: self.turns])
 
     def scaled(self, scale: float) -> "Conversations":
         prompt, output = round(self.prompt_tokens * scale), round(self.output_tokens * scale)
@@ -67,16 +77,18 @@ class Conversations:
 
     def exchanges(self, seed: int, ids: range) -> list[Iterable[list[int]]]:
         """Random tokens stand for the answers too, as if a template had rewritten them."""
-        generator, last = random.Random(f"{self.name}:{seed}"), self.turns - 1
-        lengths = [round(self.prompt_tokens * (0.8 + 0.4 * turn / last)) for turn in range(self.turns)]
+        generator, lengths = random.Random(f"{self.name}:{seed}"), self._lengths()
 
         def prompts(log: "array[int]") -> Iterator[list[int]]:
-            return (log[:length].tolist() for length in lengths)
+            return (log[:length].tolist() for length in lengths[: self.turns])
 
-        return [prompts(array("q", generator.choices(ids, k=lengths[-1]))) for _ in range(self.concurrency)]
+        return [prompts(array("q", generator.choices(ids, k=lengths[-1]))) for _ in range(self.conversations)]
 
     def arrivals(self, seed: int) -> list[float]:
-        return [0.0] * self.concurrency
+        return [0.0] * self.conversations
+
+    def _lengths(self) -> list[int]:
+        return [round(self.prompt_tokens * (0.8 + 0.4 * turn / (TURNS - 1))) for turn in range(TURNS)]
 
 
 AnyWorkload = BenchWorkload | Conversations

@@ -2,6 +2,9 @@
 
 import os
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from fourstroke.cli.serve import redis_server
@@ -9,6 +12,7 @@ from fourstroke.cli.serve.checks import check_model, check_port
 from fourstroke.cli.serve.child_group import ChildGroup
 from fourstroke.cli.serve.settings import ServeSettings
 from fourstroke.cli.serve.supervisor import Child, Supervisor
+from fourstroke.common.errors import StartupError
 from fourstroke.common.settings import variable_name
 
 SERVICES = ("worker", "scheduler", "detok", "gateway")  # the slowest to start comes first
@@ -21,12 +25,28 @@ def run(settings: ServeSettings) -> None:
     check_model(settings)
     stores = _missing_stores(settings)
     program = redis_server.find_or_install() if stores else None
-    with ChildGroup() as group:
-        environment = dict(os.environ) | _wiring(group.folder, stores)
+    with _tier_variables(settings) as tier, ChildGroup() as group:
+        environment = dict(os.environ) | _wiring(group.folder, stores) | tier
         children = [_service(name, group.folder, environment) for name in SERVICES]
         if program:
             children[1:1] = [_redis(name, program, group.folder) for name in stores]
         Supervisor(group, children, settings).run()
+
+
+@contextmanager
+def _tier_variables(settings: ServeSettings) -> Iterator[dict[str, str]]:
+    """The host tier's file has no name, so it outlives every worker and never this process."""
+    if not settings.kv_offloading_size:
+        yield {}
+        return
+    with ExitStack() as files:
+        try:
+            file = files.enter_context(tempfile.TemporaryFile(dir=(place := settings.kv_offloading_path)))
+        except OSError as error:
+            raise StartupError(
+                f"Cannot keep a file in {place} (--kv-offloading-path): {error.strerror}."
+            ) from None
+        yield {variable_name("kv_offloading_path"): f"/proc/{os.getpid()}/fd/{file.fileno()}"}
 
 
 def _missing_stores(settings: ServeSettings) -> list[str]:

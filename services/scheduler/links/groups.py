@@ -14,9 +14,11 @@ import grpc
 from fourstroke.common.metrics import RECOVERIES, STAGE_SECONDS
 from fourstroke.common.rpc.dialer import Dialer, Refused
 from fourstroke.common.rpc.identity import mismatch, without_weights
+from fourstroke.scheduler.policy.host_tier import HostTier
 from fourstroke.scheduler.policy.journal import BlockNote
 from fourstroke.scheduler.policy.lane import Lane
 from fourstroke.scheduler.policy.scheduler import Scheduler
+from fourstroke.scheduler.store import layout
 from fourstroke.scheduler.store.committer import Committer
 from fourstroke.scheduler.store.redis_store import Deposed, RedisStore, Unreachable
 from fourstroke.v1.worker_pb2 import (
@@ -76,7 +78,7 @@ class Groups:
         self._fence = fence
         self._on_change = on_change
         self._incarnations: set[str] = set()  # linked now, under whichever address
-        self._lost_lanes: dict[str, list[str]] = {}  # by address
+        self._lost_keys: dict[str, set[str]] = {}  # in Redis, of the last worker at each address
 
     def pump(self) -> None:
         """Send every step that can be sent now."""
@@ -165,7 +167,7 @@ class Groups:
             async for result in results:
                 started = time.perf_counter()
                 self._scheduler.absorb(lanes, result)
-                self._committer.soon(steps=1)
+                self._committer.soon(steps=int(bool(result.results)))
                 self.pump()
                 _PLAN_SECONDS.observe(time.perf_counter() - started)
         except grpc.aio.AioRpcError:
@@ -179,21 +181,31 @@ class Groups:
                 self._doubt(survivor)
             for lane in lanes:
                 self._scheduler.lose_lane(lane)
-            self._lost_lanes[address] = [lane.name for lane in lanes]
+            self._lost_keys[address] = _keys(limits)
             self._on_change()
 
     async def _open_lanes(self, limits: DescribeResponse, greeting: RunResponse, address: str) -> list[Lane]:
-        names = [f"{limits.incarnation}/{pool}" for pool in range(limits.pools)]
-        for name in set(self._lost_lanes.pop(address, ())).difference(names):
-            self._committer.forget_lane(name)
+        names = _by_pool(limits.incarnation, limits)
+        for key in self._lost_keys.pop(address, set()).difference(
+            _keys(limits), *(_keys(group.limits) for group in self.joined)
+        ):
+            self._committer.forget(key)
         await self._committer.committed()  # Redis needs the latest notes, if this worker was here before
         notes = [await self._store.notes(name) for name in names]
+        tiers = [await self._open_tier(name, limits) for name in _by_pool(limits.tier, limits)]
         self._check(limits)
         self._committer.identity = limits.identity
         return [
-            self._scheduler.add_lane(name, limits, greeting.step, still_true(stored, assigned_at))
-            for name, stored, assigned_at in zip(names, notes, greeting.assigned_at, strict=True)
+            self._scheduler.add_lane(name, limits, greeting.step, still_true(stored, assigned_at), tier)
+            for name, stored, assigned_at, tier in zip(names, notes, greeting.assigned_at, tiers, strict=True)
         ]
+
+    async def _open_tier(self, name: str, limits: DescribeResponse) -> HostTier | None:
+        if not limits.tier_entries:
+            return None
+        record = await self._store.tier_record(name)
+        # A million entries take longer to sort than the lease lasts.
+        return await asyncio.to_thread(HostTier, name, limits.tier_entries, record, self._scheduler.journal)
 
     def _check(self, limits: DescribeResponse) -> None:
         """Weights may change while no worker has joined; the rest of a model only if no request is held."""
@@ -218,6 +230,16 @@ class Groups:
         if group in self.joined:
             group.trials = True
             self.pump()
+
+
+def _by_pool(name: str, limits: DescribeResponse) -> list[str]:
+    return [f"{name}/{pool}" for pool in range(limits.pools)]
+
+
+def _keys(limits: DescribeResponse) -> set[str]:
+    """Where Redis has what a group's caches hold."""
+    names = [layout.CACHED + limits.incarnation, *[layout.TIER + limits.tier] * bool(limits.tier)]
+    return {key for name in names for key in _by_pool(name, limits)}
 
 
 def still_true(notes: list[BlockNote], assigned_at: bytes) -> list[BlockNote]:

@@ -10,11 +10,13 @@ from fourstroke.scheduler.policy.sequence import Sequence
 WINDOW = 16  # how many that do not fit are looked past, so that the line's length costs nothing
 MAX_OVERTAKEN = 32  # after that, all wait until the one that was overtaken fits
 ROWS_PER_RUNNING = 256  # what a running request weighs against rows of prefill, in choosing a lane
+RESTORED_WORTH = 0.9  # of a row in the host tier against one on the device, since a load takes time too
 
 
 class Offer(NamedTuple):
     lane: Lane
     known: list[int]  # the blocks of its cached prefix
+    offloaded: list[int]  # the entries of the host tier that go on from there
 
 
 class WaitingQueue:
@@ -46,8 +48,8 @@ class WaitingQueue:
             elif _follow_a_leader(sequence, lanes):
                 del self.sequences[passed]
             elif offers := [offer for lane in lanes if (offer := _offer(sequence, lane))]:
-                lane, known = min(offers, key=_cost) if len(offers) > 1 else offers[0]
-                lane.admit(self.sequences.pop(passed), known)
+                lane, known, offloaded = min(offers, key=_cost) if len(offers) > 1 else offers[0]
+                lane.admit(self.sequences.pop(passed), known, offloaded)
                 for earlier in self.sequences[:passed]:
                     earlier.overtaken += 1
                 if any(earlier.overtaken >= MAX_OVERTAKEN for earlier in self.sequences[:passed]):
@@ -92,7 +94,7 @@ def _offer(sequence: Sequence, lane: Lane) -> Offer | None:
     needed = lane.blocks_to_admit(sequence) - already_held
     if lane.running:
         needed += _headroom(sequence, lane)
-    return Offer(lane, known) if needed <= lane.pool.available else None
+    return Offer(lane, known, lane.offloaded(sequence, known)) if needed <= lane.pool.available else None
 
 
 def _headroom(sequence: Sequence, lane: Lane) -> int:
@@ -106,8 +108,9 @@ def _headroom(sequence: Sequence, lane: Lane) -> int:
     return blocks
 
 
-def _cost(offer: Offer) -> int:
-    """Rows of work, less what the lane's cache saves."""
+def _cost(offer: Offer) -> float:
+    """Rows of work, less what the lane's caches save."""
     lane = offer.lane
     backlog = sum(max(len(each.tokens) - allocation.computed, 0) for each, allocation in lane.allocations())
-    return backlog + ROWS_PER_RUNNING * len(lane.running) - len(offer.known) * lane.block_size
+    saved = (len(offer.known) + RESTORED_WORTH * len(offer.offloaded)) * lane.block_size
+    return backlog + ROWS_PER_RUNNING * len(lane.running) - saved

@@ -39,9 +39,7 @@ class BlockPool:
             block = self.free.pop()
         else:
             block, _ = self.idle.popitem(last=False)
-            digest, self.digest_of[block] = self.digest_of[block], None
-            assert digest is not None
-            del self.block_of[digest]
+            self.forget(block)
         self.holders[block] = 1
         return block
 
@@ -49,6 +47,12 @@ class BlockPool:
         """Let `match` find a full block, unless it knows a twin."""
         if self.block_of.setdefault(digest, block) == block:
             self.digest_of[block] = digest
+
+    def forget(self, block: int) -> None:
+        """`match` no longer finds this block, which must not be idle."""
+        if digest := self.digest_of[block]:
+            self.digest_of[block] = None
+            del self.block_of[digest]
 
     def release(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # a prefix is of no use without its start, so its end goes first

@@ -24,9 +24,10 @@ class Journal:
     changed: set[str] = field(default_factory=set)
     released: set[str] = field(default_factory=set)  # before any change under the same id
     notes: dict[str, list[Notes]] = field(default_factory=dict)  # by lane: blocks that left a table
+    patches: list[tuple[str, int, bytes]] = field(default_factory=list)  # of a tier's record, at an offset
 
     def __bool__(self) -> bool:
-        return bool(self.changed or self.released or self.notes)
+        return bool(self.changed or self.released or self.notes or self.patches)
 
     def note_blocks(self, lane: str, blocks: list[int], digests: list[bytes], step: int) -> None:
         if digests:
@@ -34,6 +35,6 @@ class Journal:
             self.notes.setdefault(lane, []).append(notes)
 
     def take(self) -> "Journal":
-        taken = Journal(self.changed, self.released, self.notes)
-        self.changed, self.released, self.notes = set(), set(), {}
+        taken = Journal(self.changed, self.released, self.notes, self.patches)
+        self.changed, self.released, self.notes, self.patches = set(), set(), {}, []
         return taken

@@ -10,14 +10,16 @@ from typing import NamedTuple
 
 from fourstroke.common.tokens import pack_ids
 from fourstroke.scheduler.policy.block_pool import BlockPool
+from fourstroke.scheduler.policy.host_tier import HostTier
 from fourstroke.scheduler.policy.journal import BlockNote, Journal
 from fourstroke.scheduler.policy.sequence import Allocation, BlockShape, Sequence
 from fourstroke.scheduler.policy.step_cost import StepWork, count_pairs
 from fourstroke.v1.request_pb2 import FINISH_LENGTH, Speculation
 from fourstroke.v1.scheduler_pb2 import Events
-from fourstroke.v1.worker_pb2 import Batch, BatchResult, DescribeResponse
+from fourstroke.v1.worker_pb2 import Batch, BatchResult, DescribeResponse, TransferResult
 
 BY_PRIORITY = attrgetter("priority_key")
+LEAST_STORED_BLOCKS = 8  # of a running sequence at a time, so that transfers are few
 
 
 class ScheduledSpan(NamedTuple):
@@ -57,7 +59,12 @@ class InFlightStep:
 
 class Lane:
     def __init__(
-        self, name: str, limits: DescribeResponse, journal: Journal, requeue: Callable[[Sequence], None]
+        self,
+        name: str,
+        limits: DescribeResponse,
+        journal: Journal,
+        requeue: Callable[[Sequence], None],
+        tier: HostTier | None,
     ) -> None:
         self.name = name
         self.limits = limits
@@ -69,6 +76,7 @@ class Lane:
         self.lookahead = limits.lookahead
         self.stages = max(limits.pipeline_stages, 1)
         self.pool = BlockPool(limits.num_blocks)
+        self.tier = tier
         self.running: list[Sequence] = []  # by priority key
         self.in_flight: deque[InFlightStep] = deque()
         self.next_step = InFlightStep(proposes=self.drafts)
@@ -85,7 +93,8 @@ class Lane:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._batch.slots or self._batch.vacated_slots or self._batch.copy_sources)
+        batch, transfers = self._batch, self.tier and self.tier.has_work
+        return bool(batch.slots or batch.vacated_slots or batch.copy_sources or transfers)
 
     def blocks_for(self, positions: int) -> int:
         return -(-positions // self.block_size)
@@ -95,6 +104,11 @@ class Lane:
 
     def hit_length(self, sequence: Sequence, known: list[int]) -> int:
         return min(len(known) * self.block_size, sequence.reusable)
+
+    def offloaded(self, sequence: Sequence, known: list[int]) -> list[int]:
+        """The host tier's entries that go on from the `known` blocks."""
+        depths = range(len(known), self.blocks_for(sequence.reusable))
+        return self.tier.match(sequence.digests(self.shape), depths) if self.tier else []
 
     def allocations(self) -> Iterator[tuple[Sequence, Allocation]]:
         return ((sequence, sequence.allocation) for sequence in self.running if sequence.allocation)
@@ -107,8 +121,8 @@ class Lane:
             if digest
         ]
 
-    def admit(self, sequence: Sequence, known: list[int]) -> None:
-        """Admit a sequence with blocks for its whole log. `known` is what the pool matched of it."""
+    def admit(self, sequence: Sequence, known: list[int], offloaded: list[int]) -> None:
+        """Admit a sequence with blocks for its whole log. The pool and the tier have matched its start."""
         computed = self.hit_length(sequence, known)
         shared, needed = computed // self.block_size, self.blocks_to_admit(sequence)
         # Going on inside a shared block takes a copy of it.
@@ -125,20 +139,29 @@ class Lane:
             self._batch.copy_targets.append(blocks[shared])
         limit = self._limit(sequence)
         end = max(limit - 1, sequence.prompt_length)
-        sequence.allocate(
-            Allocation(self.name, self.free_slots.pop(), blocks, computed, limit, end, shared, self.shape)
+        allocation = sequence.allocation = Allocation(
+            self.name, self.free_slots.pop(), blocks, computed, limit, end, shared, self.shape
         )
+        hit = computed
+        if self.tier and offloaded:
+            depths, hit = slice(shared, shared + len(offloaded)), self.hit_length(sequence, known + offloaded)
+            self.tier.load(sequence, blocks[depths], offloaded, sequence.digests(self.shape)[depths])
+            allocation.loading = True
+        sequence.count_hit(hit, hit - computed if self.tier else None)
         insort(self.running, sequence, key=BY_PRIORITY)
         self._journal.changed.add(sequence.id)
 
     def dismiss(self, sequence: Sequence) -> None:
-        """The one way out of a lane. Blocks that a step in flight still uses are not handed on."""
+        """The one way out of a lane. Blocks that a step or a transfer still uses are not handed on."""
         allocation = sequence.allocation
         assert allocation is not None
         allocation.leaving = True
         self._release_followers(allocation, everyone=True)
-        if allocation.rows_in_flight:
+        if allocation.rows_in_flight or allocation.loading:
             return
+        if self.tier:
+            self._store(sequence, allocation, least=1)
+            self.tier.release(allocation.entries)
         self.running.remove(sequence)
         if allocation.announced:
             self._batch.vacated_slots.append(allocation.slot)
@@ -204,6 +227,8 @@ class Lane:
         batch = self._batch
         if self.next_step.proposes < self.drafts:
             batch.draft_tokens = self.next_step.proposes
+        if self.tier:
+            batch.transfers.extend(self.tier.launch())
         self.in_flight.append(self.next_step)
         self._batch, self.next_step = Batch(), InFlightStep(proposes=self.drafts)
         self._launched += 1
@@ -224,6 +249,7 @@ class Lane:
             done = allocation.computed - allocation.rows_in_flight
             allocation.filled, allocation.step = min(done, len(sequence.tokens), allocation.end), step
             self._index(sequence, allocation)
+            self._store(sequence, allocation, LEAST_STORED_BLOCKS)
             if sequence.crashes and done >= sequence.crash_site.stop:
                 sequence.crashes = 0
             if done >= allocation.limit and not sequence.finish and not sequence.request.max_tokens:
@@ -236,15 +262,38 @@ class Lane:
             self.pool.release(returned.copied)
             self.vacancies += 1
 
+    def absorb_transfer(self, result: TransferResult) -> None:
+        """The oldest transfer in flight has ended. What a load has missed is computed instead."""
+        assert self.tier is not None
+        transfer, sequence = self.tier.finish(result.whole)
+        lost = len(transfer.blocks) - result.whole
+        self.events.transfers.add(
+            is_load=transfer.is_load, bytes=result.bytes, seconds=result.seconds, lost_blocks=lost
+        )
+        if sequence is None:
+            self.pool.release(transfer.blocks)
+            self.vacancies += any(not self.pool.holders[block] for block in transfer.blocks)
+            return
+        allocation = sequence.allocation
+        assert allocation is not None
+        allocation.loading, before = False, allocation.computed
+        allocation.computed = min(before + result.whole * self.block_size, sequence.reusable)
+        sequence.count_hit(allocation.computed, allocation.computed - before)
+        self._index(sequence, allocation)
+        self._release_followers(allocation)
+        if allocation.leaving:
+            self.dismiss(sequence)
+
     def abandon(self) -> list[Sequence]:
         """The worker is lost, and its steps in flight with it. Returns those that are proved the cause."""
         alone, guilty = any(step.trial for step in self.in_flight), []
+        self.tier = None  # nothing more can be stored
         for sequence, allocation in list(self.allocations()):
             if allocation.rows_in_flight and sequence.blame(
                 range(allocation.filled, allocation.computed), alone
             ):
                 guilty.append(sequence)
-            allocation.rows_in_flight = 0
+            allocation.rows_in_flight, allocation.loading = 0, False
             self.dismiss(sequence)
         return guilty
 
@@ -268,7 +317,9 @@ class Lane:
     def _preempt(self) -> bool:
         """Take the blocks of the last in priority, unless some are about to come free anyway."""
         copying = any(step.copied for step in (*self.in_flight, self.next_step))
-        if copying or any(allocation.leaving for _, allocation in self.allocations()):
+        stores = [each for each in self.tier.transfers() if not each.is_load] if self.tier else []
+        storing = any(self.pool.holders[block] == 1 for store in stores for block in store.blocks)
+        if copying or storing or any(allocation.leaving for _, allocation in self.allocations()):
             return False
         victim = self.running[-1]
         if victim.allocation and victim.allocation.announced:
@@ -287,6 +338,12 @@ class Lane:
             for depth in range(allocation.indexed, full):
                 self.pool.index(allocation.blocks[depth], digests[depth])
             allocation.indexed = full
+
+    def _store(self, sequence: Sequence, allocation: Allocation, least: int) -> None:
+        """A block is copied out only once its step has come back, so no draft or guess is in it."""
+        full = min(allocation.filled, len(sequence.tokens) - self.shape.overlap) // self.block_size
+        if self.tier and full - len(allocation.entries) >= least:
+            self.pool.hold(self.tier.store(allocation, sequence.digests(self.shape), full))
 
     def _release_followers(self, allocation: Allocation, everyone: bool = False) -> None:
         followers, allocation.followers = allocation.followers, []

@@ -73,14 +73,14 @@ def plan_trial(lane: Lane, suspect: Sequence, allocation: Allocation) -> None:
 
 
 def _on_trial(sequence: Sequence, allocation: Allocation) -> bool:
-    return sequence.suspect and not allocation.leaving and allocation.computed >= sequence.crash_site.start
+    return sequence.suspect and allocation.takes_rows and allocation.computed >= sequence.crash_site.start
 
 
 def _decodes_and_prefills(lane: Lane) -> tuple[list[Allocated], list[Allocated]]:
     decodes: list[Allocated] = []
     prefills: list[Allocated] = []
     for sequence, allocation in lane.allocations():
-        if not allocation.leaving and not (sequence.crashes and _on_trial(sequence, allocation)):
+        if allocation.takes_rows and not (sequence.crashes and _on_trial(sequence, allocation)):
             (prefills if len(sequence.tokens) - allocation.computed > 1 else decodes).append(
                 (sequence, allocation)
             )

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from fourstroke.scheduler.policy.admission import WaitingQueue
 from fourstroke.scheduler.policy.culprits import Culprits
+from fourstroke.scheduler.policy.host_tier import HostTier
 from fourstroke.scheduler.policy.journal import BlockNote, Journal
 from fourstroke.scheduler.policy.lane import Lane
 from fourstroke.scheduler.policy.pace import Pace
@@ -54,11 +55,18 @@ class Scheduler:
         if sequence.allocation:
             self.lanes[sequence.allocation.lane].dismiss(sequence)
 
-    def add_lane(self, name: str, limits: DescribeResponse, step: int, notes: Iterable[BlockNote]) -> Lane:
+    def add_lane(
+        self,
+        name: str,
+        limits: DescribeResponse,
+        step: int,
+        notes: Iterable[BlockNote],
+        tier: HostTier | None = None,
+    ) -> Lane:
         """`notes` say what the blocks hold once `step` has run."""
         if not self.lanes:
             self._adopt_weights(limits.identity.weights)
-        lane = self.lanes[name] = Lane(name, limits, self.journal, self._requeue)
+        lane = self.lanes[name] = Lane(name, limits, self.journal, self._requeue, tier)
         lane.last_step = step
         by_age = sorted(notes, key=lambda note: (note.step, -note.depth))
         lane.pool.restore((note.block, note.digest) for note in by_age)
@@ -89,7 +97,10 @@ class Scheduler:
         return [lane.launch() for lane in lanes] if any(lane.has_work for lane in lanes) else None
 
     def absorb(self, lanes: list[Lane], response: RunResponse) -> None:
-        """A worker group's oldest step in flight has come back."""
+        """A worker group's oldest step in flight has come back, or one of its transfers has ended."""
+        if response.HasField("transfer"):
+            lanes[response.transfer.pool].absorb_transfer(response.transfer)
+            return
         self._planner(lanes).learn(response)
         for lane, result in zip(lanes, response.results, strict=True):
             lane.absorb(response.step, result)

@@ -50,6 +50,12 @@ class Allocation:
     announced: int = 0  # blocks that the worker has been told of; 0 until the first step
     leaving: bool = False  # it gives its place up when its last step comes back
     followers: list[tuple[int, "Sequence"]] = field(default_factory=list)  # each waits for a position
+    entries: list[int] = field(default_factory=list)  # of its leading blocks, in the host tier
+    loading: bool = False  # blocks from `computed` on are coming back from the host tier
+
+    @property
+    def takes_rows(self) -> bool:
+        return not (self.leaving or self.loading)
 
 
 class Sequence:
@@ -66,6 +72,7 @@ class Sequence:
         self.routed_experts: list[RoutedExperts] = []
         self.weights = ""  # the digest of those that wrote its output, or are about to
         self.cached_tokens: int | None = None  # set when it is first admitted
+        self.restored_tokens: int | None = None  # of those, from a host tier if its lane has one
         self.queued_seconds = 0.0
         self.finish: Finish.ValueType = FINISH_UNSPECIFIED
         self.error = ""
@@ -109,13 +116,15 @@ class Sequence:
                 digests.append(parent)
         return digests
 
-    def allocate(self, allocation: Allocation) -> None:
-        self.allocation = allocation
+    def count_hit(self, positions: int, restored: int | None) -> None:
+        """Its lane has these leading positions, the last `restored` of them from a host tier."""
         if self.cached_tokens is None:
-            self.cached_tokens = min(allocation.computed, self.prompt_length)
+            self.cached_tokens = self.prompt_length
             self.queued_seconds = time.monotonic() - self._queued_at
-        elif not self.generated:  # the hit may have been lost with a worker
-            self.cached_tokens = min(allocation.computed, self.cached_tokens)
+        elif self.generated:
+            return
+        self.cached_tokens = min(positions, self.cached_tokens)  # a hit may have been lost with a worker
+        self.restored_tokens = restored and max(self.cached_tokens - (positions - restored), 0)
 
     def adopt_weights(self, weights: str) -> None:
         """Only these weights serve now. One answer is never written by two models."""
@@ -184,6 +193,8 @@ class Sequence:
             progress.prompt_scores.extend(self.prompt_scores)
             progress.cached_tokens, progress.queued_seconds = self.cached_tokens or 0, self.queued_seconds
             progress.weights = self.weights
+            if self.restored_tokens is not None:
+                progress.restored_tokens = self.restored_tokens
         if self.finish:
             progress.finish, progress.error = self.finish, self.error
 
@@ -193,6 +204,7 @@ class Sequence:
             self.scores, self.prompt_scores = list(progress.scores), list(progress.prompt_scores)
             self.routed_experts = list(progress.routed_experts)
             self.cached_tokens, self.queued_seconds = progress.cached_tokens, progress.queued_seconds
+            self.restored_tokens = progress.restored_tokens if progress.HasField("restored_tokens") else None
             self.finish, self.error, self.weights = progress.finish, progress.error, progress.weights
 
 

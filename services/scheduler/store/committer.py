@@ -74,8 +74,8 @@ class Committer:
         self._resend.add(request_id)
         self.soon()
 
-    def forget_lane(self, lane: str) -> None:
-        self._extra.append(("DEL", layout.CACHED + lane))
+    def forget(self, key: str) -> None:
+        self._extra.append(("DEL", key))
 
     async def run(self) -> None:
         """Ends only by raising Deposed."""
@@ -134,9 +134,10 @@ class Committer:
         else:
             commit.progress += filter(None, map(self._whole_log, self._resend))
         if renew:
-            commit.commands += [
-                ("PEXPIRE", layout.CACHED + name, layout.LIFE_MS) for name in self._scheduler.lanes
-            ]
+            for lane in self._scheduler.lanes.values():
+                commit.commands.append(("PEXPIRE", layout.CACHED + lane.name, layout.LIFE_MS))
+                if lane.tier:
+                    commit.commands.append(("PEXPIRE", layout.TIER + lane.tier.name, layout.TIER_LIFE_MS))
         if whole or renew or self._scheduler.culprits.unrecorded:
             commit.commands += self._record_culprits()
         self._extra, self._resend = [], set()

@@ -8,6 +8,7 @@ from fourstroke.scheduler.policy.sequence import DIGEST_BYTES
 
 VERSION = 1
 LIFE_MS = 50_000  # of every key, unless the leader renews it: prompts must be gone within a minute
+TIER_LIFE_MS = 3_600_000  # but a tier's record has only digests, and waits while a worker loads its weights
 
 META = "fourstroke:meta"  # hash: layout, identity, fence, commit
 LEASE = "fourstroke:lease"  # the leader's fence
@@ -17,6 +18,7 @@ CULPRITS = "fourstroke:culprits"  # sorted set: digests of requests that crashed
 REQUEST = "fourstroke:request:"  # + id: a Record, grown by appending
 BLOCKS = "fourstroke:blocks:"  # + id: the block table, as little-endian int32
 CACHED = "fourstroke:cached:"  # + lane: hash of block number to note
+TIER = "fourstroke:tier:"  # + tier and pool: a note for each entry in host memory, end to end
 
 _NOTE = struct.Struct(f"<{DIGEST_BYTES}sQI")
 

@@ -55,6 +55,7 @@ class JournalRecorder:
                 self._record(sequence, commit)
         for lane, notes in journal.notes.items():
             _record_notes(lane, notes, commit)
+        _record_patches(journal.patches, commit)
         return commit
 
     def everything(self) -> Commit:
@@ -66,6 +67,8 @@ class JournalRecorder:
             _record_notes(name, notes, commit)
         for name, lane in self._scheduler.lanes.items():
             _record_notes(name, [lane.idle_notes()], commit)
+        tiers = [lane.tier for lane in self._scheduler.lanes.values() if lane.tier]
+        _record_patches(journal.patches + [(tier.name, 0, bytes(tier.record)) for tier in tiers], commit)
         return commit
 
     def _record(self, sequence: Sequence, commit: Commit) -> None:
@@ -118,6 +121,12 @@ class JournalRecorder:
                 ("HSET", layout.RUNNING, request_id, allocation.lane),
                 ("SET", layout.BLOCKS + request_id, pack_ids(allocation.blocks), "PX", layout.LIFE_MS),
             ]
+
+
+def _record_patches(patches: list[tuple[str, int, bytes]], commit: Commit) -> None:
+    commit.commands += [("SETRANGE", layout.TIER + name, offset, notes) for name, offset, notes in patches]
+    for name in {name for name, _, _ in patches}:
+        commit.commands.append(("PEXPIRE", layout.TIER + name, layout.TIER_LIFE_MS))
 
 
 def _record_notes(lane: str, runs: list[Notes], commit: Commit) -> None:

@@ -121,6 +121,10 @@ class RedisStore:
         async with self._reaching(_READ_SECONDS):
             return layout.unpack_notes(await self._redis.hgetall(layout.CACHED + lane))
 
+    async def tier_record(self, tier: str) -> bytes:
+        async with self._reaching(_READ_SECONDS):
+            return await self._redis.get(layout.TIER + tier) or b""
+
     async def room(self) -> float:
         """Bytes that new requests may take."""
         async with self._reaching():

@@ -53,6 +53,7 @@ class EngineConfig:
     step: StepLimits
     cache: CacheSize  # on a GPU, an upper bound: the worker measures what a step needs beside it
     symmetric_memory: bool = False
+    offloads: bool = False
 
 
 def choose_formats(settings: StepSettings, config: ModelConfig) -> Formats:
@@ -105,4 +106,14 @@ def _make(
     if (symmetric_memory := settings.allreduce_use_symm_mem) and not (on_gpu and parallel.tensor > 1):
         raise StartupError("--allreduce-use-symm-mem needs GPUs, and a --tensor-parallel-size above 1.")
     step, cache = StepLimits.of(settings, on_gpu), size_cache(config, formats, settings, room, on_gpu)
-    return EngineConfig(architecture, config, tensors, formats, backend, step, cache, symmetric_memory)
+    return EngineConfig(
+        architecture,
+        config,
+        tensors,
+        formats,
+        backend,
+        step,
+        cache,
+        symmetric_memory,
+        bool(settings.kv_offloading_size),
+    )

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,7 @@ GIB = 1 << 30
 RUNTIME_BYTES = GIB // 2  # torch, compiled kernels and one step's activations
 USUAL_CPU_CACHE_BYTES = 4 * GIB
 MOST_GPU_BLOCKS = 1 << 20  # a tiny model would otherwise burden the scheduler with many millions
+MOST_TIER_ENTRIES = 1 << 21  # likewise; this is 1.7 TiB of GLM-5.2
 # Matrices that an FP8 checkpoint leaves unquantised, or that a GPU holds dequantised.
 NEVER_FP8 = ("embed_tokens", "lm_head", "mlp.gate", "weights_proj", "kv_b_proj", "eh_proj")
 
@@ -167,3 +169,18 @@ def size_cache(
             "lower it, or enlarge the cache."
         )
     return CacheSize(blocks, min(context, tokens))
+
+
+def tier_tokens(config: ModelConfig, formats: Formats, settings: WorkerSettings, machine_ranks: int) -> int:
+    """What --kv-offloading-size holds in all pools, if each machine has this many ranks."""
+    parallel = ParallelConfig.of(settings)
+    block_tokens, block_bytes = formats.block_size * parallel.context, Counter[range]()
+    for rank in range(parallel.ranks):
+        shard, first = ShardSpec(config, parallel, rank), rank - rank % machine_ranks
+        machine = range(first, min(first + machine_ranks, parallel.ranks))
+        if shard.cache_twins(machine)[0] == rank:
+            block_bytes[machine] += _entry_bytes(shard, formats) * formats.block_size
+        if shard.is_last and shard.channels.number == 0:
+            block_bytes[machine] += config.routed_experts_bytes * block_tokens
+    entries = int(settings.kv_offloading_size * GIB) // max(block_bytes.values())
+    return min(entries, MOST_TIER_ENTRIES) * block_tokens * parallel.data

@@ -51,6 +51,11 @@ class ParallelConfig:
         """This machine runs all ranks, unless torchrun says otherwise."""
         return min(int(os.environ.get("LOCAL_WORLD_SIZE", self.ranks)), self.ranks)
 
+    def machine_of(self, own_rank: int) -> range:
+        """The ranks on this process's machine."""
+        first = own_rank - int(os.environ.get("LOCAL_RANK", own_rank)) if self.ranks > 1 else 0
+        return range(first, first + self.local_ranks)
+
     def place(self, rank: int) -> RankPosition:
         return RankPosition(rank // self.stage_ranks, rank // self.tensor % self.data, rank % self.tensor)
 

@@ -18,6 +18,13 @@ def _fraction(text: str) -> float:
     raise ValueError("expected a number above 0 and at most 1")
 
 
+def _gibibytes(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) == 0 or 1e-6 <= float(text) <= 1e6:
+            return float(text)
+    raise ValueError("expected 0, or a number of GiB from 0.000001 to 1000000")
+
+
 def _tokens(text: str) -> int:
     """As in vLLM, k and m are powers of ten, and K and M powers of two."""
     units = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
@@ -113,3 +120,7 @@ class WorkerSettings(StepSettings):
         None, integer(1), "size of the cache in blocks, on any device"
     )
     kv_cache_memory_bytes: int | None = option(None, integer(1), "size of the cache in bytes")
+    kv_offloading_size: float = option(
+        0.0, _gibibytes, "GiB of each machine's memory that keep copies of cache blocks; 0 keeps none"
+    )
+    kv_offloading_path: str = option("/dev/shm", str, "folder of that memory's file, on a tmpfs")

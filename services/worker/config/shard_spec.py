@@ -71,6 +71,16 @@ class ShardSpec:
         parts = min(self.config.attention.kv_heads, self.channels.of)
         return Part(self.channels.number * parts // self.channels.of, parts)
 
+    def cache_twins(self, ranks: range) -> list[int]:
+        """Those of these ranks whose caches hold the same as this one's."""
+        return [rank for rank in ranks if replace(self, rank=rank)._cache_part == self._cache_part]
+
+    @property
+    def _cache_part(self) -> tuple[int, int, int]:
+        stage, dp_rank, tp_rank = self.parallel.place(self.rank)
+        grouped = isinstance(self.config.attention, GroupedConfig)
+        return stage, dp_rank, self.key_heads.number if grouped else tp_rank % self.parallel.context
+
     @property
     def adds_output_bias(self) -> bool:
         """The ranks' outputs are summed, so only one may."""

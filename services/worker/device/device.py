@@ -79,6 +79,7 @@ class CudaDevice(Device):
     def __init__(self, family: Family, dtype: torch.dtype) -> None:
         super().__init__(family, dtype)
         self._side = torch.cuda.Stream()
+        self._copies = torch.cuda.Stream()
         self._launchers: dict[Callable[..., None], Launcher] = {}
         # cuBLAS would otherwise add the parts of a split product in 16 bits.
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
@@ -89,8 +90,16 @@ class CudaDevice(Device):
         return torch.from_numpy(host).pin_memory().to(self.place, non_blocking=True)
 
     def download(self, tensor: Tensor) -> Tensor:
-        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
-        return pinned.copy_(tensor, non_blocking=True)
+        return self.pinned(tensor).copy_(tensor, non_blocking=True)
+
+    def pinned(self, like: Tensor) -> Tensor:
+        return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=True)
+
+    def for_copies(self) -> Stream:
+        # torch keeps a current GPU and stream for each thread, and a new thread starts on the first GPU.
+        torch.cuda.set_device(self._copies.device)
+        torch.cuda.set_stream(self._copies)
+        return self
 
     def _run(self, kernel: Any, grid: tuple[int, ...], tile: Tile, args: tuple[Any, ...]) -> None:
         if (launcher := self._launchers.get(kernel.fn)) is None:

@@ -38,6 +38,18 @@ class Stream:
         """The tensor on the host, which may be read once a later event has been passed."""
         return tensor
 
+    def pinned(self, like: Tensor) -> Tensor:
+        """Host memory of this shape and type, which the device can copy to and from by itself."""
+        return torch.empty_like(like, device="cpu")
+
+    def copy(self, source: Tensor, target: Tensor) -> None:
+        """Between the device and pinned memory. It has been made once a later event has been passed."""
+        target.copy_(source, non_blocking=True)
+
+    def for_copies(self) -> "Stream":
+        """A queue for the calling thread alone, which runs beside this one."""
+        return self
+
     def capture(self, works: Sequence[Callable[[], T]]) -> list[Callable[[], T]]:
         """Functions that repeat each work on the same buffers. A result lasts until any of them is called."""
         return list(works)

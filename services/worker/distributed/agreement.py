@@ -19,6 +19,7 @@ def check_alike(engine_config: EngineConfig, parallel: ParallelConfig, everyone:
         "kernels": str(engine_config.backend),
         "step limits or speculation": engine_config.step,
         "--allreduce-use-symm-mem": engine_config.symmetric_memory,
+        "use of --kv-offloading-size": engine_config.offloads,
     }
     digests = everyone.compare(*(zlib.crc32(repr(part).encode()) for part in parts.values()))
     for rank, own in enumerate(digests):

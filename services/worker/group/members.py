@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.errors import StartupError
 from fourstroke.v1.group_pb2 import RankMessage, Report
-from fourstroke.v1.worker_pb2 import Batch, BatchResult, DescribeResponse
+from fourstroke.v1.worker_pb2 import Batch, BatchResult, DescribeResponse, TransferResult
 from fourstroke.worker.checkpoint import open_checkpoint
 from fourstroke.worker.config import probe
 from fourstroke.worker.config.engine import make_engine_config
@@ -85,6 +85,8 @@ class Member:
         checkpoint = Checkpoint.open(self._settings)
         compiler = precompile if seat.local_rank == 0 else None  # a machine's ranks share Triton's cache
         self.runner, description = start_runner(checkpoint, self._settings, network, watchdog, compiler)
+        if self.runner.offloader:
+            self.runner.offloader.report = lambda result: self._tell_leader(RankMessage(transfer=result))
         return checkpoint, description
 
     def _check_model(self) -> Checkpoint:
@@ -124,7 +126,9 @@ class Leader(Member):
         self._places = {rank: self._parallel.place(rank) for rank in range(1, self._parallel.ranks)}
         self._answers: deque[Answer] = deque()  # of the steps in flight
         self._results: list[deque[BatchResult]] = [deque() for _ in range(self._parallel.data)]
+        self._transfers: list[deque[TransferResult]] = [deque() for _ in range(self._parallel.ranks)]
         self._gathering = threading.Lock()
+        self.end_transfer: Callable[[TransferResult], None] = lambda _: None
 
     def start(self) -> tuple[Checkpoint, DescribeResponse]:
         if not self._seat.given:
@@ -158,6 +162,8 @@ class Leader(Member):
     def _receive(self, rank: int, message: RankMessage) -> None:
         if message.HasField("refusal"):
             self._refuse(f"{message.refusal} (on rank {rank})")
+        if message.HasField("transfer"):
+            self._gather_transfer(rank, message.transfer)
         if not message.HasField("report"):
             return
         dp_rank = self._parallel.place(rank).dp_rank
@@ -169,6 +175,19 @@ class Leader(Member):
             self._results[dp_rank].append(message.report.result)
             if all(self._results):
                 self._answers.popleft()([results.popleft() for results in self._results])
+
+    def _gather_transfer(self, rank: int, result: TransferResult) -> None:
+        """A block has arrived only if it has on every rank of its pool."""
+        place = self._parallel.place
+        pool = place(rank).dp_rank
+        queues = [queue for other, queue in enumerate(self._transfers) if place(other).dp_rank == pool]
+        with self._gathering:
+            self._transfers[rank].append(result)
+            if all(queues):
+                parts = [queue.popleft() for queue in queues]
+                whole, moved = min(part.whole for part in parts), sum(part.bytes for part in parts)
+                seconds = max(part.seconds for part in parts)
+                self.end_transfer(TransferResult(pool=pool, whole=whole, bytes=moved, seconds=seconds))
 
     def _outlive(self, children: Children, rank: int) -> None:
         self._lose(rank, children.fate(rank))

@@ -17,6 +17,7 @@ from fourstroke.worker.distributed.agreement import smallest_cache
 from fourstroke.worker.model.decoder import GlmModel
 from fourstroke.worker.runner.logits_processors import LogitsProcessors
 from fourstroke.worker.runner.model_runner import ModelRunner
+from fourstroke.worker.runner.offloader import DEVICE_BYTES
 from fourstroke.worker.runner.profile_run import profile_run, run_largest_graphs
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ def start_gpu_runner(
             peak = _own_peak(trial, limits, size.max_model_len, pet)
             del trial
             _release_memory()
-            room = _room_for_cache(gpu, settings, limits, peak)
+            room = _room_for_cache(gpu, settings, limits, peak + DEVICE_BYTES * engine_config.offloads)
             size = size_cache(engine_config.config, engine_config.formats, settings, room, on_gpu=True)
             size = smallest_cache(size, model.groups)
             log.info("Compiled the kernels and measured a step in %.1f s", time.monotonic() - started)

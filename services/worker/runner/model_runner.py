@@ -19,6 +19,7 @@ from fourstroke.worker.runner.device_step import DeviceStep
 from fourstroke.worker.runner.graph_runner import GraphRunner, PhaseShape
 from fourstroke.worker.runner.input_batch import InputBatch
 from fourstroke.worker.runner.logits_processors.batch import LogitsProcessors
+from fourstroke.worker.runner.offloader import Offloader
 from fourstroke.worker.runner.pending_step import AwaitedStep, Downloads, PendingStep, SampledStep
 from fourstroke.worker.runner.routed_experts import RoutedExpertsCache, RoutedExpertsStep
 from fourstroke.worker.runner.scoring import Scorer
@@ -57,7 +58,8 @@ class ModelRunner(Generic[A]):
         self._scorer = Scorer(self.on_device, self.input_batch)
         reports = model.shard.is_last and model.groups.tp.rank_in_group == 0
         keeps_experts = config.returns_experts and reports
-        self._routed_experts = (
+        self.offloader: Offloader | None = None
+        self.routed_experts = (
             RoutedExpertsCache(config, size.blocks, model.block_tokens) if keeps_experts else None
         )
         self._pending: deque[PendingStep] = deque()  # oldest first
@@ -88,6 +90,8 @@ class ModelRunner(Generic[A]):
 
     def step(self, step: Step) -> None:
         batch, on_device = step.batch, self.on_device
+        if self.offloader:
+            self.offloader.submit(batch)
         self._retire(keeping=self._may_stay_pending(batch))
         on_device.update_tables(self.input_batch.update(batch))
         if batch.copy_sources:
@@ -107,11 +111,11 @@ class ModelRunner(Generic[A]):
             self.drafter.propose(shape, requests, drafts)
             downloads.slot_tokens = on_device.stream.download(on_device.slot_tokens)
         downloads.prompt_scores = self._scorer.score_prompts(plan)
-        if self._routed_experts:
+        if self.routed_experts:
             rows = len(plan.tokens)
             ids = on_device.stream.download(on_device.routed_experts.value[:rows]) if rows else None
             downloads.routed_experts = RoutedExpertsStep(
-                self._routed_experts, batch, plan, self.input_batch, ids
+                self.routed_experts, batch, plan, self.input_batch, ids
             )
         event, pipelined = on_device.stream.record_event(), self._stages > 1
         self._pending.append(

@@ -31,6 +31,7 @@ from fourstroke.worker.model.decoder import GlmModel
 from fourstroke.worker.runner.logits_processors import LogitsProcessors
 from fourstroke.worker.runner.model_runner import ModelRunner
 from fourstroke.worker.runner.startup_watchdog import UNWATCHED, StartupWatchdog, WatchedWeights
+from fourstroke.worker.runner.tier_startup import reserve_tier, start_offloader
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,8 @@ def start_runner(
         groups = _connect(engine_config, ParallelConfig.of(settings), network)
         engine_config = replace(engine_config, cache=smallest_cache(engine_config.cache, groups))
         config, size = engine_config.config, engine_config.cache
+        with watchdog.paused():  # hundreds of GiB take minutes
+            tier = reserve_tier(engine_config, settings, groups) if engine_config.offloads else None
         text_tokens = checkpoint.count_text_tokens()
         kernels = load_kernels(engine_config.backend, engine_config.formats, engine_config.step.score_budget)
         log.info("Using %s", kernels.describe())
@@ -82,7 +85,12 @@ def start_runner(
             _warm_up(runner, size.max_model_len)
             log.info("Warmed up in %.1f s", time.monotonic() - started)
     groups.world_cpu.barrier()  # DP ranks that share nothing may still be warming up
-    return runner, _describe(engine_config, settings, groups, size)
+    description = _describe(engine_config, settings, groups, size)
+    if tier is not None:
+        with watchdog.watching():
+            weight_files = [] if settings.load_format == "dummy" else checkpoint.weight_files()
+            start_offloader(runner, tier, engine_config, weight_files, description)
+    return runner, description
 
 
 def _connect(

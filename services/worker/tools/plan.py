@@ -81,6 +81,10 @@ class Planner:
         most = self._settings.max_num_seqs
         return {length: min(fit.cache_tokens // length, most) * self.parallel.data for length in lengths}
 
+    def tier_tokens(self) -> int:
+        machine_ranks = GPUS_PER_MACHINE if self.backend.gpu else self.parallel.ranks
+        return memory.tier_tokens(self.config, self.formats, self._settings, machine_ranks)
+
     def decode_bound(self) -> float | None:
         """Tokens per second of one request, if reading the weights that a token uses were all the work."""
         if self._card is None or self.backend.gpu is None:
