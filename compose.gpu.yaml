@@ -16,6 +16,7 @@ services:
       <<: *model
       FOURSTROKE_TENSOR_PARALLEL_SIZE: ${FOURSTROKE_TENSOR_PARALLEL_SIZE:-8}
       FOURSTROKE_KV_CACHE_DTYPE: ${FOURSTROKE_KV_CACHE_DTYPE:-fp8}
+      FOURSTROKE_KV_OFFLOADING_SIZE: ${FOURSTROKE_KV_OFFLOADING_SIZE:-512}
       # Set it empty for no speculation.
       FOURSTROKE_SPECULATIVE_CONFIG: '${FOURSTROKE_SPECULATIVE_CONFIG-{"method":"mtp","num_speculative_tokens":5}}'
     shm_size: 16gb # NCCL

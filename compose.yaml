@@ -22,6 +22,8 @@ x-environment: &environment
   FOURSTROKE_SCHEDULER_ADDRESS: scheduler:8101
   FOURSTROKE_WORKER_ADDRESS: worker:8102
   FOURSTROKE_DETOK_ADDRESS: detok:8103
+  FOURSTROKE_KV_OFFLOADING_SIZE:
+  FOURSTROKE_KV_OFFLOADING_PATH: /host-tier
 
 x-after-secrets: &after-secrets
   secrets: { condition: service_completed_successfully }
@@ -90,6 +92,7 @@ services:
   worker:
     <<: *service
     build: { context: ., target: worker-cpu }
+    volumes: [models:/models, cache:/cache, secrets:/secrets:ro, host-tier:/host-tier]
     command: [fourstroke, worker, --worker-listen, "0.0.0.0:8102", --metrics-listen, "0.0.0.0:9100"]
     healthcheck:
       <<: *health
@@ -109,7 +112,8 @@ services:
       redis-server, --bind, 0.0.0.0, --port, "6379", --include, /secrets/redis.conf, --save, "",
       --appendonly, "no", --maxmemory, "${REDIS_MAXMEMORY:-2gb}",
     ]
-    volumes: [secrets:/secrets:ro, { type: tmpfs, target: /data }]
+    # A tmpfs volume is emptied when no container has it, so this one holds it while a worker restarts.
+    volumes: [secrets:/secrets:ro, { type: tmpfs, target: /data }, host-tier:/host-tier:ro]
 
   response-redis:
     <<: *redis
@@ -152,6 +156,8 @@ services:
 volumes:
   models: # downloads from the Hugging Face Hub
   cache: # compiled kernels and the demo model
+  host-tier: # --kv-offloading-size; it takes only the memory that a worker reserves
+    driver_opts: { type: tmpfs, device: tmpfs, o: "size=100%,uid=10001,mode=0700" }
   redis: # stored responses
   secrets: # the inner passwords
   prometheus:

@@ -14,6 +14,9 @@ from fourstroke.worker.tools.cards import CARDS
 
 KERNELS_SHOWN = 8
 _ROW = "{:<9}{:>9}{:>7}{:>9}{:>10}{:>8}{:>12}{:>13}{:>10}{:>10}"
+_TRANSFER = (
+    "A {kind} of {tokens:,} tokens takes {launches} launches; {copies} copies carry its {bytes:,} bytes."
+)
 _COUNTS = ("kind", "requests", "rows", "history", "launches", "eager_launches", "host_waits", "collectives")
 
 
@@ -40,12 +43,16 @@ def run(settings: ProfileSettings) -> None:
     report: dict[str, Any] = {"model": settings.model, "device": gpu.name, "timed": bool(profiler.timer)}
     if profiler.timer:
         report["bytes_per_second"], report["operations_per_second"] = map(round, profiler.timer.peaks)
+    if settings.kv_offloading_size:
+        report["transfers"] = list(profiler.transfers())
     if settings.json:
         print(json.dumps(report | {"steps": list(profiler.steps())}, indent=2))
         return
     print(_heading(report))
     for step in profiler.steps():
         print(_as_text(step), flush=True)
+    for transfer in report.get("transfers", ()):
+        print(_TRANSFER.format(**transfer))
 
 
 def _own_gpu() -> probe.Gpu:

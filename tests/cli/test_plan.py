@@ -45,6 +45,17 @@ def test_glm_on_eight_h200(report):
     assert 0.6 < found["estimated_decode_bound_tokens_per_second"] / (4800 / (41.4 / 8)) < 1
 
 
+@pytest.mark.parametrize(
+    ("layout", "machines"),
+    [([], 1), (["-dcp", "8"], 1), (["-tp", "1", "-dp", "8", "-ep"], 1), (["-pp", "2"], 2)],
+)
+def test_host_memory_holds_one_copy_of_each_token(report, layout, machines):
+    found = report(*RECIPE, *layout, "--gpu", "h200", "--kv-offloading-size", "512")
+    # Of two stages, the one with the draft layer fills its machine first.
+    assert found["host_tier_tokens"] == pytest.approx(machines * 512 * GIB / 54_728, rel=0.01)
+    assert f"about {found['host_tier_tokens']:,} tokens" in plan._as_text(found)
+
+
 def test_the_draft_layer_counts_in_the_cache_only_when_it_is_used(report):
     found = report("-tp", "8", "-dcp", "8", "--gpu", "h200")
     assert (found["parameters"], found["cache_bytes_per_token"]) == (753_329_940_480, 78 * 1152 + 21 * 132)

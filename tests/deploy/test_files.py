@@ -82,9 +82,26 @@ def test_compose_waits_for_its_passwords_and_gives_only_stored_responses_a_disk(
         for url in (gateway.redis_url, gateway.response_redis_url)
     }
     assert disks == {
-        "redis://redis:6379": ["secrets", None],
+        "redis://redis:6379": ["secrets", None, "host-tier"],
         "redis://response-redis:6379": ["secrets", "redis"],
     }
+
+
+def test_compose_s_host_tier_is_private_memory_that_a_second_container_holds(compose):
+    for overrides, size in (((), 0), (("compose.gpu.yaml",), 512)):
+        services = compose(*overrides)
+        own = settings_of(services["worker"]["command"], services["worker"]["environment"])
+        holders = {
+            name: (mount["target"], mount.get("read_only", False))
+            for name, service in services.items()
+            for mount in service["volumes"]
+            if mount.get("source") == "host-tier"
+        }
+        assert holders == {"worker": (own.kv_offloading_path, False), "redis": ("/host-tier", True)}
+        assert own.kv_offloading_size == size
+    options = yaml.safe_load((ROOT / "compose.yaml").read_text())["volumes"]["host-tier"]["driver_opts"]
+    user = re.findall(r"^USER (\d+)", (ROOT / "Dockerfile").read_text(), re.MULTILINE)[0]
+    assert options["type"] == "tmpfs" and {f"uid={user}", "mode=0700"} < set(options["o"].split(","))
 
 
 @pytest.mark.parametrize("variable", ["FOURSTROKE_API_KEY", "VLLM_API_KEY"])
@@ -122,6 +139,7 @@ def test_the_manifests_build_and_their_commands_parse(overlay):
     ):
         group["leaderTemplate"]["metadata"]["labels"]["leaderworkerset.sigs.k8s.io/worker-index"] = "0"
         pods.append(group["leaderTemplate"])
+        assert group["restartPolicy"] == "None", "New pods would lose the host tier."
 
     settings = {}
     for service in services.values():
@@ -133,6 +151,11 @@ def test_the_manifests_build_and_their_commands_parse(overlay):
                 container["command"], maps[container["envFrom"][0]["configMapRef"]["name"]]
             )
             port = service["ports"][0]["port"]
+            if name == "worker":
+                mounts = {each["mountPath"]: each["name"] for each in container["volumeMounts"]}
+                tier = {"name": mounts[own.kv_offloading_path], "emptyDir": {"medium": "Memory"}}
+                memory = int(container["resources"]["requests"]["memory"].removesuffix("Gi"))
+                assert tier in pod["spec"]["volumes"] and memory > own.kv_offloading_size > 0
             if name == "gateway":
                 assert (
                     own.port == port

@@ -16,6 +16,7 @@ import yaml
 from tests.deploy.stack import Stack
 from tests.deploy.tools import ROOT, conda_program, run
 from tests.support.disks import OLD_RESPONSES, on_disk, restore_old_volume
+from tests.support.metrics import Metrics
 from tests.support.server import PROBES, eventually
 
 pytestmark = pytest.mark.slow
@@ -37,7 +38,7 @@ def front(wheel, tmp_path_factory):
 @pytest.fixture(scope="module")
 def stack(compose, front, tmp_path_factory):
     programs = {"front": front, "worker-cpu": Path(sys.executable).parent}
-    services = compose()
+    services = compose(FOURSTROKE_KV_OFFLOADING_SIZE="0.05")
     services["gateway"]["environment"]["FOURSTROKE_RESPONSE_PURGE_INTERVAL"] = "1"
     with Stack(services, programs, tmp_path_factory.mktemp("stack")) as stack:
         restore_old_volume(stack.volume("redis"))
@@ -107,6 +108,25 @@ def test_the_stack_serves_scales_and_fills_its_dashboard(stack):
         name for rule in group["rules"] for name in re.findall(r"(?:vllm:|fourstroke_)\w+", rule["expr"])
     }:
         assert query(stack, metric), metric
+
+
+def test_a_restarted_worker_finds_its_own_file_in_the_host_tier(stack):
+    def cached_tokens():
+        reply = client_of(stack).completions.create(model="", prompt=[7] * 100, max_tokens=1)
+        return reply.usage.prompt_tokens_details.cached_tokens
+
+    def stored():
+        return Metrics(f"http://{stack.address('gateway', 8000)}")("vllm:kv_offload_store_bytes_total")
+
+    before = stored()
+    assert cached_tokens() == 0
+    eventually(lambda: stored() > before)
+    stack.kill_and_restart("worker")
+    stack.wait_until_healthy()
+    scheduler = f"http://{stack.address('scheduler', 9100)}"
+    eventually(lambda: Metrics(scheduler)("fourstroke_worker_groups") == stack.replicas["worker"])
+    assert cached_tokens() == 96
+    assert len(list(stack.volume("host-tier").iterdir())) == stack.replicas["worker"]
 
 
 def test_a_volume_of_the_last_release_opens_and_then_holds_only_stored_responses(stack):

@@ -19,6 +19,7 @@ from tests.support.streams import CLIENT, Stream, results, sixteen_bodies
 
 MEMBERS = ["worker0", "worker1", "scheduler0", "scheduler1", "detok0", "detok1", "gateway0", "gateway1"]
 BLOCKS = 96  # too few for the load, so blocks are evicted and requests preempted all the time
+TIER_GIB = 0.002  # more than the cache, and too little for all answers, so copies never cease
 MEMORY_GROWTH = 32 << 20  # allocators keep some of their peak
 
 
@@ -71,6 +72,15 @@ def vitals(cluster, metric):
     return {name: cluster.metrics(name)(metric) for name in MEMBERS}
 
 
+def copies(cluster, gateways):
+    """What they have counted since they started."""
+    metrics = cluster.metrics(gateways)
+    return {
+        "loads": int(metrics("vllm:kv_offload_load_size_count")),
+        "blocks lost from host memory": int(metrics("fourstroke_kv_offload_lost_blocks_total")),
+    }
+
+
 def rest(cluster):
     """Wait until nothing is held anywhere."""
     eventually(
@@ -83,7 +93,7 @@ def check_for_leaks(cluster, tasks, memory):
     rest(cluster)
     keys = list(cluster.redis.scan_iter())
     kinds = {key.split(b":")[1] for key in keys}
-    assert kinds <= {b"meta", b"lease", b"cached"}, f"Keys are left: {keys}"
+    assert kinds <= {b"meta", b"lease", b"cached", b"tier"}, f"Keys are left: {keys}"
     assert all(cluster.redis.ttl(key) != -1 for key in keys)
     whole_cache = {"prompt": [1] * (16 * BLOCKS - 1), "max_tokens": 1}
     assert CLIENT.post(f"{cluster.url}/v1/completions", json=whole_cache).is_success
@@ -110,6 +120,7 @@ def check_for_leaks(cluster, tasks, memory):
 def soak(folder, kills, seed, report=lambda line: None):
     rng, bodies = random.Random(seed), sixteen_bodies(120)
     with Cluster(folder, *MEMBERS, num_gpu_blocks_override=BLOCKS, log_requests=False) as cluster:
+        cluster.settings |= {"kv_offloading_size": TIER_GIB, "kv_offloading_path": cluster.scratch}
         cluster.start_all().settle()
         urls = [f"http://{cluster.address(name)}" for name in cluster.all("gateway")]
         expected = results([Stream(urls[number % 2], body) for number, body in enumerate(bodies)])
@@ -120,6 +131,8 @@ def soak(folder, kills, seed, report=lambda line: None):
         for kill in range(kills):
             time.sleep(rng.uniform(0.1, 1.5))
             victim = rng.choice(cluster.names)
+            if kind_of(victim) == "gateway":
+                clients.outcomes.update(copies(cluster, victim))
             clients.gateway_kills[victim] += 1
             cluster.signal(victim, signal.SIGKILL)
             cluster.start(victim)
@@ -130,8 +143,10 @@ def soak(folder, kills, seed, report=lambda line: None):
             assert not clients.faults, clients.faults[0]
         cluster.settle()
         clients.stop()
+        clients.outcomes.update(copies(cluster, "gateway"))
         assert not clients.faults, clients.faults[0]
         check_for_leaks(cluster, tasks, memory)
+        assert len(list(cluster.scratch.glob("fourstroke-*"))) == len(cluster.all("worker"))
     return clients.outcomes
 
 

@@ -1,12 +1,13 @@
 """A worker on paper. Its cache holds a hash of each prefix, so any wrong or overwritten entry shows."""
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from fourstroke.common.tokens import pack_ids, unpack_ids
+from fourstroke.scheduler.policy.host_tier import HostTier
 from fourstroke.scheduler.policy.scheduler import Scheduler
 from fourstroke.v1.request_pb2 import Request, Score
-from fourstroke.v1.worker_pb2 import BatchResult, DescribeResponse, RunResponse
+from fourstroke.v1.worker_pb2 import BatchResult, DescribeResponse, RunResponse, TransferResult
 
 VOCABULARY = 50
 
@@ -66,8 +67,10 @@ class Resident:
 
 
 class PaperWorker:
-    def __init__(self, limits):
+    def __init__(self, limits, memory=None):
         self.limits = limits
+        self.memory = {} if memory is None else memory  # of the host tier: a digest and contents, by entry
+        self.transfers = deque()  # each with what its blocks held as it began
         self.cache = [[None] * limits.block_size for _ in range(limits.num_blocks)]
         self.draft_cache = [block[:] for block in self.cache]
         self.residents = {}
@@ -75,6 +78,9 @@ class PaperWorker:
         self.fatal = {}  # request id: the position that crashes this worker
 
     def execute(self, batch):
+        assert not (batch.await_transfers and self.transfers)
+        for transfer in batch.transfers:
+            self._begin(transfer)
         self._update(batch)
         assert sum(batch.counts) <= self.limits.max_num_batched_tokens
         assert len(set(batch.slots)) == len(batch.slots)
@@ -82,6 +88,35 @@ class PaperWorker:
         for slot, count in zip(batch.slots, batch.counts, strict=True):
             self._compute(slot, count, result)
         return result
+
+    def end_transfer(self):
+        transfer, before = self.transfers.popleft()
+        assert self._contents(transfer) == before, "A block was written to during its transfer."
+        digests = [transfer.digests[at : at + 16] for at in range(0, len(transfer.digests), 16)]
+        for done, (block, entry, digest) in enumerate(
+            zip(transfer.blocks, transfer.entries, digests, strict=True)
+        ):
+            if not transfer.is_load:
+                self.memory[entry] = digest, *before[done]
+            elif self.memory.get(entry, [None])[0] == digest:
+                self.cache[block], self.draft_cache[block] = map(list, self.memory[entry][1:])
+            else:
+                return TransferResult(whole=done)
+        return TransferResult(whole=len(digests))
+
+    def _begin(self, transfer):
+        """Whatever a transfer writes to is junk until it has ended."""
+        for block, entry in zip(transfer.blocks, transfer.entries, strict=True):
+            if transfer.is_load:
+                self.cache[block], self.draft_cache[block] = (
+                    [object()] * self.limits.block_size for _ in "ab"
+                )
+            else:
+                self.memory.pop(entry, None)
+        self.transfers.append((transfer, self._contents(transfer)))
+
+    def _contents(self, transfer):
+        return [(self.cache[block][:], self.draft_cache[block][:]) for block in transfer.blocks]
 
     def _update(self, batch):
         for slot in batch.vacated_slots:
@@ -177,17 +212,20 @@ class Rig:
         for _ in range(workers):
             self.join()
 
-    def join(self):
+    def join(self, memory=None, record=b""):
         self._joined += 1
-        lane = self.scheduler.add_lane(f"worker{self._joined}/0", self.limits, 0, [])
-        self.workers[lane], self.queues[lane] = PaperWorker(self.limits), deque()
+        name, entries = f"worker{self._joined}/0", self.limits.tier_entries
+        tier = HostTier(name, entries, record, self.scheduler.journal) if entries else None
+        lane = self.scheduler.add_lane(name, self.limits, 0, [], tier)
+        self.workers[lane], self.queues[lane] = PaperWorker(self.limits, memory), deque()
         self.workers[lane].fatal = self.fatal
 
     def crash(self, lane):
         self.crashes += 1
+        tier = (self.workers[lane].memory, bytes(lane.tier.record)) if lane.tier else ()
         del self.workers[lane], self.queues[lane]
         self.scheduler.lose_lane(lane)
-        self.join()
+        self.join(*tier)
 
     def send(self):
         for lane, queue in self.queues.items():
@@ -205,14 +243,20 @@ class Rig:
             response = RunResponse(step=self.steps, results=[result], seconds=self.timer(batch))
             self.scheduler.absorb([lane], response)
 
+    def end_transfer(self, lane):
+        self.scheduler.absorb([lane], RunResponse(transfer=self.workers[lane].end_transfer()))
+
     def step(self):
         """False if there was nothing to do."""
         self.send()
         busy = [lane for lane, queue in self.queues.items() if queue]
         for lane in busy:
             self.finish_step(lane)
+        copying = [lane for lane, worker in self.workers.items() if lane.tier and worker.transfers]
+        for lane in copying:
+            self.end_transfer(lane)
         self.audit()
-        return bool(busy)
+        return bool(busy or copying)
 
     def run(self, most_steps=100_000):
         for _ in range(most_steps):
@@ -229,6 +273,12 @@ class Rig:
         for lane in self.scheduler.lanes.values():
             pool, holders = lane.pool, [0] * lane.pool.size
             pinned = [block for step in (*lane.in_flight, lane.next_step) for block in step.copied]
+            if tier := lane.tier:
+                pinned += [block for each in tier.transfers() if not each.is_load for block in each.blocks]
+                tables = [each.entries for each in (*tier.transfers(), *dict(lane.allocations()).values())]
+                entries = Counter(entry for table in (*tables, *tier.leaving) for entry in table)
+                assert tier.pool.holders == [entries[entry] for entry in range(tier.pool.size)]
+                assert sorted([*tier.pool.free, *tier.pool.idle, *entries]) == list(range(tier.pool.size))
             for block in [
                 *pinned,
                 *(block for _, allocation in lane.allocations() for block in allocation.blocks),

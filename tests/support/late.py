@@ -27,6 +27,7 @@ class LateStream(Stream):
 
     def __init__(self):
         self.downloads = []
+        self.pinned_at = set()
 
     def upload(self, host):
         return torch.from_numpy(host.copy())
@@ -35,6 +36,20 @@ class LateStream(Stream):
         host = torch.full_like(tensor, 12345)
         self.downloads.append((host, tensor.clone()))
         return host
+
+    def copy(self, source, target):
+        if target.untyped_storage().data_ptr() in self.pinned_at:
+            self.downloads.append((target.fill_(12345), source.clone()))
+        else:
+            target.copy_(source)
+
+    def pinned(self, like):
+        self.pinned_at.add((host := torch.empty_like(like)).data_ptr())
+        return host
+
+    def for_copies(self):
+        (other := LateStream()).pinned_at = self.pinned_at
+        return other
 
     def record_event(self):
         return LateEvent(self)

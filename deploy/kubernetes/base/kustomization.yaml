@@ -23,5 +23,7 @@ configMapGenerator:
       - FOURSTROKE_TENSOR_PARALLEL_SIZE=8
       - FOURSTROKE_KV_CACHE_DTYPE=fp8
       - FOURSTROKE_SPECULATIVE_CONFIG={"method":"mtp","num_speculative_tokens":5}
+      - FOURSTROKE_KV_OFFLOADING_SIZE=512
+      - FOURSTROKE_KV_OFFLOADING_PATH=/host-tier
       - FOURSTROKE_CACHE_DIR=/models/fourstroke
       - TRITON_CACHE_DIR=/models/triton

@@ -24,11 +24,12 @@ spec:
             - configMapRef: { name: fourstroke-worker }
             - secretRef: { name: fourstroke }
           resources:
-            requests: { cpu: "16", memory: 128Gi }
+            requests: { cpu: "16", memory: 640Gi } # with the host tier
             limits: { nvidia.com/gpu: 8 }
           volumeMounts:
             - { name: models, mountPath: /models }
             - { name: shared-memory, mountPath: /dev/shm }
+            - { name: host-tier, mountPath: /host-tier }
           # No liveness probe: a worker's watchdog ends it if a step hangs, and loading may take hours.
           readinessProbe:
             grpc: { port: 8102 }
@@ -38,6 +39,8 @@ spec:
           persistentVolumeClaim: { claimName: fourstroke-models }
         - name: shared-memory
           emptyDir: { medium: Memory, sizeLimit: 16Gi }
+        - name: host-tier # it lasts as long as the pod, through restarts of the container
+          emptyDir: { medium: Memory }
 ---
 # Headless: callers link to every address behind the name.
 apiVersion: v1

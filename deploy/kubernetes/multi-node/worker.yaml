@@ -6,7 +6,8 @@ spec:
   replicas: 1
   leaderWorkerTemplate:
     size: 2
-    restartPolicy: RecreateGroupOnPodRestart # ranks step together, so they restart together
+    # All ranks exit when one does. Their containers then restart in the same pods, which keeps the host tier.
+    restartPolicy: None
     workerTemplate:
       metadata:
         labels: &labels { app.kubernetes.io/name: fourstroke, app.kubernetes.io/component: worker }
@@ -33,16 +34,19 @@ spec:
               - configMapRef: { name: fourstroke-worker }
               - secretRef: { name: fourstroke }
             resources:
-              requests: { cpu: "16", memory: 128Gi }
+              requests: { cpu: "16", memory: 640Gi } # with the host tier
               limits: { nvidia.com/gpu: 8 }
             volumeMounts:
               - { name: models, mountPath: /models }
               - { name: shared-memory, mountPath: /dev/shm }
+              - { name: host-tier, mountPath: /host-tier }
         volumes:
           - name: models
             persistentVolumeClaim: { claimName: fourstroke-models }
           - name: shared-memory
             emptyDir: { medium: Memory, sizeLimit: 16Gi }
+          - name: host-tier # it lasts as long as the pod, through restarts of the container
+            emptyDir: { medium: Memory }
     leaderTemplate:
       metadata:
         labels: *labels

@@ -33,6 +33,7 @@ class HostTier:
         self._planned: list[PlannedTransfer] = []
         self._store = Transfer()  # all sequences share the next step's
         self._unwritten: set[int] = set()
+        self.leaving: list[list[int]] = []  # the entries of sequences that wait only for their last store
         self._journal = journal
         notes = enumerate(ENTRY_NOTE.iter_unpack(self.record))
         by_use = sorted((used, entry, digest) for entry, (digest, used) in notes if used)
@@ -94,12 +95,18 @@ class HostTier:
         self._unwritten.difference_update(entries)
         for entry in entries[whole:]:
             self.pool.forget(entry)
-        self.release(entries)
+        leaving, self.leaving = self.leaving, []
+        for table in (entries, *leaving):
+            self.release(table)
         return transfer
 
     def release(self, entries: list[int]) -> None:
-        self._note(entries)
-        self.pool.release(entries)
+        """All go together, or those that were written last would outlast the start of their prefix."""
+        if self._unwritten.isdisjoint(entries):
+            self._note(entries)
+            self.pool.release(entries)
+        else:
+            self.leaving.append(entries)
 
     def _note(self, entries: Collection[int]) -> None:
         """The earlier ones count as used later, so that a prefix is evicted from its end."""

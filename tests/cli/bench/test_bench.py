@@ -1,17 +1,21 @@
 """`fourstroke bench`, against a real server and against small ones that misbehave."""
 
+import asyncio
 import contextlib
 import json
 import statistics
 import subprocess
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 
 from fourstroke.cli.bench import BenchSettings, run
 from fourstroke.cli.bench.client import TimedReply
+from fourstroke.cli.bench.load import _run
 from fourstroke.cli.bench.report import summarise, summarise_turns
 from fourstroke.cli.bench.workloads import STANDARD, WARM_UP, BenchWorkload, Conversations
 from fourstroke.common.errors import StartupError
@@ -121,12 +125,29 @@ def test_conversations_have_64k_in_400_out_and_90_percent_that_a_cache_has_seen(
     assert "conversations" not in [each.name for each in BenchSettings().workloads()]
 
 
+def test_conversations_take_turns_if_fewer_may_be_open():
+    sent = []
+
+    async def complete(model, prompt, tokens, on_chunk):
+        sent.append(prompt)
+        await asyncio.sleep(0)
+        return TimedReply(0.0, [1.0, 2.0], 0)
+
+    settings = BenchSettings(
+        workload=("conversations",), num_conversations=3, num_turns=2, max_concurrency=1, scale=0.01
+    )
+    [workload] = settings.workloads()
+    asyncio.run(_run(SimpleNamespace(complete=complete), "model", workload, 1, settings))
+    whole = [list(turns) for turns in replace(workload, turns=12).exchanges(1, settings.token_ids)]
+    assert sent == [turns[turn] for turn in range(2) for turns in whole]
+
+
 def test_figures_of_turns():
     turns = [TimedReply(0.0, [4.0, 4.1, 4.2], 0), TimedReply(5.0, [5.5, 6.3], 80)]
-    workload = Conversations(concurrency=1, turns=2, prompt_tokens=100, output_tokens=3)
+    workload = Conversations(conversations=1, turns=2, prompt_tokens=100, output_tokens=3)
     assert summarise_turns(workload, [turns]) == {
         "first_turn_ttft_p50_ms": 4000.0, "later_turn_ttft_p50_ms": 500.0, "later_turn_ttft_p99_ms": 500.0,
-        "tpot_p50_ms": 100.0, "tpot_p99_ms": 400.0, "itl_max_ms": 800.0, "cache_hit_percent": 40.0,
+        "tpot_p50_ms": 100.0, "tpot_p99_ms": 400.0, "itl_max_ms": 800.0, "cache_hit_percent": 48.8,
     }  # fmt: skip
 
 

@@ -24,7 +24,7 @@ def submit_random(rig, rng, name):
     )
 
 
-def random_rig(rng, **options):
+def random_rig(rng, tier_entries=0, **options):
     shape = limits(rng.randint(8, 30), rng.choice([2, 4, 8]), rng.randint(1, 10), rng.choice([1, 3, 16, 64]))
     speculations = [
         (0, 0, 0),
@@ -35,6 +35,7 @@ def random_rig(rng, **options):
     ]  # none, ngram, and two kinds of mtp
     shape.draft_tokens, shape.lookahead, shape.identity.block_overlap = rng.choice(speculations)
     shape.pipeline_stages = rng.choice([0, 0, 2, 3])
+    shape.tier_entries = tier_entries
     return Rig(shape, workers=rng.randint(1, 2), **options)
 
 
@@ -65,9 +66,10 @@ def test_whatever_steps_are_said_to_take_the_logs_stay_right(seed):
     play_any_mix(random_rig(rng, pace=rng.choice(["auto", 1e-6, 0.1]), timer=timer), rng)
 
 
-def play_any_mix(rig, rng):
+def play_any_mix(rig, rng, meanwhile=lambda lane: None):
     for event in range(300):
         lane, chance = rng.choice(list(rig.workers)), rng.random()
+        meanwhile(lane)
         if chance < 0.1:
             submit_random(rig, rng, f"r{event}")
         elif chance < 0.13 and rig.scheduler.sequences:

@@ -29,7 +29,7 @@ from tests.scheduler.paper import PaperWorker, Rig, expected_output, limits, out
 from tests.scheduler.policy.test_properties import check_result, submit_random
 
 SAMPLE = Path(__file__).with_name("layout-1.json")
-LANE = "paper/0"
+LANE, TIER = "paper/0", "memory/0"
 
 
 def on_a_loop(test):
@@ -63,22 +63,26 @@ class Succession(Rig):
         self.run_worker()  # the steps of the last scheduler still run
         notes = still_true(await self.store.notes(LANE), greeting.assigned_at[0])
         self.scheduler, self.steps = term.scheduler, greeting.step
-        self.lane = self.scheduler.add_lane(LANE, self.limits, greeting.step, notes)
+        tier = await term.groups._open_tier(TIER, self.limits)
+        self.lane = self.scheduler.add_lane(LANE, self.limits, greeting.step, notes, tier)
 
     def run_worker(self):
         while not self.inbox.steps.empty():
             step = self.inbox.steps.get()
+            while step.batch.await_transfers and self.worker.transfers:
+                self.inbox.end_transfer(self.worker.end_transfer())
             step.reply(Report(result=self.worker.execute(step.batch)))
 
     def step(self):
         while len(self.lane.in_flight) < 2 and (batches := self.scheduler.plan([self.lane])):
             self.steps += 1
             self.inbox._queue(batches, self.steps, self.replies)
-        if not self.lane.in_flight:
+        if not (self.lane.in_flight or self.worker.transfers or self.replies.qsize()):
             return False
+        if self.worker.transfers and (self.steps % 4 == 0 or not self.lane.in_flight):
+            self.inbox.end_transfer(self.worker.end_transfer())
         self.run_worker()
-        reply = self.replies.get()
-        self.lane.absorb(reply.step, reply.results[0])
+        self.scheduler.absorb([self.lane], self.replies.get())
         self.audit()
         return True
 
@@ -92,11 +96,12 @@ class Succession(Rig):
             assert len(stored) >= progress.offset + len(progress.tokens), "Published before its commit."
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(40))
 @on_a_loop
 async def test_a_scheduler_may_die_between_execution_and_commit_under_eviction(seed, redis_url, client):
     rng = random.Random(seed)
-    rig, requests = Succession(limits(rng.randint(10, 24)), redis_url, client), {}
+    shape = limits(rng.randint(10, 24), tier_entries=0 if seed < 25 else rng.randint(10, 40))
+    rig, requests = Succession(shape, redis_url, client), {}
     await rig.take_over()
     for event in range(250):
         chance = rng.random()
@@ -118,7 +123,31 @@ async def test_a_scheduler_may_die_between_execution_and_commit_under_eviction(s
         assert rig.published[name] == expected_output(each)
         rig.scheduler.release(name)
     await rig.term.committer.commit()
+    if tier := rig.lane.tier:
+        assert client.getdel(layout.TIER + TIER).rstrip(b"\0") == tier.record.rstrip(b"\0")
     assert set(client.keys()) <= {b"fourstroke:meta", b"fourstroke:lease", b"fourstroke:cached:paper/0"}
+    await rig.store.close()
+
+
+@on_a_loop
+async def test_the_record_of_host_memory_outlasts_a_redis_and_a_scheduler(redis_url, client):
+    rig = Succession(limits(blocks=12, budget=64, tier_entries=30), redis_url, client)
+    await rig.take_over()
+    for first in (0, 1):
+        rig.submit(f"r{first}", list(range(first, first + 45)), 2)
+        rig.run()
+    await rig.term.committer.commit()
+    assert 60_000 < client.pttl(layout.TIER + TIER) <= layout.TIER_LIFE_MS
+    client.flushall()
+    with pytest.raises(Stale):
+        await rig.term.committer.commit()
+    await rig.term.committer.commit()
+
+    await rig.take_over()
+    again = rig.submit("again", list(range(45)), 2)
+    while rig.step():
+        pass
+    assert again.restored_tokens == 44 and output_of(again) == expected_output(again.request)
     await rig.store.close()
 
 

@@ -55,6 +55,17 @@ def test_side_work_follows_its_input_and_precedes_its_reader(monkeypatch):
     assert streams.run("combine") == {"input", "shared", "routed"}
 
 
+def test_copies_get_a_stream_of_their_own_on_the_rank_s_gpu(monkeypatch):
+    streams, calls = Streams(monkeypatch), []
+    monkeypatch.setattr(Streams.Stream, "device", "cuda:5", raising=False)
+    device = CudaDevice(FAMILIES["sm90"], torch.bfloat16)
+    for name in ("set_device", "set_stream"):
+        monkeypatch.setattr(torch.cuda, name, calls.append)
+    device.for_copies()
+    with device.beside(lambda: streams.current) as side:
+        assert calls[0] == "cuda:5" and calls[1] not in (streams.current, side)
+
+
 def test_graphs_are_warmed_first_and_share_a_pool(monkeypatch):
     streams, story, real, graphs = Streams(monkeypatch), [], torch.cuda.CUDAGraph, []
     default = streams.current

@@ -180,6 +180,7 @@ def _part(batch, dp_rank, pools):
         new_blocks=own(batch.growing_slots, batch.new_blocks),
         copy_sources=batch.copy_sources,
         copy_targets=batch.copy_targets,
+        transfers=batch.transfers,
         slots=own(batch.slots, batch.slots),
         counts=own(batch.slots, batch.counts),
     )

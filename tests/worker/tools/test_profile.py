@@ -81,6 +81,14 @@ def test_routed_experts_cost_two_launches_and_no_wait(tmp_path):
     assert on.host_waits == 0 and on.eager_launches <= off.eager_launches + 1
 
 
+def test_a_transfer_is_a_few_large_copies_and_ranks_share_a_store(tmp_path):
+    steps = counter(tmp_path)
+    store, load = (steps.count_transfer(8192, is_load) for is_load in (False, True))
+    assert load.copied_bytes == 8 * store.copied_bytes == 8192 * (78 * 656 + 21 * 132) + 512 * 8
+    assert (store.copies, load.copies) == (1, 7)
+    assert store.kernels.total() <= 8 and load.kernels.total() <= 8 * load.copies
+
+
 def test_eager_launches_and_waits_would_be_counted(tmp_path):
     flags = {"speculative_config": SpeculativeConfig("ngram", 2), "enforce_eager": True}
     counts = counter(tmp_path, {"num_hidden_layers": 1}, **flags).count(Scene("decode", 1, 3, 100))
@@ -91,7 +99,7 @@ def test_eager_launches_and_waits_would_be_counted(tmp_path):
 @pytest.mark.parametrize(
     "flags",
     [
-        [*flags_of("dp2 tp2 dcp2 ep"), MTP],
+        [*flags_of("dp2 tp2 dcp2 ep"), MTP, "--kv-offloading-size=1"],
         pytest.param([*flags_of("tp2 pp2"), MTP], marks=pytest.mark.slow),
         pytest.param(["--max-model-len", "200", "--max-num-seqs", "3"], marks=pytest.mark.slow),
     ],
@@ -102,7 +110,8 @@ def test_it_counts_any_layout_from_the_config_alone(tmp_path, flags):
         write_config(tmp_path, **FP8, **DRAFTING, num_hidden_layers=4), "--gpu", "h200", "--json", *flags
     )
     assert done.returncode == 0, done.stderr
-    steps = json.loads(done.stdout)["steps"]
+    steps, transfers = (json.loads(done.stdout).get(part, []) for part in ("steps", "transfers"))
+    assert [each["copies"] for each in transfers] == [1, 1] * ("--kv-offloading-size=1" in flags)
     assert {step["kind"] for step in steps} == {"decode", "prefill"}
     for step in steps:
         assert step["rows"] >= step["requests"] >= 1

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,8 +16,11 @@ from fourstroke.worker.config.engine import choose_formats, read_model
 from fourstroke.worker.config.families import Family
 from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.settings import StepSettings
+from fourstroke.worker.config.shard_spec import Part
 from fourstroke.worker.device.stream import Event, T
 from fourstroke.worker.kernels.triton.meta_device import Launch, MetaDevice
+from fourstroke.worker.model.kv_cache import KVCache
+from fourstroke.worker.runner.offloader import BlockMover, entry_words
 from fourstroke.worker.tools.limit import Scene
 from fourstroke.worker.tools.profile.loopback import lone_rank
 from fourstroke.worker.tools.profile.scenes import play
@@ -33,6 +37,8 @@ class Counts:
     host_waits: int = 0
     collectives: int = 0
     collective_bytes: int = 0
+    copies: int = 0  # of blocks, to or from the host
+    copied_bytes: int = 0
 
 
 class CountingDevice(MetaDevice):
@@ -56,6 +62,10 @@ class CountingDevice(MetaDevice):
     def mm(self, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
         self.count("cuBLAS")
         return super().mm(left, right, dtype)
+
+    def copy(self, source: Tensor, target: Tensor) -> None:
+        self.counts.copies += 1
+        self.counts.copied_bytes += source.nbytes
 
     def capture(self, works: Sequence[Callable[[], T]]) -> list[Callable[[], T]]:
         return [partial(self._replay, work) for work in works]
@@ -123,3 +133,16 @@ class StepCounter:
         with TorchLaunches(self._device.count):
             play(self._runner, scene, 3, start_period)
         return periods[0]
+
+    def count_transfer(self, tokens: int, is_load: bool) -> Counts:
+        """What this rank's offloader does for a prefix of this length."""
+        model = self._runner.model
+        blocks = np.arange(-(-tokens // model.block_tokens))
+        arrays = KVCache(model.shard, len(blocks), model.kernels).arrays
+        twins = len(model.shard.cache_twins(range(model.shard.parallel.ranks)))
+        memory = np.zeros((twins, entry_words(arrays)), np.int64)
+        mover = BlockMover(arrays, self._device, memory, Part(0, twins))
+        self._device.counts = Counts()
+        with TorchLaunches(self._device.count):
+            (mover.load if is_load else mover.store)(blocks, blocks % twins, np.zeros_like(blocks))
+        return self._device.counts

@@ -17,6 +17,8 @@ from fourstroke.worker.tools.profile.loopback import lone_rank
 from fourstroke.worker.tools.profile.scenes import rows_elsewhere, scenes
 from fourstroke.worker.tools.profile.timing import StepTimer
 
+TRANSFER_TOKENS = 8192
+
 
 class Profiler:
     def __init__(self, checkpoint: Checkpoint, settings: WorkerSettings, gpu: Gpu, timed: bool) -> None:
@@ -47,6 +49,18 @@ class Profiler:
     def steps(self) -> Iterator[dict[str, Any]]:
         for scene in self._scenes:
             yield self._count(scene) | (self._time(scene, self.timer) if self.timer else {})
+
+    def transfers(self) -> Iterator[dict[str, Any]]:
+        """Those of the host tier are only counted."""
+        for kind in ("store", "load"):
+            counts = self._counter.count_transfer(TRANSFER_TOKENS, is_load=kind == "load")
+            yield {
+                "kind": kind,
+                "tokens": TRANSFER_TOKENS,
+                "launches": counts.kernels.total(),
+                "copies": counts.copies,
+                "bytes": counts.copied_bytes,
+            }
 
     def _count(self, scene: Scene) -> dict[str, Any]:
         counts = self._counter.count(scene)
