@@ -75,9 +75,10 @@ def test_fp8_matches_its_dequantised_twin(tmp_path):
 
 
 @slow
-def test_two_torchrun_nodes_of_two_ranks(folder, monkeypatch):
+def test_two_torchrun_nodes_of_two_ranks(folder, monkeypatch, tmp_path):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
     settings = settings_of("tp2 dp2 ep") | {"dtype": "float32", "max_num_batched_tokens": 50}
+    settings |= {"num_gpu_blocks_override": 16, "kv_offloading_size": 0.01, "kv_offloading_path": tmp_path}
     place = "--nnodes=2", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
 
     def node(number):
@@ -90,6 +91,13 @@ def test_two_torchrun_nodes_of_two_ranks(folder, monkeypatch):
         nodes = [cluster.processes["worker0"], subprocess.Popen(node(1), env=clean_environment(variables))]
         try:
             check(cluster.start_all().settle(), folder)
+            long_prompts = [random_tokens(seed, 200) for seed in range(20, 24)]
+            first = complete_all(cluster, long_prompts, 2)
+            again = [complete(cluster, prompt, 2) for prompt in long_prompts]
+            assert [(each.tokens, each.cached_tokens) for each in again] == [
+                (each.tokens, 192) for each in first
+            ]
+            assert len(list(tmp_path.iterdir())) == 2, "Each machine has a host tier of its own."
         finally:
             for process in nodes:  # SIGKILL would leave torchrun's ranks running
                 process.terminate()

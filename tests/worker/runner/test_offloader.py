@@ -26,7 +26,7 @@ def cuda():
     return CudaDevice(FAMILIES["sm90"], torch.bfloat16)
 
 
-@pytest.fixture(params=[Stream, LateStream, pytest.param(cuda, marks=pytest.mark.gpu)])
+@pytest.fixture(params=[Stream, LateStream, cuda])
 def stream(request):
     if request.param is cuda and not torch.cuda.is_available():
         pytest.skip("There is no GPU.")

@@ -123,9 +123,8 @@ def check(group, prompt=PROMPT, tokens=12):
     "layout",
     [
         "tp1",
-        "tp2",
         "tp2 dcp2 pp2 ep",
-        *(pytest.param(each, marks=slow) for each in ("pp2", "dp2 ep", "tp2 dcp2", "tp4 dcp2", "tp2 dp2")),
+        *(pytest.param(each, marks=slow) for each in ("tp2", "pp2", "dp2 ep", "tp4 dcp2")),
     ],
 )
 def test_computed_cached_and_restored_prefixes_give_the_same_bits(folder, start, layout):
@@ -175,10 +174,10 @@ def test_twins_keep_one_copy_as_the_plan_says(folder, start):
     for layout in ("tp1", "tp2"):
         group = start(folder, layout, attention_backend="reference")
         group.ask(tokens=1)
-        found.append((group.limits.tier_entries, group.moved))
+        found.append((group.limits.tier_entries, group.moved[-1]))
         planned = Planner(Checkpoint.open(group.settings), group.settings, None).tier_tokens()
         assert planned == pytest.approx(16 * group.limits.tier_entries, rel=0.01)
-    assert found[0] == found[1] and found[0][1]
+    assert found[0] == found[1] and not found[0][1][0].is_load
 
 
 @pytest.mark.parametrize("change", ["nothing", "weights", "dtype", "kernels", "layout"])
