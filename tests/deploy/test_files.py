@@ -104,6 +104,15 @@ def test_compose_s_host_tier_is_private_memory_that_a_second_container_holds(com
     assert options["type"] == "tmpfs" and {f"uid={user}", "mode=0700"} < set(options["o"].split(","))
 
 
+def test_addresses_that_the_user_sets_win(compose):
+    chosen = {"redis_url": "redis://own:1", "response_redis_url": "redis://own:2"}
+    addresses = {f"{name}_address": f"{name}.own:3" for name in ("scheduler", "worker", "detok")}
+    variables = {variable_name(name): value for name, value in (chosen | addresses).items()}
+    services = compose(**variables)
+    for name in SERVICES:
+        assert variables.items() <= services[name]["environment"].items()
+
+
 @pytest.mark.parametrize("variable", ["FOURSTROKE_API_KEY", "VLLM_API_KEY"])
 def test_a_key_in_the_shell_reaches_compose_s_gateway_and_an_empty_one_stops_it(compose, variable):
     def keys(**variables):

@@ -7,11 +7,13 @@ import argparse
 import contextlib
 import random
 import signal
+import sys
 import tempfile
 import threading
 import time
 from collections import Counter
 
+from tests.recovery import slow_copies
 from tests.support.checkpoints import write_checkpoint
 from tests.support.cluster import Cluster, kind_of
 from tests.support.server import eventually
@@ -19,7 +21,7 @@ from tests.support.streams import CLIENT, Stream, results, sixteen_bodies
 
 MEMBERS = ["worker0", "worker1", "scheduler0", "scheduler1", "detok0", "detok1", "gateway0", "gateway1"]
 BLOCKS = 96  # too few for the load, so blocks are evicted and requests preempted all the time
-TIER_GIB = 0.002  # more than the cache, and too little for all answers, so copies never cease
+TIER_GIB = 0.0008  # more than the cache, and too little for all answers, so copies never cease
 MEMORY_GROWTH = 32 << 20  # allocators keep some of their peak
 
 
@@ -72,6 +74,21 @@ def vitals(cluster, metric):
     return {name: cluster.metrics(name)(metric) for name in MEMBERS}
 
 
+def start(cluster, name):
+    (sign := cluster.scratch / f"{name}.copying").unlink(missing_ok=True)
+    cluster.start(name, [sys.executable, slow_copies.__file__, sign] if kind_of(name) == "worker" else None)
+
+
+def await_a_copy(signs):
+    """False if none has begun within two seconds, as during a recovery."""
+    deadline = time.monotonic() + 2
+    while signs and time.monotonic() < deadline:
+        if any(sign.exists() for sign in signs):
+            return True
+        time.sleep(0.002)
+    return False
+
+
 def copies(cluster, gateways):
     """What they have counted since they started."""
     metrics = cluster.metrics(gateways)
@@ -121,7 +138,9 @@ def soak(folder, kills, seed, report=lambda line: None):
     rng, bodies = random.Random(seed), sixteen_bodies(120)
     with Cluster(folder, *MEMBERS, num_gpu_blocks_override=BLOCKS, log_requests=False) as cluster:
         cluster.settings |= {"kv_offloading_size": TIER_GIB, "kv_offloading_path": cluster.scratch}
-        cluster.start_all().settle()
+        for name in cluster.names:
+            start(cluster, name)
+        cluster.settle()
         urls = [f"http://{cluster.address(name)}" for name in cluster.all("gateway")]
         expected = results([Stream(urls[number % 2], body) for number, body in enumerate(bodies)])
         rest(cluster)
@@ -133,9 +152,15 @@ def soak(folder, kills, seed, report=lambda line: None):
             victim = rng.choice(cluster.names)
             if kind_of(victim) == "gateway":
                 clients.outcomes.update(copies(cluster, victim))
+            signs = [
+                cluster.scratch / f"{name}.copying"
+                for name in cluster.all("worker")
+                if victim in (name, *cluster.all("scheduler"))
+            ]
+            clients.outcomes["kills during copies"] += await_a_copy(signs)
             clients.gateway_kills[victim] += 1
             cluster.signal(victim, signal.SIGKILL)
-            cluster.start(victim)
+            start(cluster, victim)
             if kind_of(victim) == "gateway" or rng.random() < 0.7:  # else the next kill falls in the recovery
                 cluster.settle()
             clients.gateway_kills[victim] += 1
