@@ -204,7 +204,7 @@ class Groups:
         if not limits.tier_entries:
             return None
         record = await self._store.tier_record(name)
-        # A million entries take longer to sort than the lease lasts.
+        # A million entries take longer to index than the lease lasts.
         return await asyncio.to_thread(HostTier, name, limits.tier_entries, record, self._scheduler.journal)
 
     def _check(self, limits: DescribeResponse) -> None:

@@ -6,6 +6,8 @@ from collections.abc import Collection
 from itertools import groupby, islice
 from typing import NamedTuple
 
+import numpy as np
+
 from fourstroke.scheduler.policy.block_pool import BlockPool
 from fourstroke.scheduler.policy.journal import Journal
 from fourstroke.scheduler.policy.sequence import DIGEST_BYTES, Allocation, Sequence
@@ -35,10 +37,13 @@ class HostTier:
         self._unwritten: set[int] = set()
         self.leaving: list[list[int]] = []  # the entries of sequences that wait only for their last store
         self._journal = journal
-        notes = enumerate(ENTRY_NOTE.iter_unpack(self.record))
-        by_use = sorted((used, entry, digest) for entry, (digest, used) in notes if used)
-        self.pool.restore((entry, digest) for _, entry, digest in by_use)
-        self._uses = by_use[-1][0] if by_use else 0
+        # Python's own sort would keep all other threads waiting, for seconds.
+        uses = np.frombuffer(self.record, f"V{DIGEST_BYTES},<u8")["f1"]
+        by_use = uses.argsort()[size - np.count_nonzero(uses) :].tolist()
+        self.pool.restore(
+            (entry, ENTRY_NOTE.unpack_from(self.record, entry * ENTRY_NOTE.size)[0]) for entry in by_use
+        )
+        self._uses = int(uses.max())
 
     @property
     def has_work(self) -> bool:
