@@ -98,12 +98,16 @@ class HostTier:
         transfer = self.in_flight.popleft()
         entries = list(transfer.message.entries)
         self._unwritten.difference_update(entries)
-        for entry in entries[whole:]:
-            self.pool.forget(entry)
+        self.forget(entries[whole:])
         leaving, self.leaving = self.leaving, []
         for table in (entries, *leaving):
             self.release(table)
         return transfer
+
+    def forget(self, entries: list[int]) -> None:
+        """These must be held."""
+        for entry in entries:
+            self.pool.forget(entry)
 
     def release(self, entries: list[int]) -> None:
         """All go together, or those that were written last would outlast the start of their prefix."""

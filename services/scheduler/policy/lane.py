@@ -8,6 +8,7 @@ from itertools import zip_longest
 from operator import attrgetter
 from typing import NamedTuple
 
+from fourstroke.common.failures import LOGITS_NOT_FINITE
 from fourstroke.common.tokens import pack_ids
 from fourstroke.scheduler.policy.block_pool import BlockPool
 from fourstroke.scheduler.policy.host_tier import HostTier
@@ -161,6 +162,8 @@ class Lane:
             return
         if self.tier:
             self._store(sequence, allocation, least=1)
+            if sequence.error == LOGITS_NOT_FINITE:  # a restart must cure what a faulty card wrote
+                self.tier.forget(allocation.entries)
             self.tier.release(allocation.entries)
         self.running.remove(sequence)
         if allocation.announced:

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from fourstroke.common.failures import LOGITS_NOT_FINITE
 from fourstroke.scheduler.policy import lane as lane_module
 from fourstroke.scheduler.policy.host_tier import ENTRY_NOTE, HostTier
 from fourstroke.scheduler.policy.journal import Journal
@@ -119,6 +120,16 @@ def test_a_missing_entry_is_a_miss_and_is_stored_anew():
         rig.crash(*rig.workers)
         hits.append((answer(rig, prompt(0)).cached_tokens, lost_blocks(rig)))
     assert hits == [(12, 7), (40, 0)]
+
+
+def test_the_blocks_of_a_request_whose_logits_were_not_finite_do_not_outlive_the_worker():
+    rig = Rig(limits(budget=64, tier_entries=100))
+    sequence = rig.submit("faulty", prompt(0), 9)
+    rig.step()
+    sequence.fail(LOGITS_NOT_FINITE)
+    rig.run()
+    rig.crash(*rig.workers)
+    assert answer(rig, prompt(0)).cached_tokens == 0
 
 
 def test_the_prefix_used_longest_ago_makes_way_from_its_end_also_after_a_restart():
