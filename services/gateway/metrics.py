@@ -21,6 +21,7 @@ _REASONS = {
     request_pb2.FINISH_END_TOKEN: "stop",
     request_pb2.FINISH_STOP_STRING: "stop",
     request_pb2.FINISH_LENGTH: "length",
+    request_pb2.FINISH_REPETITION: "repetition",
     request_pb2.FINISH_ABORTED: "abort",
     request_pb2.FINISH_ERROR: "error",
 }
@@ -165,9 +166,10 @@ class Metrics:
 class CallStats:
     """The requests of one API call, one for each prompt and choice."""
 
-    def __init__(self, metrics: Metrics, trace: Trace, requests: int) -> None:
+    def __init__(self, metrics: Metrics, trace: Trace, reply_id: str, requests: int) -> None:
         self.metrics = metrics
         self.trace = trace
+        self.reply_id = reply_id
         self.submitted = time.monotonic()
         self._unfinished = requests
         self._longest = 0
@@ -225,8 +227,9 @@ class RequestStats:
         counts = (self._prompt_tokens, self._cached, self._generated)
         log_request(
             call.trace.id,
-            "Ended by %s after %.2f s: %d prompt tokens, %d cached, %d generated",
+            "Ended by %s after %.2f s: %d prompt tokens, %d cached, %d generated, in %s",
             reason,
             seconds,
             *counts,
+            call.reply_id,
         )

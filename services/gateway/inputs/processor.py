@@ -11,21 +11,24 @@ from fourstroke.gateway.inputs.limits import check_expansion, check_limits
 from fourstroke.gateway.inputs.model import ServedModel
 from fourstroke.gateway.inputs.output_format import decoding_params, request_grammar
 from fourstroke.gateway.inputs.replay import scripted_log
-from fourstroke.gateway.inputs.sampling import sampling_params
+from fourstroke.gateway.inputs.sampling import sampling_params, scored_tokens
 from fourstroke.gateway.inputs.stopping import (
     end_tokens,
     is_answer,
     output_bounds,
+    repetition_detection,
     room_for_output,
     turn_markers,
 )
-from fourstroke.gateway.inputs.tokenizing import TokenizedPrompts, tokenize_prompts
+from fourstroke.gateway.inputs.thinking_budget import thinking_budget
+from fourstroke.gateway.inputs.tokenizing import TokenizedPrompts, fit_conversation, tokenize_prompts
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.request import Conversation, GenerationRequest
 from fourstroke.gateway.settings import GatewaySettings
 from fourstroke.v1.request_pb2 import Request
 
 _CONTEXT_TOKENS = 8  # enough of a prompt to finish a character that it begins
+_ENTRY_BYTES = 64  # that an end token, a bias or a bad word takes in each service's copy of a choice
 
 
 @dataclass(frozen=True)
@@ -39,16 +42,20 @@ class InputProcessor:
         check_limits(request, settings)
         request = replace(request, sampling=model.defaults.complete(request.sampling))
         sampling = sampling_params(model, request.sampling)
+        request = fit_conversation(model, settings, request, context)
         # A replay runs no model, so the context does not bind it.
         prompts = tokenize_prompts(model, settings, request, None if request.script else context)
         decoding = decoding_params(model, request, prompts.thinking)
+        if loops := repetition_detection(request.sampling):
+            decoding.repetition_detection.CopyFrom(loops)
         sampling.grammar = request_grammar(model, settings, request, prompts.thinking)
         plain_ends = end_tokens(model, request.sampling)
         answer_ends = plain_ends | turn_markers(model, request.sampling, constrained=bool(sampling.grammar))
         ends = [answer_ends if is_answer(model, request, ids) else plain_ends for ids in prompts.ids]
         script = scripted_log(model, settings, request.script, ends[0]) if request.script else None
 
-        shared = sum(part.ByteSize() for part in (sampling, decoding, script) if part) + 4 * len(answer_ends)
+        shared = sum(part.ByteSize() for part in (sampling, decoding, script) if part)
+        shared += _ENTRY_BYTES * (len(answer_ends) + len(sampling.logit_bias) + len(sampling.bad_words))
         check_expansion(request.n * sum(shared + 4 * len(ids) for ids in prompts.ids), settings)
 
         jobs: list[Job] = []
@@ -67,6 +74,9 @@ class InputProcessor:
             if not script:
                 first.max_tokens = room_for_output(request, most, len(ids), context)
                 first.sampling.min_tokens = least = min(least, first.max_tokens)
+            first.logprob_token_ids.extend(scored_tokens(model, request, first.max_tokens))
+            if budget := thinking_budget(model.vocabulary, request, ids, first, decoding):
+                first.sampling.thinking_budget.CopyFrom(budget)
             seed = request.sampling.seed
             first.sampling.seed = secrets.randbits(64) if seed is None else seed % 2**64
             if not isinstance(request.source, Conversation):
@@ -83,7 +93,9 @@ class InputProcessor:
         choices = [Choice(index, prompts.ids[index // request.n]) for index in range(len(jobs))]
         return Reply(reply_id, model.resolve(request.sampling.model), jobs, choices, request.n)
 
-    def tokenize(self, request: GenerationRequest) -> TokenizedPrompts:
+    def tokenize(self, request: GenerationRequest, context: int | None = None) -> TokenizedPrompts:
+        if context:
+            request = fit_conversation(self.model, self.settings, request, context)
         return tokenize_prompts(self.model, self.settings, request)
 
 

@@ -29,9 +29,7 @@ def front_with(folder, file="generation_config.json", **config):
 
 
 def job_of(front, shape=ChatBody, **fields):
-    body = front.parse(shape, BODIES[shape] | fields)
-    request = body.to_request([]) if shape is ResponsesBody else body.to_request()
-    return front.processor.process(request, "id", CONTEXT).jobs[0]
+    return front.jobs(shape, CONTEXT, **BODIES[shape] | fields)[0]
 
 
 @pytest.mark.parametrize("shape", BODIES)
@@ -124,6 +122,6 @@ def test_a_whole_number_may_be_written_with_a_point(tmp_path):
     assert job_of(front, CompletionBody, prompt=[1.0, 2.0], stop_token_ids=[7.0], **doubles) == job_of(
         front, CompletionBody, prompt=[1, 2], stop_token_ids=[7], **numbers
     )
-    for wrong in (3.5, "3", True, -1.0):
+    for wrong in (3.5, "3.5", True, -1.0):
         with pytest.raises(ApiError, match="max_tokens"):
             job_of(front, max_tokens=wrong)

@@ -9,6 +9,7 @@ from fourstroke.gateway.api.chat.body import ChatBody, ReplayBody
 from fourstroke.gateway.api.completions import CompletionBody
 from fourstroke.gateway.http.bodies import parse_body
 from fourstroke.gateway.protocol.errors import ApiError, ContextOverflow
+from fourstroke.gateway.settings import GatewaySettings
 from tests.gateway.toy import READ_FILE, Front, function, user
 from tests.support.chat_files import VOCAB_SIZE, write_chat_files
 
@@ -91,7 +92,7 @@ def test_max_tokens_is_clipped_to_the_room_left(front):
         ({"tools": [function({"name": "f", "parameters": {"title": "x" * 500}})]}, "tools", "--max-schema"),
         ({"response_format": {"type": "json_schema", "pad": "x" * 500}}, "response_format", "--max-schema"),
         ({"tool_choice": "any"}, "tool_choice", "'required'"),
-        ({"temperature": "1"}, "temperature", "number"),
+        ({"temperature": "one"}, "temperature", "number"),
         ({"max_tokens": True}, "max_tokens", "integer"),
         ({"stream": "true"}, "stream", "boolean"),
         ({"top_p": 1.01}, "top_p", "less than or equal to 1"),
@@ -108,7 +109,7 @@ def test_max_tokens_is_clipped_to_the_room_left(front):
         ({"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         ({"prompt_logprobs": 0, "stream": True}, "prompt_logprobs", "streamed"),
         ({"min_tokens": 5, "max_tokens": 4}, "min_tokens", "exceed"),
-        ({"bad_words": ["x"]}, "bad_words", "not support"),
+        ({"use_beam_search": True}, "use_beam_search", "not support"),
         ({"chat_template": "{{ 1 }}"}, "chat_template", "not support"),
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs.messages", "request itself"),
         ({"continue_final_message": True, "add_generation_prompt": True}, "continue_final_message", "both"),
@@ -155,9 +156,12 @@ def test_mistakes_on_the_other_routes(front, shape, fields, param):
 )
 def test_a_body_that_is_no_usable_json(data, words):
     with pytest.raises(ApiError, match=words):
-        parse_body(data, ChatBody, 100)
+        parse_body(data, ChatBody, GatewaySettings())
 
 
 def test_only_unpaired_surrogates_are_replaced():
     data = json.dumps({"messages": [user("\ud83d 😀 \\ud83d \ude00\ud83d😀")]}).encode()
-    assert parse_body(data, ChatBody, 100).messages[0].content == "\ufffd 😀 \\ud83d \ufffd\ufffd😀"
+    assert (
+        parse_body(data, ChatBody, GatewaySettings()).messages[0].content
+        == "\ufffd 😀 \\ud83d \ufffd\ufffd😀"
+    )

@@ -133,10 +133,9 @@ def test_computed_cached_and_restored_prefixes_give_the_same_bits(folder, start,
     assert len(experts) == 81 * 2 * 2 and "accepted_tokens" in counts
     # The next turn has blocks that were filled while drafts were being verified and guessed.
     tokens = group.ask(tokens, 40)[1][0]
-    _, cached = group.ask(tokens)
+    (hit, _), cached = group.ask(tokens)
     group.forget_the_device_s_cache()
-    hit = 122 // group.lane.block_size * group.lane.block_size
-    assert group.ask(tokens)[0][1] >= hit and group.ask(tokens)[1][:3] == cached[:3]
+    assert group.ask(tokens) == ((hit, hit), cached) and hit >= 96
 
 
 @pytest.mark.parametrize("flags", [{"kv_cache_dtype": "fp8"}, {"dtype": "float32", "block_size": 17}])

@@ -22,7 +22,10 @@ from fourstroke.gateway.inputs.prompts.vocabulary import PromptVocabulary, Segme
 class Sandbox:
     """Raises jinja2.TemplateSyntaxError for a bad `source`."""
 
-    def __init__(self, source: str, vocabulary: PromptVocabulary, named_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, source: str, vocabulary: PromptVocabulary, named_tokens: Mapping[str, str], most_characters: int
+    ) -> None:
+        self._most_characters = most_characters
         self._vocabulary = vocabulary
         self._mark = f"#{secrets.randbits(96)}#"  # no filter changes digits
         self._beginnings = {name[:end] for name in vocabulary.specials for end in range(2, len(name))}
@@ -31,15 +34,22 @@ class Sandbox:
         )
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_raise, strftime_now=_format_now)
-        environment.globals.update({name: self._marked(text) for name, text in named_tokens.items()})
+        environment.globals.update({name: self.vouch(text) for name, text in named_tokens.items()})
         tree = environment.parse(source)
         self.literals = {node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)}
+        self.variables = {node.name for node in tree.find_all(nodes.Name)}
         self._mark_literals(tree)
         self._template = environment.from_string(tree)
 
     def render(self, variables: Mapping[str, Any]) -> str:
         """The text still holds the marks: `split` takes them out."""
-        return self._template.render(variables)
+        pieces, length = [], 0
+        for piece in self._template.generate(variables):
+            pieces.append(piece)
+            # A template may multiply two parts of a request, such as a tool and its mentions.
+            if (length := length + len(piece)) > self._most_characters:
+                _raise(f"they make over {self._most_characters} characters (--max-body-bytes).")
+        return "".join(pieces)
 
     def split(self, rendered: str) -> list[Segment]:
         first, *marked = rendered.split(self._mark)
@@ -53,22 +63,23 @@ class Sandbox:
                 text.append(piece)
         return [*segments, "".join(text)]
 
+    def vouch(self, text: str) -> str:
+        """The server's own text, with its special tokens marked."""
+        text = self._vocabulary.special_pattern.sub(lambda special: self._mark + special[0], text)
+        # Some templates assemble their tokens: '<|' + role + '|>'.
+        start = min((len(text) - len(b) for b in self._beginnings if text.endswith(b)), default=None)
+        return text if start is None else text[:start] + self._mark + text[start:]
+
     def _mark_literals(self, node: nodes.Node) -> None:
         if isinstance(node, nodes.TemplateData):
-            node.data = self._marked(node.data)
+            node.data = self.vouch(node.data)
         elif isinstance(node, nodes.Const) and isinstance(node.value, str):
-            node.value = self._marked(node.value)
+            node.value = self.vouch(node.value)
         elif isinstance(node, nodes.Call) and isinstance(node.node, nodes.Getattr):
             self._mark_literals(node.node)  # a method's arguments, as of `split`, are looked for, not written
         elif not isinstance(node, nodes.Compare):
             for child in node.iter_child_nodes():
                 self._mark_literals(child)
-
-    def _marked(self, text: str) -> str:
-        text = self._vocabulary.special_pattern.sub(lambda special: self._mark + special[0], text)
-        # Some templates assemble their tokens: '<|' + role + '|>'.
-        start = min((len(text) - len(b) for b in self._beginnings if text.endswith(b)), default=None)
-        return text if start is None else text[:start] + self._mark + text[start:]
 
 
 class _GenerationTag(Extension):

@@ -4,7 +4,8 @@ import re
 import threading
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from copy import copy
 
 from tokenizers import Tokenizer
 
@@ -17,11 +18,17 @@ Segment = str | int  # plain text, or the id of a special token
 _CACHED_CHARACTERS = 32 << 20
 _LEAST_CACHED_CHARACTERS = 64
 _SLICE_CHARACTERS = 1 << 16
+# Tokenizers' patterns go back over a run of white space, and give up with a panic on millions.
+MOST_BLANKS = 1 << 19
 
 
 class TooManyTokens(Exception):
     def __init__(self, count: int) -> None:
         self.count = count  # an estimate, if the text is far past the limit
+
+
+class TooManyBlanks(Exception):
+    pass
 
 
 class PromptVocabulary:
@@ -36,14 +43,25 @@ class PromptVocabulary:
                 self._inner = _load_plain(checkpoint, described)
         self._added = tokenizer.get_added_tokens_decoder()
         self._spell = speller(described.get("decoder"))
-        self._cache, self._inner_cache = _SegmentCache(), _SegmentCache()
         self.size: int = checkpoint.config.get("vocab_size") or tokenizer.get_vocab_size()
         self.outgrows_model = tokenizer.get_vocab_size() > self.size  # tokens were added, but no weights
-        self.specials = {added.content: token for token, added in self._added.items() if added.special}
-        longest_first = sorted(self.specials, key=len, reverse=True)
-        self.special_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self.specials: dict[str, int] = {}  # the tokens that only the server may write, by their names
+        self.reserve([token for token, added in self._added.items() if added.special])
 
         self.opening, self.closing = self._frame(checkpoint)
+
+    def reserve(self, tokens: Collection[int]) -> None:
+        """From now on text spells out these added tokens, whatever the tokenizer's files call them."""
+        plain = [copy(self._added[token]) for token in tokens if not self.is_special(token)]
+        for added in plain:
+            added.special = True
+        for tokenizer in filter(None, (self._tokenizer, self._inner)) if plain else ():
+            tokenizer.add_special_tokens(plain)
+        self.specials |= {self._added[token].content: token for token in tokens}
+        self._reserved = frozenset(self.specials.values())
+        longest_first = sorted(self.specials, key=len, reverse=True)
+        self.special_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._cache, self._inner_cache = _SegmentCache(), _SegmentCache()
 
     def find_specials(self, text: str) -> list[Segment]:
         """A raw prompt, in which every spelling of a special token means that token."""
@@ -57,7 +75,9 @@ class PromptVocabulary:
     def encode(
         self, segments: Sequence[Segment], limit: int, *, framed: bool = False, salt: str = ""
     ) -> "array[int]":
-        """`framed` adds what the tokenizer puts around a text, such as BOS. Raises TooManyTokens."""
+        """`framed` adds the tokenizer's frame, such as BOS. Raises TooManyTokens or TooManyBlanks."""
+        if any(isinstance(each, str) and _has_too_many_blanks(each) for each in segments):
+            raise TooManyBlanks
         self._refuse_hopeless(segments, limit)
         segments = self._spell_out_glued(segments)
         ids = array("i", self.opening if framed else ())
@@ -136,13 +156,21 @@ class PromptVocabulary:
 
     def _encode_inner(self, text: str) -> list[int]:
         assert self._inner is not None
-        ids: list[int] = self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids
+        return self._encode_with(self._inner, text)
 
     def _encode_plain(self, text: str) -> list[int]:
+        return self._encode_with(self._tokenizer, text)
+
+    def _encode_with(self, tokenizer: Tokenizer, text: str) -> list[int]:
         # The batch form lets other threads run meanwhile, and tracks no offsets.
-        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids
+        ids: list[int] = tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        # A marker that is also an ordinary piece of the vocabulary is found even so.
+        spelt = {
+            token: [piece.id for letter in name for piece in tokenizer.model.tokenize(letter)]
+            for token in self._reserved.intersection(ids)
+            if (name := self.name(token)) in text
+        }
+        return [piece for token in ids for piece in spelt.get(token, (token,))] if spelt else ids
 
     @staticmethod
     def _encode_cached(
@@ -172,6 +200,16 @@ class PromptVocabulary:
                 read, count = read + len(piece), count + len(self._encode_plain(piece))
                 if count > 1.1 * limit + 100:  # a cut between slices can add a few tokens
                     raise TooManyTokens(count * length // read)
+
+
+def _has_too_many_blanks(text: str) -> bool:
+    """Any run that is too long covers one of the places that are looked at."""
+    for place in range(MOST_BLANKS, len(text), MOST_BLANKS):
+        if text[place].isspace():
+            before, after = text[place - MOST_BLANKS : place], text[place : place + MOST_BLANKS + 1]
+            if len(before + after) - len(before.rstrip()) - len(after.lstrip()) > MOST_BLANKS:
+                return True
+    return False
 
 
 def _load_plain(checkpoint: Checkpoint, described: Json) -> Tokenizer:

@@ -7,16 +7,20 @@ import jsonschema
 import pytest
 import torch
 
+from fourstroke.common.formats import GLM, HERMES
 from fourstroke.detok.detokenizer import IncrementalDetokenizer
 from fourstroke.detok.vocabulary import OutputVocabulary
 from fourstroke.gateway.inputs.constraints import ConstraintError, Tool, build_grammar
-from fourstroke.v1.detok_pb2 import CALL_FORMAT_JSON, CALL_FORMAT_TAGS, THINKING_OPEN, THINKING_OPTIONAL
+from fourstroke.v1.detok_pb2 import THINKING_OPEN, THINKING_OPTIONAL
 from fourstroke.v1.request_pb2 import FINISH_END_TOKEN, Progress, Request, Sampling
 from fourstroke.worker.runner.logits_processors import LogitsProcessors
+from tests.common.formats.spellings import BY_PARSER, DSML, LLAMA, spell
 from tests.detok import vocabularies
 from tests.detok.helpers import gather, with_tools
 
-FORMATS = pytest.mark.parametrize("call_format", [CALL_FORMAT_TAGS, CALL_FORMAT_JSON], ids=["tags", "json"])
+FORMATS = pytest.mark.parametrize("tool_format", [GLM, HERMES], ids=["tags", "json"])
+EVERY_FORMAT = pytest.mark.parametrize("tool_format", BY_PARSER.values(), ids=BY_PARSER)
+SLOW = pytest.mark.slow
 HOSTILE = 'a" | /.*/ \\ \n start: %json {} <|user|> @x 😀'
 
 
@@ -48,10 +52,10 @@ class Model:
             assert self.rules.advance(0, [token]) == ""
         return bool(self.allowed()[list(self.end_tokens)].all())
 
-    def ramble(self, grammar, decoding, seed):
+    def ramble(self, grammar, decoding, seed, more_lures=()):
         """A random turn, drawn to markup and to text that looks like JSON."""
         generator = random.Random(seed)
-        lures = [*vocabularies.TAGS, *'"]},{[ 15-', "null", "true", "<|end|>"]
+        lures = [*vocabularies.TAGS, *'"]},{[ 15-', "null", "true", "<|end|>", *more_lures]
         lures = [self.tokenizer.encode(lure).ids for lure in lures]
         self._start(grammar)
         tokens, plan = [], []
@@ -83,17 +87,13 @@ def closed(properties, **more):
     return {"type": "object", "properties": properties, "required": list(properties), **more}
 
 
-def call(name, call_format=CALL_FORMAT_TAGS, /, **arguments):
-    """As the chat templates write it."""
-    if call_format == CALL_FORMAT_JSON:
-        return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
-    spelled = {
-        key: value if isinstance(value, str) else json.dumps(value) for key, value in arguments.items()
-    }
-    members = "".join(
-        f"<arg_key>{key}</arg_key><arg_value>{text}</arg_value>" for key, text in spelled.items()
-    )
-    return f"<tool_call>{name}{members}</tool_call>"
+def call(name, tool_format=GLM, /, **arguments):
+    return spell(tool_format, (name, arguments))
+
+
+def closers(tool_format):
+    """What a random turn would never find by chance."""
+    return [tool_format.argument_tags.after_value] if tool_format is DSML else []
 
 
 def schema_format(schema):
@@ -207,26 +207,33 @@ SCHEMAS = {
 }
 
 
-@FORMATS
-@pytest.mark.parametrize("name", SCHEMAS)
-def test_a_forced_call_parses_to_valid_arguments(model, name, call_format):
+@pytest.mark.parametrize(
+    ("name", "tool_format"),
+    [
+        pytest.param(name, BY_PARSER[parser], id=f"{name}-{parser}", marks=marks)
+        for parser, marks in {"glm47": (), "hermes": (), "deepseek_v32": SLOW, "llama3_json": SLOW}.items()
+        for name in SCHEMAS
+        if (name, parser) != ("hostile text", "deepseek_v32")  # whose keys cannot hold a quote
+    ],
+)
+def test_a_forced_call_parses_to_valid_arguments(model, name, tool_format):
     schema, examples = SCHEMAS[name]
-    settings = {"call_format": call_format, "thinking": THINKING_OPEN}
+    settings = {"tool_format": tool_format, "thinking": THINKING_OPEN}
     grammar = build_grammar(tools=[READ, Tool("f.1", schema, strict=True)], named_tool="f.1", **settings)
     for seed in range(12):
-        message = model.ramble(grammar, with_tools({"f.1": schema}, **settings), seed)
+        message = model.ramble(grammar, with_tools({"f.1": schema}, **settings), seed, closers(tool_format))
         [(called, arguments)] = message.calls
         assert (called, message.content.strip()) == ("f.1", "")
         jsonschema.validate(arguments, schema, format_checker=jsonschema.FormatChecker())
     for arguments in examples:
-        assert model.may_write(grammar, "Hm.</think>" + call("f.1", call_format, **arguments))
+        assert model.may_write(grammar, "Hm.</think>" + call("f.1", tool_format, **arguments))
 
 
 @FORMATS
 @pytest.mark.parametrize("thinking", [0, THINKING_OPEN, THINKING_OPTIONAL])
 @pytest.mark.parametrize("parallel", [True, False])
-def test_required_gives_calls_and_nothing_else(model, call_format, thinking, parallel):
-    settings = {"call_format": call_format, "thinking": thinking}
+def test_required_gives_calls_and_nothing_else(model, tool_format, thinking, parallel):
+    settings = {"tool_format": tool_format, "thinking": thinking}
     grammar = build_grammar(
         tools=[READ, READ_ALL], tool_choice="required", parallel_tool_calls=parallel, **settings
     )
@@ -243,16 +250,71 @@ def test_required_gives_calls_and_nothing_else(model, call_format, thinking, par
 
 
 @FORMATS
-def test_strict_binds_only_the_strict_tools_calls(model, call_format):
+def test_strict_binds_only_the_strict_tools_calls(model, tool_format):
     tools = [Tool("read", READ.parameters, strict=True), Tool("lax", READ.parameters)]
-    grammar = build_grammar(tools=tools, call_format=call_format)
-    good = call("read", call_format, path="a")
-    for turn in ("", "Just <words>.", f"First: {good}\n{call('lax', call_format, other='x')} Done."):
+    grammar = build_grammar(tools=tools, tool_format=tool_format)
+    good = call("read", tool_format, path="a")
+    for turn in ("", "Just <words>.", f"First: {good}\n{call('lax', tool_format, other='x')} Done."):
         assert model.may_write(grammar, turn)
-    for turn in (call("read", call_format, limit=1), call("read", call_format, path="a", limit="x")):
+    for turn in (call("read", tool_format, limit=1), call("read", tool_format, path="a", limit="x")):
         assert not model.may_write(grammar, turn)
-    single = build_grammar(tools=tools, call_format=call_format, parallel_tool_calls=False)
+    single = build_grammar(tools=tools, tool_format=tool_format, parallel_tool_calls=False)
     assert [model.may_write(single, turn) for turn in ("Words.", good, good * 2)] == [True, True, False]
+
+
+@EVERY_FORMAT
+def test_every_format_can_be_forced(model, tool_format):
+    settings = {"tool_format": tool_format, "thinking": THINKING_OPEN}
+    grammar = build_grammar(tools=[READ, READ_ALL], tool_choice="required", **settings)
+    decoding = with_tools({"read": READ.parameters, "read_all": {}}, **settings)
+    messages = [model.ramble(grammar, decoding, seed, closers(tool_format)) for seed in range(3)]
+    for message in messages:
+        assert message.calls and not message.content
+        for name, arguments in message.calls:
+            jsonschema.validate(arguments, READ.parameters if name == "read" else {"const": {}})
+
+    one, other = ("read", {"path": "a", "limit": 2}), ("read_all", {})
+    named = build_grammar(tools=[READ, READ_ALL], named_tool="read", **settings)
+    turns = ["</think>" + spell(tool_format, *calls) for calls in ([one], [other], [one, other], [one, one])]
+    several = tool_format is not LLAMA
+    assert [model.may_write(grammar, turn) for turn in turns] == [True, True, several, several]
+    assert [model.may_write(named, turn) for turn in turns] == [True, False, False, False]
+
+
+@EVERY_FORMAT
+def test_no_call_escapes_a_strict_tool_or_none(model, tool_format):
+    tools = [Tool("read", READ.parameters, strict=True)]
+    good, bad = (spell(tool_format, ("read", arguments)) for arguments in ({"path": "a"}, {"limit": 1}))
+    turns = [good, "Just {words}.", bad, " " + bad, spell(HERMES, ("read", {}))]
+    turns += [tag + "x" for tag in tool_format.openers]
+    for choice, allowed in (("auto", turns[:2]), ("none", turns[1:2])):
+        grammar = build_grammar(tools=tools, tool_choice=choice, tool_format=tool_format)
+        assert [turn for turn in turns if model.may_write(grammar, turn)] == allowed
+
+
+@EVERY_FORMAT
+def test_an_answer_in_json_and_a_call_are_both_within_reach(model, tool_format):
+    answer = schema_format(closed({"name": STRING, "age": INTEGER}, additionalProperties=False))
+    grammar = build_grammar(response_format=answer, tools=[READ], tool_format=tool_format)
+    turns = [
+        spell(tool_format, ("read", {"path": "a"})),
+        '{"name": "Ada", "age": 1}',
+        '{"name":"read","age":1}',
+    ]
+    turns += ['{\n  "name": "read", "age": 1}', '{"name": "read", "age": 1}']
+    assert [turn for turn in [*turns, '{"name": "Ada"}'] if model.may_write(grammar, turn)] == turns
+
+
+def test_tags_that_a_tokenizer_calls_special_are_written_and_read(tmp_path):
+    tokenizer = vocabularies.byte_level()
+    tokenizer.add_special_tokens(["｜DSML｜", "<｜tool▁calls▁begin｜>", "<｜tool▁sep｜>"])
+    model = Model(vocabularies.save(tokenizer, tmp_path))
+    for tool_format in (DSML, BY_PARSER["deepseek_v31"]):
+        turn = spell(tool_format, ("read", {"path": "a"}))
+        assert model.may_write(build_grammar(tools=[READ], named_tool="read", tool_format=tool_format), turn)
+        log = Progress(tokens=[*tokenizer.encode(turn).ids, 0], finish=FINISH_END_TOKEN)
+        delta = IncrementalDetokenizer(model.vocabulary, with_tools(tool_format=tool_format)).feed(log)
+        assert gather([delta]).calls == [("read", {"path": "a"})]
 
 
 def test_none_bars_the_tag_and_nothing_else(model):
@@ -276,15 +338,15 @@ def test_free_output_has_no_grammar(demands):
 
 @FORMATS
 @pytest.mark.parametrize(
-    "flaw", [{"type": "array", "uniqueItems": True}, {"type": "strng"}, {"$ref": "#/no"}]
+    "flaw", [{"type": "array", "contains": INTEGER}, {"type": "strng"}, {"$ref": "#/no"}]
 )
-def test_a_schema_out_of_reach_is_refused_only_if_strict(model, call_format, flaw):
+def test_a_schema_out_of_reach_is_refused_only_if_strict(model, tool_format, flaw):
     parameters = closed({"list": flaw})
-    grammar = build_grammar(tools=[Tool("f", parameters)], tool_choice="required", call_format=call_format)
-    assert model.may_write(grammar, call("f", call_format, list=[1]))
+    grammar = build_grammar(tools=[Tool("f", parameters)], tool_choice="required", tool_format=tool_format)
+    assert model.may_write(grammar, call("f", tool_format, list=[1]))
     assert not model.may_write(grammar, "Words.")
     with pytest.raises(ConstraintError, match="'f'") as caught:
-        build_grammar(tools=[READ, Tool("f", parameters, strict=True)], call_format=call_format)
+        build_grammar(tools=[READ, Tool("f", parameters, strict=True)], tool_format=tool_format)
     assert caught.value.param == "tools"
 
 
@@ -303,7 +365,7 @@ def test_a_schema_binds_the_content_after_the_reasoning(model, name):
     schema = {"type": "object", **SCHEMAS[name][0]}
     grammar = build_grammar(response_format=schema_format(schema), thinking=THINKING_OPEN)
     for seed in range(3):
-        message = model.ramble(grammar, with_tools(call_format=None, thinking=THINKING_OPEN), seed)
+        message = model.ramble(grammar, with_tools(tool_format=None, thinking=THINKING_OPEN), seed)
         jsonschema.validate(json.loads(message.content), schema)
 
 
@@ -361,7 +423,7 @@ LONG_RULES = "start: r0\n" + "".join(f"r{n}: r{n + 1}\n" for n in range(9000)) +
         ({"response_format": schema_format({"type": "strng"})}, "response_format", "strng"),
         ({"response_format": schema_format(False)}, "response_format", "Unsatisfiable"),
         ({"response_format": schema_format([])}, "response_format", "object"),
-        ({"response_format": schema_format({"not": {}})}, "response_format", "not"),
+        ({"response_format": schema_format({"not": STRING})}, "response_format", "not"),
         ({"response_format": schema_format({"$ref": "other.json"})}, "response_format", "other.json"),
         ({"response_format": schema_format(LONG_REFS)}, "response_format", "refer to one another"),
         ({"structured_outputs": {"json": "{"}}, "structured_outputs.json", "not JSON"),
