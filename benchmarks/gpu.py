@@ -44,10 +44,12 @@ TEST_GROUPS = [
         for chosen in ("size_of_glm", "not size_of_glm")
     ),
 ]
-# These need all that a server does.
+# These need the package with its `dev` extra.
 INSTALLED_GROUPS = [
     ["tests/worker/kernels/test_grouped.py", "-k", "triton"],
     ["tests/worker/kernels/triton/test_chained.py"],
+    ["tests/worker/kernels/triton/test_packed.py"],
+    ["tests/worker/runner/test_offloader.py"],
     ["tests/worker/runner/gpu/test_runner.py"],
     ["tests/worker/runner/spec_decode/test_speculation.py", "-k", "replayed"],
 ]
