@@ -9,8 +9,8 @@ from fourstroke.scheduler.policy.step_cost import StepCost, StepWork, count_pair
 
 Pace = float | Literal["auto", "off"]  # seconds between a stream's tokens
 
-AUTO_SLOWDOWN = 8  # times a step without prefill, which then costs a prompt about a seventh more time
-AUTO_LEAST_SECONDS = 0.25  # a shorter pause is not worth slowing a prompt for
+AUTO_SLOWDOWN = 8  # times a step without prefill, so that decodes take an eighth of the time
+AUTO_LEAST_SECONDS = 0.4  # a shorter pause is not worth slowing a prompt for
 LEAST_PREFILL_SHARE = 0.25  # of a step's time, also if the pace is then missed
 LEAST_PREFILL_ROWS = 8
 

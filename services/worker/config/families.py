@@ -22,6 +22,7 @@ class Tile:
     ahead: bool = False  # latents are prefetched into registers, not by the pipeline
     span: int = 0  # outputs or keys for one program, if it takes several tiles
     slices: int = 1  # the most that an expert's inputs are cut into
+    registers: int | None = None  # of a thread; without it, ptxas may spill to stay at a round number
     waves: int = 0  # programs for each processor that work is split to reach
 
 
@@ -118,12 +119,13 @@ class Family:
 _FEW_ROWS = Tile(16, 64, stages=5, depth_bytes=256)
 _MANY_ROWS = Tile(64, 128, stages=4, depth_bytes=128, tokens_left=True)
 _FEW_DOWN = Tile(16, 64, stages=4, depth_bytes=256, span=768, slices=16)
+_MATMULS = (
+    (16, replace(_FEW_ROWS, waves=2)),
+    (256, Tile(64, 64, stages=4, depth_bytes=128, waves=2)),
+    (ANY, _MANY_ROWS),
+)
 _AMPERE = Tiles(
-    matmuls=(
-        (16, replace(_FEW_ROWS, waves=2)),
-        (256, Tile(64, 64, stages=4, depth_bytes=128, waves=2)),
-        (ANY, _MANY_ROWS),
-    ),
+    matmuls=((16, replace(_FEW_ROWS, waves=2, registers=255)), *_MATMULS[1:]),
     lone_experts=ExpertTiles(replace(_FEW_ROWS, slices=3), replace(_FEW_DOWN, stages=3, span=256)),
     few_experts=ExpertTiles(_FEW_ROWS, _FEW_DOWN),
     many_experts=ExpertTiles(
@@ -146,6 +148,7 @@ _FEW_HEADS = 16, Tile(64, 16, stages=4, waves=3)
 _MANY_HEADS = Tile(64, 64, warps=8, stages=3, waves=1)
 _HOPPER = replace(
     _AMPERE,
+    matmuls=_MATMULS,
     prefill_scores=Tile(64, 256, stages=3, span=256, waves=16),
     absorbed=(_FEW_HEADS, (32, _MANY_HEADS), (ANY, replace(_MANY_HEADS, tokens_left=True))),
     absorbed_fp8=(_FEW_HEADS, (ANY, _MANY_HEADS)),
@@ -159,6 +162,7 @@ if triton_version() >= (3, 8):  # Two of the tiles that were timed spill registe
     )
 _BLACKWELL = replace(
     _AMPERE,
+    matmuls=_MATMULS,
     # For a pipeline of plain latents, Triton 3.6 asks for 345 KiB.
     absorbed=((ANY, Tile(64, 32, warps=8, stages=2, ahead=True, waves=1)),),
     absorbed_fp8=((ANY, Tile(64, 32, warps=8, stages=2, waves=1)),),

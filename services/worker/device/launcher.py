@@ -47,4 +47,10 @@ class Launcher:
 
 
 def launch_options(tile: Tile, pdl: bool) -> Options:
-    return {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True, "launch_pdl": pdl}
+    options = {
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+        "enable_fp_fusion": True,
+        "launch_pdl": pdl,
+    }
+    return options | ({"maxnreg": tile.registers} if tile.registers else {})

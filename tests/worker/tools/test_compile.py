@@ -53,8 +53,9 @@ def assert_fit(lines, arch):
         assert line.shared_kib <= FAMILIES[arch].shared_bytes / KIB, line
         if line.name in PRODUCTS:
             assert TENSOR_CORES.get(arch, "mma.sync") in line.instruction, line
-        prefill_only = line.name == "expanded_attention" or "128x128" in line.variant
-        if arch == "sm90" and not prefill_only:
+        if (arch == "sm90" and line.name != "expanded_attention") or (
+            arch == "sm80" and "16x64" in line.variant
+        ):
             assert line.spill_bytes == 0, line
 
 
