@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from fourstroke.common.checkpoint import Checkpoint
+from fourstroke.common.checkpoint import MODELOPT_CONFIG, Checkpoint
 from fourstroke.common.errors import StartupError
 from fourstroke.worker.config.architectures import Architecture, find_architecture
 from fourstroke.worker.config.backend import Backend, Workload, choose_backend
@@ -68,7 +68,7 @@ def choose_formats(settings: StepSettings, config: ModelConfig) -> Formats:
 def read_model(checkpoint: Checkpoint, settings: StepSettings) -> tuple[Architecture, ModelConfig]:
     """The config has the draft layer only if speculation uses it."""
     architecture = find_architecture(checkpoint.config)
-    config = architecture.read_config(stated_config(checkpoint))
+    config = architecture.read_config(stated_config(checkpoint.config, checkpoint.read_json(MODELOPT_CONFIG)))
     if isinstance(config.attention, GroupedConfig) and choose_formats(settings, config).fp8_latents:
         raise StartupError("--kv-cache-dtype fp8 needs latent attention; this model has grouped-query heads.")
     if settings.enable_return_routed_experts:

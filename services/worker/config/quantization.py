@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from fourstroke.common.checkpoint import MODELOPT_CONFIG, Checkpoint
 from fourstroke.worker.config.fields import Fields, UnsupportedCheckpoint
 from fourstroke.worker.config.weight_formats.base import WeightFormat
 from fourstroke.worker.config.weight_formats.fp8 import BlockFp8, CompressedBlockFp8
@@ -88,24 +87,24 @@ class _Targets:
         return next((target for target, pattern in self._patterns.items() if pattern.match(module)), None)
 
 
-def stated_config(checkpoint: Checkpoint) -> Mapping[str, Any]:
+def stated_config(config: dict[str, Any], modelopt_config: Mapping[str, Any]) -> Mapping[str, Any]:
     """config.json, together with what ModelOpt may have written only in a file of its own."""
-    beside = Fields(checkpoint.read_json(MODELOPT_CONFIG))
+    beside = Fields(modelopt_config)
     apart = beside.section("quantization") or beside
     if (algorithm := apart.get("quant_algo")) is None:
-        return checkpoint.config
-    own = Fields(checkpoint.config).section("quantization_config")
+        return config
+    own = Fields(config).section("quantization_config")
     method = own.get("quant_method", "modelopt")
     if _method(method) is not _read_modelopt:
         raise UnsupportedCheckpoint(
-            f"config.json has quant_method {method!r} but {MODELOPT_CONFIG} describes ModelOpt's "
+            f"config.json has quant_method {method!r} but hf_quant_config.json describes ModelOpt's "
             f"{algorithm!r}; keep only the one that describes the weights."
         )
     if algorithm not in _MODELOPT_ALGORITHMS:
         raise UnsupportedCheckpoint(
-            f"{MODELOPT_CONFIG} has quant_algo {algorithm!r}; only NVFP4 is supported."
+            f"hf_quant_config.json has quant_algo {algorithm!r}; only NVFP4 is supported."
         )
-    return checkpoint.config | {"quantization_config": apart | own | {"quant_method": method}}
+    return config | {"quantization_config": apart | own | {"quant_method": method}}
 
 
 def read_quantization(fields: Fields) -> Quantization:
