@@ -56,12 +56,24 @@ class GatewaySettings(ModelSettings, RedisSettings):
         "expect <think> tags even if the template has none",
     )
     enable_auto_tool_choice: bool = option(True, switch, "let the model decide whether to call a tool")
+    enable_force_include_usage: bool = option(False, switch, "end every stream with its usage")
+    enable_request_id_headers: bool = option(True, switch, "send X-Request-Id with every reply")
+    otlp_traces_endpoint: str | None = option(None, str, "where OpenTelemetry traces are sent")
+    override_generation_config: Mapping[str, Any] | None = option(
+        None, json_object, "sampling defaults, as JSON, laid over those of --generation-config"
+    )
+    generation_config: str = option(
+        "auto", str, "whose sampling defaults hold: auto for the model's, vllm for none, or a folder's"
+    )
 
     response_redis_url: str | None = option(
         None, redis_address, "a Redis for stored responses alone; --redis-url if absent", secret=True
     )
     store_responses: bool = option(True, switch, "keep responses of /v1/responses in Redis")
     response_ttl: int = option(3600, integer(1), "seconds that a stored response outlives its last use")
+    max_response_store_bytes: int | None = option(
+        None, integer(1), "most that stored responses take in Redis; a share of its limit if absent"
+    )
     response_purge_interval: int = option(
         60,
         integer(0),
@@ -70,6 +82,13 @@ class GatewaySettings(ModelSettings, RedisSettings):
 
     api_key: tuple[str, ...] = option(
         (), keys, "keys of which a client must present one", secret=True, never_empty=True
+    )
+    api_keys_file: str | None = option(
+        None, str, "a TOML file of named keys and their quotas, read again when it changes", never_empty=True
+    )
+    ssl_certfile: str | None = option(None, str, "PEM certificate; the API then speaks TLS", never_empty=True)
+    ssl_keyfile: str | None = option(
+        None, str, "PEM key, unless the certificate's file holds it", never_empty=True
     )
     allowed_origins: tuple[str, ...] = option((), origins, "web pages that may call, with commas; * is all")
     allowed_hosts: tuple[str, ...] = option(

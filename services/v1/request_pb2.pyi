@@ -68,6 +68,8 @@ class Request(_message.Message):
     TRACE_ID_FIELD_NUMBER: _builtins.int
     ROUTED_EXPERTS_START_FIELD_NUMBER: _builtins.int
     LOGPROB_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     prompt: _builtins.bytes
     """Token ids as little-endian int32; at least one."""
@@ -85,6 +87,12 @@ class Request(_message.Message):
     """The X-Request-Id, for logs."""
     routed_experts_start: _builtins.int
     """If set, a worker that keeps each token's chosen experts gives them, from this position on."""
+    tenant: _builtins.str
+    """Tenants share the model by weight, and `priority` orders only one tenant's requests.
+    A digest; empty on a server with no key.
+    """
+    weight: _builtins.float
+    """Above 0; unset, it is 1."""
     @_builtins.property
     def end_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Sampling one of these finishes the request."""
@@ -110,10 +118,12 @@ class Request(_message.Message):
         trace_id: _builtins.str = ...,
         routed_experts_start: _builtins.int | None = ...,
         logprob_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        tenant: _builtins.str = ...,
+        weight: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_routed_experts_start", b"_routed_experts_start", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "routed_experts_start", b"routed_experts_start", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_routed_experts_start", b"_routed_experts_start", "cache_salt", b"cache_salt", "end_tokens", b"end_tokens", "id", b"id", "logprob_token_ids", b"logprob_token_ids", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "priority", b"priority", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "routed_experts_start", b"routed_experts_start", "sampling", b"sampling", "trace_id", b"trace_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "_routed_experts_start", b"_routed_experts_start", "cache_salt", b"cache_salt", "end_tokens", b"end_tokens", "id", b"id", "logprob_token_ids", b"logprob_token_ids", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "priority", b"priority", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "routed_experts_start", b"routed_experts_start", "sampling", b"sampling", "tenant", b"tenant", "trace_id", b"trace_id", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
