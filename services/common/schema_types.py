@@ -1,6 +1,9 @@
 """A JSON Schema allows certain types for each argument, on which parser and grammars must agree."""
 
+import json
+import re
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
@@ -17,6 +20,8 @@ _TYPE_NAMES = {
     dict: "object",
 }
 ANY_TYPE: Types = frozenset(_TYPE_NAMES.values())
+MOST_PARTS = 4096  # of a schema, that are read for one argument's types while all streams wait
+_INDEX = re.compile(r"0|[1-9][0-9]{0,9}")
 
 
 def type_of(value: object) -> str:
@@ -29,26 +34,37 @@ def follow_ref(root: Any, ref: object) -> Any:
         return None
     target = root
     for step in unquote(ref).split("/")[1:]:
-        if isinstance(target, list):
-            target = {str(index): item for index, item in enumerate(target)}
-        if not isinstance(target, Mapping):
+        if isinstance(target, list) and _INDEX.fullmatch(step) and int(step) < len(target):
+            target = target[int(step)]
+        elif isinstance(target, Mapping):
+            target = target.get(step.replace("~1", "/").replace("~0", "~"))
+        else:
             return None
-        target = target.get(step.replace("~1", "/").replace("~0", "~"))
     return target
 
 
+class _TooManyParts(Exception):
+    pass
+
+
 class ArgumentTypes:
-    """The types that a tool's parameters allow for each argument. A malformed schema rules nothing out."""
+    """The types that a tool's parameters allow for each argument. A malformed schema rules nothing out.
+
+    No answer depends on what was asked before, since parser and grammars ask in different orders.
+    """
 
     def __init__(self, parameters: Any) -> None:
+        self.parts_read = 0  # for the last argument
         self._root = parameters
-        self._seen: dict[int, Types] = {}
+        self._own: dict[int, Types] = {}  # these two by the identity of a part
+        self._referents: dict[int, Any] = {}
 
     def of(self, key: str) -> Types:
+        self.parts_read = 0
         # A branch of the parameters that does not mention the key says nothing about its type.
         try:
             found = self._fold(self._root, lambda schema: self._of_member(schema, key), {}, skip_silent=True)
-        except RecursionError:  # a chain of references is not bounded by the nesting of the request
+        except (_TooManyParts, RecursionError):  # a chain of references can be longer than a request nests
             return ANY_TYPE
         return found or ANY_TYPE
 
@@ -60,20 +76,32 @@ class ArgumentTypes:
             # A client's patterns are not run here, where a slow one would hold up every stream.
             candidates = [*patterns.values()] if isinstance(patterns, Mapping) else []
             candidates.append(schema.get("additionalProperties"))
-        found = [self._fold(each, own_types, self._seen) for each in candidates if each]
+        found = [self._fold(each, self._own_types, {}) for each in filter(None, candidates)]
         return frozenset().union(*found) or ANY_TYPE
+
+    def _own_types(self, schema: Schema) -> Types:
+        if id(schema) not in self._own:
+            self._own[id(schema)] = own_types(schema)
+        return self._own[id(schema)]
 
     def _fold(
         self, schema: Any, own: Callable[[Schema], Types], seen: dict[int, Types], skip_silent: bool = False
     ) -> Types:
         """Combine `own` over a schema and those it is made of. `seen` ends cycles and repeated work."""
+        self.parts_read += 1
+        if self.parts_read > MOST_PARTS:
+            raise _TooManyParts
         if not isinstance(schema, Mapping):
             return frozenset() if schema is False else ANY_TYPE
         if id(schema) in seen:
             return seen[id(schema)]
         seen[id(schema)] = ANY_TYPE
         types = own(schema)
-        for part in (follow_ref(self._root, schema.get("$ref")), *_listed(schema, "allOf")):
+        if "$ref" in schema:
+            if id(schema) not in self._referents:
+                self._referents[id(schema)] = follow_ref(self._root, schema["$ref"])
+            types &= self._fold(self._referents[id(schema)], own, seen, skip_silent)
+        for part in _listed(schema, "allOf"):
             types &= self._fold(part, own, seen, skip_silent)
         for keyword in ("anyOf", "oneOf"):
             branches = [self._fold(branch, own, seen, skip_silent) for branch in _listed(schema, keyword)]
@@ -81,6 +109,12 @@ class ArgumentTypes:
                 types &= frozenset().union(*branches)
         seen[id(schema)] = types
         return types
+
+
+@lru_cache(8)  # each call of each choice needs them
+def read_types(parameters: str | None) -> ArgumentTypes:
+    """From a tool's parameters as JSON."""
+    return ArgumentTypes(json.loads(parameters or "{}"))
 
 
 def own_types(schema: Schema) -> Types:

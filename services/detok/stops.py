@@ -2,11 +2,12 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable
+from functools import lru_cache
 
 
 class StopFinder:
     def __init__(self, stops: Iterable[str], include_stop: bool) -> None:
-        self._stops = sorted({stop for stop in stops if stop})
+        self._stops = _in_order(tuple(stops))
         self._include_stop = include_stop
         self._held = ""  # the longest end of the text that a stop string starts with
 
@@ -15,15 +16,11 @@ class StopFinder:
         if not self._stops:
             return text, ""
         seen, text = len(self._held), self._held + text
-        matches = [
-            (start + len(stop), start)
-            for stop in self._stops
-            if armed and (start := text.find(stop, max(0, seen - len(stop) + 1))) >= 0
-        ]
-        if matches:
-            end, start = min(matches)
-            self._held = ""
-            return text[: end if self._include_stop else start], text[start:end]
+        for end in range(seen + 1, len(text) + 1) if armed else ():
+            if text.endswith(self._stops, 0, end):
+                stop = max((stop for stop in self._stops if text.endswith(stop, 0, end)), key=len)
+                self._held = ""
+                return text[: end if self._include_stop else end - len(stop)], stop
         safe = next((start for start in range(len(text)) if self._begins_a_stop(text[start:])), len(text))
         self._held = text[safe:]
         return text[:safe], ""
@@ -36,3 +33,8 @@ class StopFinder:
     def _begins_a_stop(self, text: str) -> bool:
         index = bisect_left(self._stops, text)
         return index < len(self._stops) and self._stops[index].startswith(text)
+
+
+@lru_cache(4)  # so that a request's choices share one copy
+def _in_order(stops: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(sorted({stop for stop in stops if stop}))

@@ -175,7 +175,9 @@ def check_body(fronts, paths, draw, shown):
     conversation = request.source
     if isinstance(conversation, Conversation) and not request.sampling.truncate_prompt_tokens:
         ids = list(unpack_ids(jobs[0].request.prompt))
-        if not conversation.drops_oldest:
+        # DeepSeek's templates move system messages to the front, where a continued one ends the prompt.
+        ends_early = conversation.continue_final_message and conversation.messages[-1].role == "system"
+        if not (conversation.drops_oldest or ends_early):
             _check_prompt(front, path, text, conversation, ids)
         if source:
             _check_storing(source)

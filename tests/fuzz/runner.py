@@ -13,7 +13,9 @@ class Findings:
     failures: dict = field(default_factory=dict)  # the shortest report from each place that raised
 
     def __str__(self):
-        return "\n\n".join([f"{self.outcomes.total()} inputs: {dict(self.outcomes)}", *self.failures.values()])
+        return "\n\n".join(
+            [f"{self.outcomes.total()} inputs: {dict(self.outcomes)}", *self.failures.values()]
+        )
 
 
 def fuzz(target, seed, inputs=0, seconds=0):

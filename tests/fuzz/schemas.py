@@ -41,7 +41,9 @@ def any_pattern(draw):
 
 def any_schema(draw, kind=None):
     schema = _any_part(draw, 2, kind)
-    return schema | {"$defs": {"x": _any_part(draw, 1, refers=False), "y": _any_part(draw, 1, "object", False)}}
+    return schema | {
+        "$defs": {"x": _any_part(draw, 1, refers=False), "y": _any_part(draw, 1, "object", False)}
+    }
 
 
 def _any_part(draw, depth, kind=None, refers=True):

@@ -1,10 +1,12 @@
 """What a format of tool calls states once, so that prompts, grammars and the parser cannot disagree."""
 
+import io
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from fourstroke.common.markup import MOST_CHARACTERS
 from fourstroke.common.scanning.scanner import Read, Scanner
 
 Fields = Mapping[str, Any]  # a tool's definition, or a call's arguments
@@ -91,8 +93,14 @@ class ToolFormat(ABC):
         return vouch(self.before_name) + name + vouch(self.after_name) + written + vouch(self.after_arguments)
 
 
-def to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """json.dumps would hold the GIL throughout. This breaks off once it is too long for any prompt."""
+    written = io.StringIO()
+    for chunk in json.JSONEncoder(ensure_ascii=ensure_ascii, **options).iterencode(value):
+        written.write(chunk[: MOST_CHARACTERS + 1])
+        if written.tell() > MOST_CHARACTERS:
+            break
+    return written.getvalue()
 
 
 def _write_argument(tags: ArgumentTags, key: str, value: Any, vouch: Vouch) -> str:

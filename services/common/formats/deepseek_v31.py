@@ -1,9 +1,8 @@
 """DeepSeek-V3.1's and V3.2-Exp's tool calls: V3's tokens round a name and bare JSON."""
 
-import json
 from collections.abc import Sequence
 
-from fourstroke.common.formats.base import Fields, Vouch
+from fourstroke.common.formats.base import Fields, Vouch, to_json
 from fourstroke.common.formats.deepseek_v3 import (
     CALL_BEGIN,
     CALL_END,
@@ -38,7 +37,7 @@ class DeepSeekV31Format(DeepSeekV3Format):
     def list_tools(self, system: str, tools: Sequence[Fields], vouch: Vouch) -> str:
         listed = "".join(
             f"### {tool['name']}\nDescription: {tool.get('description', '')}\n\n"
-            f"Parameters: {json.dumps(tool.get('parameters', {}))}\n\n"
+            f"Parameters: {to_json(tool.get('parameters', {}), ensure_ascii=True)}\n\n"
             for tool in tools
         )
         return f"{system}\n\n## Tools\nYou have access to the following tools:\n\n{listed}{vouch(_RULES)}"

@@ -1,13 +1,12 @@
 """DeepSeek-V3.2's tool calls, in DSML tags, and its prompt, which is published only as a Python program."""
 
-import json
 from collections.abc import Sequence
 
 from fourstroke.common.formats.base import ArgumentTags, CallSink, Fields, ToolFormat, Vouch, to_json
 from fourstroke.common.markup import TOOL_NAME
 from fourstroke.common.scanning.scanner import SPACE, Read, Scanner
 from fourstroke.common.scanning.values import ValueWriter, quote
-from fourstroke.common.schema_types import ANY_TYPE, ArgumentTypes
+from fourstroke.common.schema_types import ANY_TYPE, ArgumentTypes, read_types
 
 _DSML = "｜DSML｜"
 _CALLS_OPEN, _CALLS_CLOSE = f"<{_DSML}function_calls>", f"</{_DSML}function_calls>"
@@ -132,11 +131,11 @@ class DeepSeekV32Format(ToolFormat):
         call.open_call(name)
         if end == "/>":
             return ""
-        return (yield from _read_arguments(scanner, json.loads(call.schemas.get(name) or "{}"), call))
+        return (yield from _read_arguments(scanner, read_types(call.schemas.get(name)), call))
 
 
-def _read_arguments(scanner: Scanner, parameters: object, call: CallSink) -> Read[str]:
-    types, separator, strays = ArgumentTypes(parameters), "", []
+def _read_arguments(scanner: Scanner, types: ArgumentTypes, call: CallSink) -> Read[str]:
+    separator, strays = "", []
     while True:
         strays.append((yield from scanner.take_until(*_AFTER_VALUE)).strip())
         if (yield from scanner.take(_PARAMETER_OPEN, _INVOKE_CLOSE)) != _PARAMETER_OPEN:
@@ -153,7 +152,7 @@ def _read_arguments(scanner: Scanner, parameters: object, call: CallSink) -> Rea
         value = ValueWriter(
             ANY_TYPE if is_string == "false" and allowed != _STRING else allowed, call.write_arguments
         )
-        yield from scanner.pass_enclosed(value.add, _PARAMETER_CLOSE, *_AFTER_VALUE)
+        yield from value.read(scanner, _PARAMETER_CLOSE, *_AFTER_VALUE)
         value.close()
 
 

@@ -1,12 +1,10 @@
 """GLM's tool calls: <tool_call>NAME<arg_key>K</arg_key><arg_value>V</arg_value></tool_call>."""
 
-import json
-
 from fourstroke.common.formats.base import ArgumentTags, CallSink, ToolFormat
 from fourstroke.common.markup import CALL_CLOSE, CALL_OPEN, TOOL_NAME
 from fourstroke.common.scanning.scanner import SPACE, Read, Scanner
 from fourstroke.common.scanning.values import ValueWriter, quote
-from fourstroke.common.schema_types import ArgumentTypes
+from fourstroke.common.schema_types import ArgumentTypes, read_types
 
 _KEY_OPEN, _KEY_CLOSE = "<arg_key>", "</arg_key>"
 _VALUE_OPEN, _VALUE_CLOSE = "<arg_value>", "</arg_value>"
@@ -39,9 +37,7 @@ class GlmFormat(ToolFormat):
             yield from scanner.take_run(SPACE)
             if (yield from scanner.peek(_KEY_OPEN, CALL_CLOSE)):
                 call.open_call(name)
-                yield from _read_arguments(
-                    scanner, ArgumentTypes(json.loads(call.schemas.get(name) or "{}")), call
-                )
+                yield from _read_arguments(scanner, read_types(call.schemas.get(name)), call)
         return ""
 
 
@@ -59,5 +55,5 @@ def _read_arguments(scanner: Scanner, types: ArgumentTypes, call: CallSink) -> R
         # A key with no value gets an empty one, and a value may lack its opening tag.
         if not (yield from scanner.peek(_KEY_OPEN, CALL_CLOSE)):
             yield from scanner.take(_VALUE_OPEN)
-            yield from scanner.pass_enclosed(value.add, _VALUE_CLOSE, _KEY_OPEN, CALL_CLOSE)
+            yield from value.read(scanner, _VALUE_CLOSE, _KEY_OPEN, CALL_CLOSE)
         value.close()

@@ -77,14 +77,18 @@ class Scanner:
         yield from self.pass_until(parts.append, *marks)
         return "".join(parts)
 
-    def pass_enclosed(self, sink: Sink, closer: str, *followers: str) -> Read[None]:
-        """Hand over a bare value. It may hold its own `closer`, which counts only before `followers`."""
+    def pass_enclosed(self, sink: Sink, closer: str, *followers: str) -> Read[str]:
+        """Hand over a bare value. It may hold its own `closer`, which counts only before `followers`.
+
+        Returns the closer and the white space after it; "" if the text ends first.
+        """
         while (yield from self.pass_until(sink, closer)):
             yield from self.take(closer)
             space = yield from self.take_run(SPACE)
             if (yield from self.peek(*followers)) or self.exhausted:
-                return
+                return closer + space
             sink(closer + space)
+        return ""
 
     def skip(self, *literals: str) -> Read[bool]:
         """Take a literal, or as much of one as there is when the text ends."""
@@ -99,6 +103,9 @@ class Scanner:
         """The text that was taken since `record`."""
         recorded, self._recorded = self._recorded, None
         return "".join(recorded or ())
+
+    def put_back(self, text: str) -> None:
+        self._text, self._position = text + self._text[self._position :], 0
 
     def _may_become(self, start: int, literals: tuple[str, ...]) -> bool:
         rest = self._text[start:]

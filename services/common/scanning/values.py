@@ -3,11 +3,12 @@
 import json
 import re
 
-from fourstroke.common.scanning.scanner import Sink
+from fourstroke.common.scanning.scanner import Read, Scanner, Sink
 from fourstroke.common.schema_types import ANY_TYPE, Types, type_of
 
 _JSON_SPACE = " \t\r\n"
 _SCALAR_SO_FAR = re.compile(r"(?:null|true|false|[-+.0-9eE]*)\s*")
+_OPENERS = {"{": "object", "[": "array", '"': "string"}
 _LOOK_AHEAD = 32  # characters after which a value that cannot be JSON starts to stream as a string
 _encode = json.JSONEncoder(ensure_ascii=False).encode
 
@@ -30,6 +31,10 @@ def json_type(text: str) -> str | None:
         return None
 
 
+def _pairs_quotes(text: str) -> bool:
+    return text.replace("\\\\", "").replace('\\"', "").count('"') % 2 == 0
+
+
 def _refuse(constant: str) -> None:
     raise ValueError(constant)
 
@@ -46,14 +51,33 @@ class ValueWriter:
         if not self._json_types:
             self._open_string("")
 
-    def add(self, text: str) -> None:
+    def read(self, scanner: Scanner, closer: str, *followers: str) -> Read[None]:
+        """Take the value and its `closer`, which does not count inside a string of JSON that proves valid."""
+        ending = yield from scanner.pass_enclosed(self._add, closer, *followers)
+        start = "".join(self._held or ())
+        if _OPENERS.get(start.lstrip(_JSON_SPACE)[:1]) not in self._json_types or _pairs_quotes(start):
+            return
+        scanner.record()
+        rest, is_open = [], True
+        while is_open and not scanner.exhausted:
+            part = [ending]
+            ending = yield from scanner.pass_enclosed(part.append, closer, *followers)
+            rest.append("".join(part))
+            is_open = _pairs_quotes(rest[-1])
+        taken = scanner.stop_recording()
+        if json_type(start + "".join(rest)):
+            self._add("".join(rest))
+        else:
+            scanner.put_back(taken)
+
+    def _add(self, text: str) -> None:
         if self._held is None:
             self._write(escape(text))
             return
         self._held.append(text)
         before, self._length = self._length, self._length + len(text)
-        if before < _LOOK_AHEAD <= self._length and not self._may_be_json(start := "".join(self._held)):
-            self._open_string(start)
+        if before < _LOOK_AHEAD <= self._length and not self._may_be_json("".join(self._held)[:_LOOK_AHEAD]):
+            self._open_string("".join(self._held))
 
     def close(self) -> None:
         if self._held is None:
@@ -72,6 +96,6 @@ class ValueWriter:
         if self._json_types == {"null"}:
             return False
         start = start.lstrip(_JSON_SPACE)
-        if opened := {"{": "object", "[": "array", '"': "string"}.get(start[:1]):
+        if opened := _OPENERS.get(start[:1]):
             return opened in self._json_types
         return len(start) < len("false") or _SCALAR_SO_FAR.fullmatch(start) is not None

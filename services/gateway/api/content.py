@@ -1,13 +1,13 @@
 """The parts that a message's content has in any format, and the text that the model reads for each."""
 
 import base64
-import json
 import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, ConfigDict, Field
 
+from fourstroke.common.formats.base import to_json
 from fourstroke.gateway.api.sealing import unseal
 from fourstroke.gateway.protocol.jsontext import Json
 from fourstroke.gateway.protocol.schema import ByType, Many, OtherType, Shape
@@ -98,7 +98,7 @@ class OtherPart(OtherType, ContentPart):
 
     def read(self) -> str | None:
         fields = None if _MEDIA.search(self.type) else self.legible()
-        return f"[{self.type}: {write_json(fields)}]" if fields else None
+        return f"[{self.type}: {to_json(fields)}]" if fields else None
 
 
 InnerContent = str | Many[Annotated[TextPart | OtherPart, ByType()]]
@@ -153,10 +153,6 @@ def read_texts(content: str | Iterable[AnyPart]) -> list[str]:
     if isinstance(content, str):
         return [content]
     return [notice(part.type) if (text := part.read()) is None else text for part in content]
-
-
-def write_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def _document(tag: str, text: str | None, **about: str) -> str | None:

@@ -5,6 +5,7 @@ import asyncio
 from fastapi import Response
 from pydantic import Field
 
+from fourstroke.common.markup import MOST_CHARACTERS
 from fourstroke.gateway.api.chat.body import ChatMessage, ConversationFields
 from fourstroke.gateway.api.routing import Routes
 from fourstroke.gateway.api.state import Gateway
@@ -59,4 +60,6 @@ async def detokenize(gateway: Gateway, body: DetokenizeBody) -> Response:
     if len(body.tokens) > gateway.settings.max_tokenize_tokens:
         raise too_many_tokens("tokens", gateway.settings)
     check_token_ids(body.tokens, vocabulary.size, "tokens")
+    if await asyncio.to_thread(vocabulary.count_bytes, body.tokens) > MOST_CHARACTERS:
+        raise ApiError(f"tokens spell over {MOST_CHARACTERS} bytes; send fewer.", "tokens")
     return json_response({"prompt": await asyncio.to_thread(vocabulary.decode, body.tokens)})

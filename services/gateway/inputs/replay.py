@@ -1,8 +1,9 @@
 """A replay decodes output that the client supplies, and runs no model."""
 
+from fourstroke.common.markup import MOST_CHARACTERS
 from fourstroke.gateway.inputs.limits import check_token_ids, too_many_tokens
 from fourstroke.gateway.inputs.model import ServedModel
-from fourstroke.gateway.inputs.prompts.vocabulary import TooManyTokens
+from fourstroke.gateway.inputs.prompts.vocabulary import TooManyTokens, Untokenizable
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.request import Script
 from fourstroke.gateway.settings import GatewaySettings
@@ -17,9 +18,13 @@ def scripted_log(model: ServedModel, settings: GatewaySettings, script: Script, 
         ids = vocabulary.encode([output], limit) if isinstance(output, str) else output
     except TooManyTokens:
         raise too_many_tokens("output", settings) from None
-    if len(ids) > limit:
+    except Untokenizable as problem:
+        raise ApiError(f"output {problem}.", "output") from None
+    if len(ids) * script.choices > limit:
         raise too_many_tokens("output", settings)
     check_token_ids(ids, vocabulary.size, "output")
+    if vocabulary.count_bytes(ids) * script.choices > MOST_CHARACTERS:
+        raise ApiError(f"output, once for each choice, spells over {MOST_CHARACTERS} bytes.", "output")
     if (end := next((place for place, token in enumerate(ids) if token in ends), None)) is not None:
         return Progress(tokens=ids[: end + 1], finish=FINISH_END_TOKEN)
     if script.ended_by == "length":

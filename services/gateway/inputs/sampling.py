@@ -3,7 +3,7 @@
 from fourstroke.common.tokens import pack_ids
 from fourstroke.gateway.inputs.limits import check_token_ids
 from fourstroke.gateway.inputs.model import ServedModel
-from fourstroke.gateway.inputs.prompts.vocabulary import TooManyTokens
+from fourstroke.gateway.inputs.prompts.vocabulary import TooManyTokens, Untokenizable
 from fourstroke.gateway.protocol.errors import ApiError, quote
 from fourstroke.gateway.protocol.request import GenerationRequest
 from fourstroke.gateway.protocol.schema import SamplingFields
@@ -61,6 +61,8 @@ def _bad_words(model: ServedModel, fields: SamplingFields) -> list[bytes]:
                     f"with and without a space before each, have more than {_MOST_BAD_WORD_TOKENS} tokens"
                 )
                 raise ApiError(f"bad_words, {problem}.", "bad_words") from None
+            except Untokenizable as cause:
+                raise ApiError(f"A word in bad_words {cause}.", "bad_words") from None
             if not ids:
                 raise ApiError(f"The model has no tokens for {quote(word)} in bad_words.", "bad_words")
             words.append(pack_ids(ids))

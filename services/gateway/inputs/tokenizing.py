@@ -1,20 +1,22 @@
 """A request's conversation or prompts become token ids that fit the context."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from fourstroke.gateway.inputs.limits import check_token_ids, too_many_tokens
 from fourstroke.gateway.inputs.model import ServedModel
-from fourstroke.gateway.inputs.prompts.vocabulary import MOST_BLANKS, Segment, TooManyBlanks, TooManyTokens
+from fourstroke.gateway.inputs.prompts.vocabulary import Segment, TooManyTokens, Untokenizable
 from fourstroke.gateway.inputs.tidying import tidy
 from fourstroke.gateway.inputs.truncating import cut_tokens, drop_oldest
 from fourstroke.gateway.protocol.errors import ApiError, ContextOverflow, quote
-from fourstroke.gateway.protocol.request import Conversation, GenerationRequest, Prompt
+from fourstroke.gateway.protocol.request import Conversation, GenerationRequest, Prompt, TextTooLong
 from fourstroke.gateway.settings import GatewaySettings
 from fourstroke.v1.detok_pb2 import (
     THINKING_UNSPECIFIED,
     Thinking,
 )
+
+MOST_BATCH_TOKENS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -51,16 +53,15 @@ def tokenize_prompts(
 
     try:
         if not isinstance(source, Conversation):
-            return TokenizedPrompts([read(prompt) for prompt in source])
+            return TokenizedPrompts(_gather(map(read, source)))
         template = model.require_template(bool(source.tools))
         rendering = template.render(tidy(source, template.part_separator))
         whole = encode(rendering.segments)
         ids = cut(whole, request.add_special_tokens)
         lost_end = len(ids) < len(whole) and fields.truncation_side == "right"
         return TokenizedPrompts([ids], THINKING_UNSPECIFIED if lost_end else rendering.thinking)
-    except TooManyBlanks:
-        field = prompt_field(request)
-        raise ApiError(f"{field} has over {MOST_BLANKS} white-space characters in a row.", field) from None
+    except Untokenizable as problem:
+        raise ApiError(f"{prompt_field(request)} {problem}.", prompt_field(request)) from None
     except TooManyTokens as excess:
         if bound:
             raise ContextOverflow(excess.count, bound, prompt_field(request)) from None
@@ -79,12 +80,21 @@ def fit_conversation(
     def fits(conversation: Conversation) -> bool:
         try:
             tokenize_prompts(model, settings, replace(request, source=conversation), room)
-        except ContextOverflow:
+        except (ContextOverflow, TextTooLong):
             return False
         return True
 
     tidied = tidy(source, model.require_template(bool(source.tools)).part_separator)
     return replace(request, source=drop_oldest(tidied, fits))
+
+
+def _gather(prompts: Iterable[Sequence[int]]) -> list[Sequence[int]]:
+    gathered, tokens = [], 0
+    for ids in prompts:
+        gathered.append(ids)
+        if (tokens := tokens + len(ids)) > MOST_BATCH_TOKENS:
+            raise ApiError(f"The prompts have over {MOST_BATCH_TOKENS} tokens in all; send fewer.", "prompt")
+    return gathered
 
 
 def _most_kept(request: GenerationRequest, context: int | None) -> int | None:

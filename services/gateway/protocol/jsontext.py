@@ -1,19 +1,23 @@
 """JSON as clients really write it: with integers of any size, and with half an emoji."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import orjson
 import pydantic_core
 
 Json = dict[str, Any]
 
-CONTAINER_WEIGHT = 8  # an array or object takes about as much memory as this many numbers
+# Parsed, checked and translated, an array or object takes about as much memory as this many numbers.
+CONTAINER_WEIGHT = 24
+KEY_WEIGHT = 3
 _SCANNED_BYTES = 1 << 20
 
 # Escaped backslashes and whole pairs are matched only so that the scan steps over them.
-_ESCAPE = re.compile(rb"\\\\|\\ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|(\\ud[89a-f][0-9a-f]{2})", re.I)
+_ESCAPE = re.compile(
+    rb"\\(?:\\(?:\\\\){0,4096}|ud[89ab][0-9a-f]{2}\\ud[c-f][0-9a-f]{2}|u(d[89a-f][0-9a-f]{2}))", re.I
+)
 
 
 def parse_json(data: bytes) -> Any:
@@ -21,7 +25,10 @@ def parse_json(data: bytes) -> Any:
     try:
         return pydantic_core.from_json(data, allow_inf_nan=False)
     except ValueError:
-        mended = _ESCAPE.sub(lambda match: rb"\ufffd" if match[1] else match[0], data)
+        mended = bytearray(data)
+        for escape in _ESCAPE.finditer(data):
+            if escape[1]:
+                mended[escape.start(1) : escape.end(1)] = b"fffd"
         return pydantic_core.from_json(mended, allow_inf_nan=False)
 
 
@@ -33,21 +40,63 @@ def dump_json(value: Any) -> bytes:
 
 
 def has_more_values(data: bytes, limit: int) -> bool:
-    """Counts without parsing: the values that follow a comma, and the weighted arrays and objects."""
-    if _weigh(data) <= limit:  # even with what is inside strings
-        return False
-    plain, weight, in_string = data.replace(b"\\\\", b"").replace(b'\\"', b""), 0, False
-    for start in range(0, len(plain), _SCANNED_BYTES):
-        part = np.frombuffer(plain[start : start + _SCANNED_BYTES], np.uint8)
-        quoted = np.logical_xor.accumulate(part == ord('"')) ^ in_string
-        weight, in_string = weight + _weigh(part[~quoted].tobytes()), quoted[-1]
+    return _weigh(data) > limit and count_values(data, limit) > limit  # the first counts inside strings too
+
+
+def count_values(data: bytes, limit: int) -> int:
+    """Without parsing: the values that follow a comma, and the weighted keys, arrays and objects.
+
+    It stops soon after `limit`.
+    """
+    weight, in_string = 0, False
+    for runs in _split_at_quotes(data):
+        weight += _weigh(b"".join(runs[in_string::2]))
+        in_string ^= len(runs) % 2 == 0
         if weight > limit:
+            break
+    return weight
+
+
+def has_longer_text(data: bytes, limit: int) -> bool:
+    """Whether a string that is not plain ASCII has over `limit` bytes, which is more than a slice has.
+
+    One wide character makes Python keep up to four bytes for each of the others. Attachments have none.
+    """
+    length, is_plain = 0, True
+    for runs in _split_at_quotes(data) if len(data) > limit else ():
+        length, is_plain = length + len(runs[0]), is_plain and _is_plain(runs[0])
+        if length > limit and not is_plain:
             return True
+        if len(runs) > 1:
+            length, is_plain = len(runs[-1]), _is_plain(runs[-1])
     return False
 
 
+def _is_plain(text: bytes) -> bool:
+    return text.isascii() and b"\\u" not in text
+
+
+def _split_at_quotes(data: bytes) -> Iterator[list[bytes]]:
+    """A slice at a time, so that other threads get their turn. Escaped quotes and backslashes are gone."""
+    escape = b""
+    for start in range(0, len(data), _SCANNED_BYTES):
+        plain = (escape + data[start : start + _SCANNED_BYTES]).replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        escape = b"\\" * plain.endswith(b"\\")
+        yield plain.removesuffix(escape).split(b'"')
+
+
 def _weigh(data: bytes) -> int:
-    return data.count(b",") + CONTAINER_WEIGHT * (data.count(b"[") + data.count(b"{"))
+    containers = data.count(b"[") + data.count(b"{")
+    return data.count(b",") + KEY_WEIGHT * data.count(b":") + CONTAINER_WEIGHT * containers
+
+
+def count_characters(value: Any) -> int:
+    """In all its strings and keys."""
+    if isinstance(value, dict):
+        return sum(map(len, value)) + sum(map(count_characters, value.values()))
+    if isinstance(value, list):
+        return sum(map(count_characters, value))
+    return len(value) if isinstance(value, str) else 0
 
 
 def nests_deeper(value: Any, depth: int) -> bool:

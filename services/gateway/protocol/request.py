@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from fourstroke.common.markup import MOST_CHARACTERS
+from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import Json, parse_json
 from fourstroke.gateway.protocol.schema import SamplingFields
 
@@ -12,6 +14,14 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
 ToolChoice = Literal["auto", "none", "required"]
 Prompt = str | list[int]
+
+
+class TextTooLong(ApiError):
+    """Agents take it for an overflow of the context, which it surely is."""
+
+    def __init__(self, param: str) -> None:
+        problem = f"The prompt is too long: it has over {MOST_CHARACTERS} characters."
+        super().__init__(problem, param, code="context_length_exceeded")
 
 
 @dataclass(frozen=True)
@@ -58,6 +68,7 @@ class Script:
 
     output: Prompt
     ended_by: Literal["eos", "length"]
+    choices: int = 1  # each of which decodes all of it
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from fourstroke.gateway.protocol.jsontext import Json
 
 T = TypeVar("T")
 
+_MOST_ENTRIES = 1 << 18  # more than a vocabulary has tokens
 _NUMBER = re.compile(r"[+-]?(\d{1,30}(\.\d{0,30})?|\.\d{1,30})(e[+-]?\d{1,3})?", re.ASCII | re.I)
 
 
@@ -33,6 +34,13 @@ def _as_integer(value: Any) -> Any:
     return int(value) if type(value) is float and value.is_integer() else value
 
 
+def _check_entries(table: Any) -> Any:
+    """Each entry of a wrong type makes an error of its own."""
+    if isinstance(table, dict) and len(table) > _MOST_ENTRIES:
+        raise ValueError(f"It may have at most {_MOST_ENTRIES} entries")
+    return table
+
+
 # These go after a number's bounds, so that the schema shows them.
 NUMERIC = BeforeValidator(_as_number)
 WHOLE = BeforeValidator(lambda value: _as_integer(_as_number(value)))
@@ -40,6 +48,8 @@ Many = Annotated[list[T], Field(fail_fast=True)]  # a million bad items must not
 Count = Annotated[int, Field(ge=0), WHOLE]
 Positive = Annotated[int, Field(ge=1), WHOLE]
 TokenId = Annotated[int, Field(ge=0), BeforeValidator(_as_integer)]  # in a prompt, where "12" is text
+Table = Annotated[dict[str, T], BeforeValidator(_check_entries)]  # of a simple type
+Label = Annotated[str, Field(max_length=256)]  # that is repeated, or searched
 Name = Annotated[str, Field(min_length=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2), NUMERIC]
 Share = Annotated[float, Field(ge=0, le=1), NUMERIC]
@@ -53,7 +63,7 @@ class Shape(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
-        if isinstance(data, dict):
+        if isinstance(data, dict) and None in data.values():
             return {name: value for name, value in data.items() if value is not None}
         return data
 
@@ -101,7 +111,7 @@ class ByType:
 
 
 class OtherType(Shape):
-    type: str
+    type: Label
 
 
 class RepetitionLimits(Shape):
@@ -135,14 +145,14 @@ class SamplingFields(Body):
     repetition_penalty: Annotated[float, Field(ge=0.001, le=1000), NUMERIC] | None = None
     presence_penalty: Penalty = 0
     frequency_penalty: Penalty = 0
-    logit_bias: dict[str, Annotated[float, NUMERIC]] = {}
+    logit_bias: Table[Annotated[float, NUMERIC]] = {}
     allowed_token_ids: Annotated[Many[Count], Field(min_length=1)] | None = None
     bad_words: Annotated[Many[Name], Field(max_length=1024)] = []
     logprob_token_ids: Annotated[Many[Count], Field(max_length=256)] = []
     thinking_token_budget: Annotated[int, Field(ge=-1), WHOLE] | None = None
     repetition_detection: RepetitionLimits | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64), WHOLE] | None = None
-    min_tokens: Count = 0
+    min_tokens: Annotated[int, Field(ge=0, lt=2**31), WHOLE] = 0
     ignore_eos: bool = False
     stop: str | Many[str] = []
     stop_token_ids: Many[Count] = []

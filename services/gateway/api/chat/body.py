@@ -16,13 +16,11 @@ from fourstroke.gateway.protocol.jsontext import Json
 from fourstroke.gateway.protocol.request import (
     Conversation,
     Effort,
-    FunctionCall,
     GenerationRequest,
     Message,
     Script,
     ToolChoice,
     Verbosity,
-    read_arguments,
 )
 from fourstroke.gateway.protocol.schema import Body, ByType, Count, Many, Shape, TokenId
 
@@ -30,9 +28,6 @@ from fourstroke.gateway.protocol.schema import Body, ByType, Count, Many, Shape,
 class CalledFunction(Shape):
     name: str = ""
     arguments: Any = None
-
-    def call(self, call_id: str = "") -> FunctionCall:
-        return FunctionCall(call_id, self.name, read_arguments(self.arguments))
 
 
 class CalledCustom(Shape):
@@ -51,10 +46,11 @@ class ToolCall(Shape):
             raise ValueError("A tool call needs a function")
         return self
 
-    def call(self) -> FunctionCall:
+    def add_to(self, transcript: Transcript) -> None:
         if self.custom:
-            return FunctionCall(self.id, self.custom.name, custom_arguments(self.custom.input))
-        return (self.function or CalledFunction()).call(self.id)
+            transcript.call(self.id, self.custom.name, custom_arguments(self.custom.input))
+        elif self.function:
+            transcript.call(self.id, self.function.name, self.function.arguments)
 
 
 class ChatMessage(Shape):
@@ -90,8 +86,10 @@ class ChatMessage(Shape):
             content = [part for part in content if part.read() != reasoning or isinstance(part, TextPart)]
         transcript.say("assistant", content)
         transcript.say("assistant", self.refusal)
-        for call in self.tool_calls or filter(None, [self.function_call]):
-            transcript.call(call.call())
+        for call in self.tool_calls:
+            call.add_to(transcript)
+        if self.function_call and not self.tool_calls:
+            transcript.call("", self.function_call.name, self.function_call.arguments)
 
 
 class ThinkingSwitch(Shape):
@@ -222,4 +220,4 @@ class ReplayBody(ChatBody):
         if self.logprobs or self.prompt_logprobs is not None:
             param = "logprobs" if self.logprobs else "prompt_logprobs"
             raise ApiError(f"A replay runs no model, so it has no {param}.", param)
-        return replace(super().to_request(), script=Script(self.output, self.ended_by))
+        return replace(super().to_request(), script=Script(self.output, self.ended_by, self.n))

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from fourstroke.common.formats.base import to_json
 from fourstroke.gateway.api.content import (
     AnyPart,
     Content,
@@ -12,12 +13,11 @@ from fourstroke.gateway.api.content import (
     TextPart,
     ThinkingPart,
     notice,
-    write_json,
 )
 from fourstroke.gateway.api.messages.tools import ToolChangeBlock
 from fourstroke.gateway.api.transcript import Transcript
 from fourstroke.gateway.protocol.errors import ApiError
-from fourstroke.gateway.protocol.request import Effort, FunctionCall, read_arguments
+from fourstroke.gateway.protocol.request import Effort
 from fourstroke.gateway.protocol.schema import ByType, Many, Shape
 
 _FAILED = "[The tool reported an error.] "
@@ -71,13 +71,13 @@ class Turn(Shape):
                 case ToolChangeBlock():
                     pass
                 case ToolUseBlock():
-                    transcript.call(FunctionCall(block.id, block.name, read_arguments(block.input)))
+                    transcript.call(block.id, block.name, block.input)
                 case ToolResultBlock():
                     block.add_to(transcript)
                     answers = True
                 case OtherPart() if block.type.endswith("_tool_result"):  # of a tool that a provider ran
                     found = block.legible()
-                    text = write_json(found.get("content", found)) if found else notice("result")
+                    text = to_json(found.get("content", found)) if found else notice("result")
                     transcript.result(str(getattr(block, "tool_use_id", "")), text)
                 case ThinkingPart() if self.role == "assistant":
                     transcript.think(block.read())

@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
+from fourstroke.common.markup import MOST_CHARACTERS
 from fourstroke.gateway.api.chat.body import ThinkingSwitch
 from fourstroke.gateway.api.content import TextPart, read_texts
 from fourstroke.gateway.api.messages.blocks import Turn, TurnConfig
@@ -18,6 +19,7 @@ from fourstroke.gateway.protocol.request import (
     Conversation,
     GenerationRequest,
     Message,
+    TextTooLong,
     ToolChoice,
 )
 from fourstroke.gateway.protocol.schema import Body, Count, Many, Positive, SamplingFields, Shape
@@ -125,7 +127,9 @@ class CountTokensBody(Body):
         for place, turn in enumerate(self.messages):
             if not (turn.role == "system" and turn.clear_at == "next_user_message" and place < asked):
                 turn.add_to(transcript)
-        system = Message("system").with_parts(_BILLING_LINE.sub("", text) for text in read_texts(self.system))
+        if sum(map(len, texts := read_texts(self.system))) > MOST_CHARACTERS:
+            raise TextTooLong("system")
+        system = Message("system").with_parts(_BILLING_LINE.sub("", text) for text in texts)
         return [system, *transcript.messages()] if system.content else transcript.messages()
 
 

@@ -6,12 +6,12 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from fourstroke.gateway.api.content import write_json
+from fourstroke.common.formats.base import to_json
 from fourstroke.gateway.api.messages.builtin_tools import describe_builtin
 from fourstroke.gateway.api.tools import check_hosted, unknown_tool
 from fourstroke.gateway.protocol.jsontext import Json
 from fourstroke.gateway.protocol.request import describe_tool
-from fourstroke.gateway.protocol.schema import ByType, Many, Name, Shape
+from fourstroke.gateway.protocol.schema import ByType, Label, Many, Name, Shape
 
 _HOSTED = re.compile(
     r"(web_search|web_fetch|code_execution|advisor|tool_search_tool_(regex|bm25))_\d{8}"
@@ -25,7 +25,7 @@ class ToolOptions(Shape):
     input_examples: Many[Json] = Field(default_factory=list)
 
     def describe(self, name: str, description: str | None, parameters: Json | None, may_defer: bool) -> Json:
-        examples = [f"Example input: {write_json(example)}" for example in self.input_examples]
+        examples = [f"Example input: {to_json(example)}" for example in self.input_examples]
         return describe_tool(
             name=name,
             description="\n".join(filter(None, [description, *examples])) or description,
@@ -52,7 +52,7 @@ class ClientTool(ToolOptions):
 class TypedTool(ToolOptions):
     """Anthropic defines it, and either runs it too or leaves that to the client."""
 
-    type: str
+    type: Label
     name: str = ""
 
     @property
@@ -84,20 +84,21 @@ def describe_tools(tools: Sequence[AnyTool], changes: Sequence[ToolChangeBlock])
     """A template lists tools in one place, so a change in mid-conversation applies to all of it."""
     # A hosted tool search is ignored like any hosted tool, so it could never reveal a deferred one.
     may_defer = not any(tool.type.startswith("tool_search") for tool in tools)
-    known, offered = {}, {}
-    for tool in tools:
-        if not tool.is_hosted:
-            definition = tool.definition(may_defer)
-            known[definition["name"]], offered[definition["name"]] = tool, definition
+    known = {_name_of(tool): tool for tool in tools if not tool.is_hosted}
+    offered = {name: (tool, may_defer) for name, tool in known.items()}
     for change in changes:
         name = change.tool.name
         if (defined := change.tool.definition) and not defined.is_hosted:
-            name = defined.definition(may_defer)["name"]
-            known[name] = defined
+            known[name := _name_of(defined)] = defined
         if change.type == "tool_removal":
             offered.pop(name, None)
         elif name in known:
-            offered[name] = known[name].definition(may_defer=False)
-    definitions = list(offered.values())
+            offered[name] = known[name], False
+    definitions = [tool.definition(defers) for tool, defers in offered.values()]
     check_hosted([tool.type for tool in tools if tool.is_hosted], definitions)
     return definitions
+
+
+def _name_of(tool: ClientTool | TypedTool) -> str:
+    name: str = tool.name or tool.definition(may_defer=False)["name"]
+    return name

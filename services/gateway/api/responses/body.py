@@ -13,7 +13,16 @@ from fourstroke.gateway.api.tools import cannot_host
 from fourstroke.gateway.protocol.errors import ApiError, quote
 from fourstroke.gateway.protocol.jsontext import Json
 from fourstroke.gateway.protocol.request import Conversation, GenerationRequest, ToolChoice
-from fourstroke.gateway.protocol.schema import Body, ByType, Count, Many, OtherType, SamplingFields, Shape
+from fourstroke.gateway.protocol.schema import (
+    Body,
+    ByType,
+    Count,
+    Many,
+    OtherType,
+    SamplingFields,
+    Shape,
+    Table,
+)
 
 
 class ChosenTool(Shape):
@@ -76,7 +85,7 @@ class ResponsesBody(SamplingFields, InputTokensBody):
     include: Many[str] = Field(default_factory=list)
     include_reasoning: bool = True
     top_logprobs: Count = 0
-    metadata: dict[str, str] = Field(default_factory=dict)
+    metadata: Table[str] = Field(default_factory=dict)
 
     @property
     def wants_logprobs(self) -> bool:

@@ -1,5 +1,6 @@
 """A request's whole input: its own items, those that it refers to, and the responses that it continues."""
 
+import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,9 +22,11 @@ from fourstroke.gateway.api.responses.tools import Toolbox
 from fourstroke.gateway.api.state import Gateway
 from fourstroke.gateway.api.transcript import Transcript
 from fourstroke.gateway.protocol.errors import ApiError, quote
-from fourstroke.gateway.protocol.jsontext import Json, dump_json
+from fourstroke.gateway.protocol.jsontext import Json, count_values, dump_json
 from fourstroke.gateway.protocol.request import Conversation, Message
 from fourstroke.gateway.response_store import History
+
+_FEW_ITEMS = 256  # that are looked through on the event loop
 
 
 @dataclass(frozen=True)
@@ -108,14 +111,21 @@ def _is_reference(item: Item) -> bool:
     return isinstance(item, ReferenceItem) or (isinstance(item, ReasoningItem) and not item.text)
 
 
-async def _fetch_referred(gateway: Gateway, items: Sequence[Item]) -> dict[str, Json]:
-    store, limit = gateway.responses, gateway.settings.max_body_bytes
-    needed = {item.id for item in items if isinstance(item, ReferenceItem)}
-    wanted: dict[str | None, Counter[str]] = defaultdict(Counter)
+def _count_uses(items: Sequence[Item]) -> dict[str | None, Counter[str]]:
+    """By the response that would hold the item, the latest first."""
+    uses: dict[str | None, Counter[str]] = defaultdict(Counter)
     for item in filter(_is_reference, reversed(items)):
-        wanted[response_of(item.id)][item.id] += 1
+        uses[response_of(item.id)][item.id] += 1
+    return uses
+
+
+async def _fetch_referred(gateway: Gateway, items: Sequence[Item]) -> dict[str, Json]:
+    store, settings = gateway.responses, gateway.settings
+    limit, most_values = settings.max_body_bytes, settings.max_json_values
+    needed = {item.id for item in items if isinstance(item, ReferenceItem)}
+    wanted = await asyncio.to_thread(_count_uses, items) if len(items) > _FEW_ITEMS else _count_uses(items)
     found: dict[str, Json] = {}
-    size, has_missed = 0, False
+    size, values, has_missed = 0, 0, False
     for response_id, uses in wanted.items():
         turn = None
         # Once one has expired, older reasoning has too, and is not worth a lookup each.
@@ -125,10 +135,11 @@ async def _fetch_referred(gateway: Gateway, items: Sequence[Item]) -> dict[str, 
         for stored in (*turn.inputs, *turn.outputs) if turn else ():
             if stored.get("id") in uses:
                 found[stored["id"]] = stored
-                size += len(dump_json(stored)) * uses[stored["id"]]
-        if size > limit:
-            problem = f"The items that input refers to exceed {limit} bytes (--max-body-bytes)."
-            raise ApiError(problem, "input", status=413)
+                data, count = dump_json(stored), uses[stored["id"]]
+                size, values = size + len(data) * count, values + count_values(data, most_values) * count
+                if size > limit or values > most_values:
+                    bounds = f"{limit} bytes (--max-body-bytes) or {most_values} values (--max-json-values)"
+                    raise ApiError(f"The items that input refers to exceed {bounds}.", "input", status=413)
         if missing := [name for name in uses if name in needed and name not in found]:
             problem = f"The item with id {quote(missing[0])} was not found: {store.cause_of_absence}."
             raise ApiError(f"{problem} Send it whole.", "input", status=404)

@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from fourstroke.gateway.api.content import AnyPart, Content, OtherPart, TextPart, notice, write_json
+from fourstroke.common.formats.base import to_json
+from fourstroke.gateway.api.content import AnyPart, Content, OtherPart, TextPart, notice
 from fourstroke.gateway.api.responses.builtin_tools import BUILTIN_TOOLS
 from fourstroke.gateway.api.responses.tools import AnyTool, callable_tools, flat_name
 from fourstroke.gateway.api.sealing import unseal
@@ -12,7 +13,7 @@ from fourstroke.gateway.api.tools import custom_arguments
 from fourstroke.gateway.api.transcript import Transcript
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import Json
-from fourstroke.gateway.protocol.request import Effort, FunctionCall, Verbosity, read_arguments
+from fourstroke.gateway.protocol.request import Effort, Verbosity
 from fourstroke.gateway.protocol.schema import ByType, Many, Shape
 
 _HOSTED_RESULTS = ("results", "output", "outputs", "result", "error")
@@ -90,8 +91,8 @@ class CallItem(InputItem):
 
     def add_to(self, transcript: Transcript) -> None:
         plain = self.type == "function_call"
-        arguments = read_arguments(self.arguments) if plain else custom_arguments(self.input or "")
-        transcript.call(FunctionCall(self.call_id, flat_name(self.name, self.namespace), arguments))
+        arguments = self.arguments if plain else custom_arguments(self.input or "")
+        transcript.call(self.call_id, flat_name(self.name, self.namespace), arguments)
 
 
 class ResultItem(InputItem):
@@ -116,11 +117,11 @@ class BuiltinCallItem(InputItem):
     def add_to(self, transcript: Transcript) -> None:
         name = self.type.removesuffix("_call")
         builtin = BUILTIN_TOOLS[name]
-        given = read_arguments(getattr(self, builtin.field, None))
+        given = transcript.read_arguments(getattr(self, builtin.field, None))
         arguments = {
             key: value for key, value in given.items() if value not in (None, builtin.implied.get(key))
         }
-        transcript.call(FunctionCall(self.call_id, name, arguments))
+        transcript.call(self.call_id, name, arguments)
 
 
 class ShellOutcome(Shape):
@@ -209,11 +210,11 @@ class OtherItem(OtherPart, InputItem):
         elif fields or self.call_id:
             results = {key: fields.pop(key) for key in _HOSTED_RESULTS if key in fields}
             name = str(fields.pop("name", self.type.removesuffix("_call")))
-            transcript.call(FunctionCall(call_id, name, read_arguments(fields.get("arguments", fields))))
+            transcript.call(call_id, name, fields.get("arguments", fields))
             if self.type == "image_generation_call":
                 transcript.result(call_id, notice("image"))
             elif not self.call_id:  # with one, the result is an item of its own
-                transcript.result(call_id, write_json(results))
+                transcript.result(call_id, to_json(results))
 
     def stored(self) -> Json:
         return super().stored() | (

@@ -11,7 +11,7 @@ from fourstroke.gateway.api.tools import check_hosted, custom_parameters, unknow
 from fourstroke.gateway.protocol.errors import ApiError, quote
 from fourstroke.gateway.protocol.jsontext import Json
 from fourstroke.gateway.protocol.request import describe_tool
-from fourstroke.gateway.protocol.schema import ByType, Many, Name, OtherType, Shape
+from fourstroke.gateway.protocol.schema import ByType, Label, Many, Name, OtherType, Shape
 
 HOSTED = re.compile(
     r"web_search(_preview)?(_\d{4}_\d\d_\d\d)?"
@@ -56,7 +56,7 @@ class CustomTool(Shape):
 
 class NamespaceTool(Shape):
     type: Literal["namespace"]
-    name: Name
+    name: Annotated[Label, Field(min_length=1)]  # which becomes a part of each member's
     description: str = ""
     tools: Many[Annotated[ResponsesFunction | CustomTool, ByType()]]
 

@@ -1,18 +1,22 @@
 """The grammar of an answer, from `response_format` or vLLM's `structured_outputs`."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
+from fourstroke.gateway.inputs.constraints.budget import spend
 from fourstroke.gateway.inputs.constraints.errors import ConstraintError, Unenforceable, blame
 from fourstroke.gateway.inputs.constraints.lark import LEAF, MAX_DEPTH, Grammar, either, literal, regex
 from fourstroke.gateway.inputs.constraints.loops import with_loops
 from fourstroke.gateway.inputs.constraints.schemas import json_rule
 
 _ANY_OBJECT = {"type": "object"}
+# llguidance's own test for it takes the square of a run of blank lines.
+_LARK = re.compile(r"^[^\S\n]*(%llguidance\b|start\s*:)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -92,16 +96,21 @@ def _write_choice(grammar: Grammar, choices: Any) -> str:
 
 def _write_grammar(grammar: Grammar, source: Any) -> str:
     source = _as_string(source)
-    try:
-        source = any_to_lark(source)
-    except Exception as error:  # the converter raises nothing narrower
-        raise Unenforceable(f"it has no Lark rule named start, and is not valid GBNF: {error}") from None
+    source = source if _LARK.search(source) else _from_gbnf(source)
     if not _is_shallow(source):
         raise Unenforceable(f"it has more than {MAX_DEPTH} rules and groups")
     trial = Grammar()
     trial.finish(trial.embed(source))
     looped = with_loops(source)
     return grammar.embed(looped if _is_shallow(looped) else source)
+
+
+def _from_gbnf(source: str) -> str:
+    spend(len(source) * (2 + source.count("::=") // 200))  # it is read again for each rule of a chain
+    try:
+        return gbnf_to_lark(source)
+    except Exception as error:  # the converter raises nothing narrower
+        raise Unenforceable(f"it has no Lark rule named start, and is not valid GBNF: {error}") from None
 
 
 def _is_shallow(source: str) -> bool:

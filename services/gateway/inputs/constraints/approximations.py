@@ -1,11 +1,12 @@
 """Restates what schema generators write, and llguidance refuses, in the nearest terms that it enforces."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import permutations
 from typing import Any
 
 from fourstroke.common.schema_types import Schema, follow_ref
+from fourstroke.gateway.inputs.constraints.budget import PART_STEPS, spend, spend_on_patterns
 from fourstroke.gateway.inputs.constraints.patterns import enforceable_patterns
 from fourstroke.gateway.inputs.constraints.string_formats import FORMATS
 
@@ -21,6 +22,7 @@ Draft = dict[str, Any]
 
 def approximate(schema: Schema, root: Any) -> Schema:
     """Only this level of a part of `root`. What is malformed stays, for llguidance to name."""
+    spend(PART_STEPS + len(schema))
     if not isinstance(schema.get("allOf", []), list):
         return schema
     draft = dict(schema)
@@ -42,11 +44,17 @@ def _demand(draft: Draft, *schemas: Any) -> None:
 
 def _restate_patterns(draft: Draft) -> None:
     if isinstance(draft.get("pattern"), str):
-        if patterns := enforceable_patterns(draft.pop("pattern")):
+        if patterns := _enforceable(draft.pop("pattern")):
             draft["pattern"] = patterns[0]
         _demand(draft, *({"pattern": each} for each in patterns[1:]))
     if isinstance(named := draft.get("patternProperties"), Mapping):
-        draft["patternProperties"] = {(enforceable_patterns(key) or [""])[0]: named[key] for key in named}
+        draft["patternProperties"] = {(_enforceable(key) or [""])[0]: named[key] for key in named}
+
+
+def _enforceable(pattern: str) -> Sequence[str]:
+    spend(10 * PART_STEPS + len(pattern))
+    spend_on_patterns(pattern)
+    return enforceable_patterns(pattern)
 
 
 def _restate_one_of(draft: Draft) -> None:
@@ -96,15 +104,22 @@ def _restate_names(draft: Draft, root: Any) -> None:
         return
     names, declared = _referent(draft.pop("propertyNames"), root), draft.get("properties", {})
     others = draft.get("additionalProperties", True)
-    if others is False or "patternProperties" in draft or not isinstance(declared, Mapping):
+    if "patternProperties" in draft or not isinstance(declared, Mapping):
         return
     if (values := _enumerated(names, root)) is not None:
         # pydantic names the keys of an IntEnum by their numbers.
         keys = [value if isinstance(value, str) else json.dumps(value) for value in values]
+        if others is False:
+            keys = list(filter(set(keys).__contains__, declared))
         draft.update(properties={key: declared.get(key, others) for key in keys}, additionalProperties=False)
         for keyword in ("minProperties", "maxProperties"):  # llguidance cannot count optional properties
             draft.pop(keyword, None)
-    elif not declared and isinstance(names, Mapping) and (pattern := _name_pattern(names)):
+    elif (
+        others is not False
+        and not declared
+        and isinstance(names, Mapping)
+        and (pattern := _name_pattern(names))
+    ):
         draft.update(patternProperties={pattern: others}, additionalProperties=False)
 
 
@@ -124,11 +139,14 @@ def _enumerated(schema: Any, root: Any, nested: bool = False) -> list[Any] | Non
     if not isinstance(schema := _referent(schema, root), Mapping):
         return [] if schema is False else None
     if "const" in schema:
+        spend(len(str(schema["const"])))
         return [schema["const"]]
     if isinstance(values := schema.get("enum"), list):
+        spend(len(str(values)))
         return values
     if nested or not isinstance(options := schema.get("anyOf"), list) or len(options) > _MOST_OPTIONS:
         return None
+    spend(len(options))
     # Each target is listed once, however often it is referred to.
     targets = {id(target): target for target in (_referent(option, root) for option in options)}
     listed = [_enumerated(target, root, nested=True) for target in targets.values()]
@@ -138,5 +156,6 @@ def _enumerated(schema: Any, root: Any, nested: bool = False) -> list[Any] | Non
 def _referent(schema: Any, root: Any) -> Any:
     for _ in range(_MOST_REFERENCES):
         if isinstance(schema, Mapping) and "$ref" in schema:
+            spend(len(str(schema["$ref"])))
             schema = follow_ref(root, schema["$ref"])
     return schema

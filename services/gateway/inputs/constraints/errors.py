@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
+from fourstroke.gateway.inputs.constraints.budget import OverBudget
+
 
 class ConstraintError(Exception):
     """A client's mistake. `param` names the request field that holds it."""
@@ -21,6 +23,6 @@ class Unenforceable(Exception):
 def blame(param: str, subject: str = "") -> Iterator[None]:
     try:
         yield
-    except (Unenforceable, RecursionError) as error:
-        cause = error if isinstance(error, Unenforceable) else "it is nested too deeply"
+    except (Unenforceable, OverBudget, RecursionError) as error:
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise ConstraintError(f"{subject or param} cannot be enforced: {cause}.", param) from None

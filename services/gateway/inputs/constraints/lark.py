@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from llguidance import LLMatcher, regex_to_lark
 
+from fourstroke.gateway.inputs.constraints.budget import spend, spend_on_patterns
 from fourstroke.gateway.inputs.constraints.errors import Unenforceable
 
 ANY_TEXT = "/(?s:.*)/"
@@ -98,12 +99,14 @@ class Grammar:
 
     def count_optional_parts(self, text: str) -> None:
         """Of a regular expression or a grammar that this one is to hold."""
+        spend_on_patterns(text)
         self._optional_parts += len(_OPTIONAL_PART.findall(text))
         if self._optional_parts > MAX_OPTIONAL_PARTS:
             raise Unenforceable(f"its patterns have more than {MAX_OPTIONAL_PARTS} optional parts")
 
 
 def _validate(grammar: str) -> None:
+    spend(100 + len(grammar) // 4)
     digest = hashlib.sha256(grammar.encode()).digest()
     if digest in _valid_digests:
         return

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
+from fourstroke.gateway.inputs.constraints.budget import budgeted
 from fourstroke.gateway.inputs.constraints.errors import Unenforceable
 from fourstroke.gateway.inputs.constraints.lark import Grammar, regex
 
@@ -114,6 +115,7 @@ def _other_than(one: str) -> str:
     return r"\n" if one == "." else f"[^{one}]" if one != "]" else r"[^\]]"
 
 
+@budgeted()  # apart from the request, whose answer must not depend on what is cached
 def _has_inner_anchor(pattern: str) -> bool:
     """One that llguidance cannot move to an end."""
     if not {"^", "$"}.intersection(_WORD.findall(pattern)[1:-1]):

@@ -6,6 +6,7 @@ from typing import Any
 
 from fourstroke.common.schema_types import follow_ref
 from fourstroke.gateway.inputs.constraints.approximations import approximate
+from fourstroke.gateway.inputs.constraints.budget import spend
 from fourstroke.gateway.inputs.constraints.errors import Unenforceable
 from fourstroke.gateway.inputs.constraints.lark import MAX_CHARACTERS, MAX_DEPTH, Grammar
 from fourstroke.gateway.inputs.constraints.string_formats import FORMATS
@@ -35,6 +36,7 @@ def json_rule(grammar: Grammar, schema: Any, root: Any, lenient: bool = False) -
 
 
 def resolve(root: Any, ref: object) -> Any:
+    spend(len(str(ref)))
     target = follow_ref(root, ref)
     if not isinstance(target, Mapping | bool):
         raise Unenforceable(f"the $ref {ref!r} is not a pointer to a part of this schema")
@@ -89,6 +91,7 @@ class _Bundler:
 
     def _count(self, characters: int) -> None:
         """An approximation may repeat a part of the schema many times."""
+        spend(characters // 10)
         self._characters += characters
         if self._characters > MAX_CHARACTERS:
             raise Unenforceable("it is too large")

@@ -11,6 +11,7 @@ from typing import Any
 from fourstroke.common.formats.base import ArgumentTags
 from fourstroke.common.schema_types import ANY_TYPE, ArgumentTypes, Schema, Types, own_types
 from fourstroke.gateway.inputs.constraints.approximations import approximate
+from fourstroke.gateway.inputs.constraints.budget import spend
 from fourstroke.gateway.inputs.constraints.errors import Unenforceable
 from fourstroke.gateway.inputs.constraints.lark import (
     ANY_BYTES,
@@ -38,6 +39,7 @@ _MAX_MIN_LENGTH = 20_000  # llguidance spells out a shortest string, to see that
 _COMBINERS = {"$ref", "allOf", "anyOf"}
 _UNWRITABLE = ("patternProperties", "minProperties", "maxProperties", "enum", "const")
 _NUMBER_LIMITS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "enum", "const"}
+_STRING_LIMITS = ("enum", "const", "pattern", "format", "minLength", "maxLength")
 _FREE_KEY = r"/[\w.$@:-]+( [\w.$@:-]+)*/"
 _INTEGER = r"-?(0|[1-9]\d*)"
 _NUMERALS = {"integer": _INTEGER, "number": _INTEGER + r"(\.\d+)?([eE][+-]?\d+)?"}
@@ -63,7 +65,7 @@ class TagArguments:
     def _members(self, branch: Branch) -> str:
         if len(branch) == 1 and _is_keyed_by_pattern(branch[0]):
             [(pattern, schema)] = branch[0]["patternProperties"].items()
-            member = self._member(f"({_FREE_KEY} & {_containing(pattern)})", [schema], self._types.of("\n"))
+            member = self._member(f"({_FREE_KEY} & {_containing(pattern)})", [schema], self._types_of("\n"))
             return member and f"{member}*"
         for keyword in _UNWRITABLE:
             if _values(branch, keyword) and not self._lenient:
@@ -71,11 +73,12 @@ class TagArguments:
         required = [key for keys in _values(branch, "required") for key in keys]
         declared = [key for properties in _values(branch, "properties") for key in properties]
         keys, needed = dict.fromkeys(declared + required), set(required)
+        spend((len(required) + len(declared) + 1) * len(branch))
         members = []
         for key in keys:
             schemas = [each.get("properties", {}).get(key, _others(each)) for each in branch]
             is_writable = key == key.strip() and not any(end in key for end in self._tags.not_in_keys)
-            if is_writable and (member := self._member(literal(key), schemas, self._types.of(key))):
+            if is_writable and (member := self._member(literal(key), schemas, self._types_of(key))):
                 members.append(member if key in needed else f"{member}?")
             elif key in needed:
                 raise Unenforceable(f"the required argument {key!r} cannot be written")
@@ -83,15 +86,21 @@ class TagArguments:
         if _values(branch, "additionalProperties") or not _values(branch, "properties"):
             unknown = "\n".join(keys) + "\n"  # longer than any declared key
             free_key = f"({_FREE_KEY} & ~{either(map(literal, keys))})" if keys else _FREE_KEY
-            if member := self._member(free_key, [_others(each) for each in branch], self._types.of(unknown)):
+            if member := self._member(free_key, [_others(each) for each in branch], self._types_of(unknown)):
                 members.append(f"{member}*")
         return " ".join(members)
+
+    def _types_of(self, key: str) -> Types:
+        types = self._types.of(key)
+        spend(2 * self._types.parts_read)
+        return types
 
     def _member(self, key: str, schemas: list[Any], types: Types) -> str:
         """One argument, given the `types` that detok will try; "" if it can have no value."""
         tags = self._tags
         if not (branches := self._branches({"allOf": schemas})):
             return ""
+        spend(sum(_weigh(each) for branch in branches for each in branch))
         if tags.before_string == tags.before_json:
             values = {tags.before_string: self._unmarked_value(schemas, branches, types)}
         else:
@@ -134,7 +143,8 @@ class TagArguments:
 
     def _texts(self, branches: list[Branch]) -> list[str]:
         closer = self._tags.after_value
-        return [text for each in branches if _allows(each, "string") and (text := _strings(each, closer))]
+        possible = [each for each in branches if _allows(each, "string") and _has_a_string(each)]
+        return [text for each in possible if (text := _strings(each, closer))]
 
     def _bare(self, text: str) -> str:
         return self._grammar.terminal(f"{text} {literal(self._tags.after_value)}")
@@ -146,6 +156,7 @@ class TagArguments:
     def _branches(self, schema: Any) -> list[Branch]:
         """The ways to satisfy a schema."""
         if not isinstance(schema, Mapping):
+            spend(1)
             return [[]] if schema else []
         schema = approximate(schema, self._root)
         branches: list[Branch] = [[schema]]
@@ -154,6 +165,7 @@ class TagArguments:
             self._visits += 1
             if len(branches) * len(options) > _MAX_BRANCHES or self._visits > _MAX_VISITS:
                 raise Unenforceable("it combines too many alternatives")
+            spend(sum(map(len, branches)) * len(options) // 50 + sum(map(len, options)) * len(branches) // 50)
             branches = [branch + option for branch in branches for option in options]
         return branches
 
@@ -163,6 +175,25 @@ class TagArguments:
         yield from ([each] for each in schema.get("allOf", ()))
         if "anyOf" in schema:
             yield schema["anyOf"]
+
+
+def _weigh(schema: Schema) -> int:
+    """The steps that it takes to write this level of a value's schema."""
+    return 5 + sum(len(str(schema[keyword])) for keyword in schema.keys() & _STRING_LIMITS) // 2
+
+
+def _has_a_string(branch: Branch) -> bool:
+    """llguidance sees that rules contradict each other only in JSON. In a terminal they are a dead end."""
+    rules = [{keyword: each[keyword] for keyword in _STRING_LIMITS if keyword in each} for each in branch]
+    keywords = [keyword for each in rules for keyword in each]
+    if len(keywords) < 2 or {*keywords} <= {"minLength", "maxLength"}:
+        return True
+    trial = Grammar()
+    try:
+        trial.finish(json_rule(trial, {"type": "string", "allOf": rules}, None))
+    except Unenforceable as error:
+        return "Unsatisfiable" not in str(error)
+    return True
 
 
 def _is_keyed_by_pattern(schema: Schema) -> bool:

@@ -7,6 +7,7 @@ from fourstroke.common.formats import GLM, formats_by_opener
 from fourstroke.common.formats.base import ToolFormat
 from fourstroke.common.markup import THINK_CLOSE, THINK_OPEN
 from fourstroke.gateway.inputs.constraints.answers import read_answer
+from fourstroke.gateway.inputs.constraints.budget import budgeted
 from fourstroke.gateway.inputs.constraints.calls import Tool, write_call
 from fourstroke.gateway.inputs.constraints.errors import ConstraintError, blame
 from fourstroke.gateway.inputs.constraints.lark import (
@@ -22,6 +23,7 @@ from fourstroke.gateway.protocol.request import ToolChoice
 from fourstroke.v1.detok_pb2 import THINKING_OPEN, THINKING_OPTIONAL, THINKING_UNSPECIFIED, Thinking
 
 
+@budgeted()
 def build_grammar(
     *,
     response_format: Mapping[str, Any] | None = None,

@@ -5,7 +5,6 @@ random mark is put before each such beginning when the template is compiled. No 
 so no message can spell a special token, however it is split, escaped or joined.
 """
 
-import json
 import secrets
 from collections.abc import Mapping
 from datetime import datetime
@@ -16,16 +15,16 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from fourstroke.common.formats.base import to_json
+from fourstroke.common.markup import MOST_CHARACTERS
 from fourstroke.gateway.inputs.prompts.vocabulary import PromptVocabulary, Segment
+from fourstroke.gateway.protocol.request import TextTooLong
 
 
 class Sandbox:
     """Raises jinja2.TemplateSyntaxError for a bad `source`."""
 
-    def __init__(
-        self, source: str, vocabulary: PromptVocabulary, named_tokens: Mapping[str, str], most_characters: int
-    ) -> None:
-        self._most_characters = most_characters
+    def __init__(self, source: str, vocabulary: PromptVocabulary, named_tokens: Mapping[str, str]) -> None:
         self._vocabulary = vocabulary
         self._mark = f"#{secrets.randbits(96)}#"  # no filter changes digits
         self._beginnings = {name[:end] for name in vocabulary.specials for end in range(2, len(name))}
@@ -47,8 +46,8 @@ class Sandbox:
         for piece in self._template.generate(variables):
             pieces.append(piece)
             # A template may multiply two parts of a request, such as a tool and its mentions.
-            if (length := length + len(piece)) > self._most_characters:
-                _raise(f"they make over {self._most_characters} characters (--max-body-bytes).")
+            if (length := length + len(piece)) > MOST_CHARACTERS:
+                raise TextTooLong("messages")
         return "".join(pieces)
 
     def split(self, rendered: str) -> list[Segment]:
@@ -94,7 +93,7 @@ class _GenerationTag(Extension):
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+    return to_json(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
 def _raise(message: str) -> NoReturn:

@@ -1,7 +1,7 @@
 """A checkpoint's chat template: what it can express, and a conversation in the form that it expects."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from jinja2 import TemplateSyntaxError
@@ -10,6 +10,7 @@ from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.errors import StartupError
 from fourstroke.common.formats import BY_PARSER_NAME, FORMATS, HERMES
 from fourstroke.common.formats.base import to_json
+from fourstroke.common.markup import MOST_CHARACTERS
 from fourstroke.gateway.inputs.prompts.parts import find_part_separator
 from fourstroke.gateway.inputs.prompts.samples import ANSWER, ASKED, CALLING, RESULT, THOUGHT, TOOL, VALUE
 from fourstroke.gateway.inputs.prompts.sandbox import Sandbox
@@ -18,12 +19,12 @@ from fourstroke.gateway.inputs.prompts.switches import ThinkingSwitches
 from fourstroke.gateway.inputs.prompts.tool_text import ToolSupport, spell_out_tools
 from fourstroke.gateway.inputs.prompts.vocabulary import PromptVocabulary, Segment
 from fourstroke.gateway.protocol.errors import ApiError
-from fourstroke.gateway.protocol.jsontext import Json
-from fourstroke.gateway.protocol.request import Conversation, FunctionCall, Message
+from fourstroke.gateway.protocol.jsontext import Json, count_characters
+from fourstroke.gateway.protocol.request import Conversation, FunctionCall, Message, TextTooLong
 from fourstroke.gateway.settings import GatewaySettings
 from fourstroke.v1.detok_pb2 import THINKING_OPEN, THINKING_OPTIONAL, THINKING_UNSPECIFIED, Thinking
 
-_OWN_CHARACTERS = 1 << 20  # that a template may add to the largest body
+MOST_TOOL_LOOKUPS = 1 << 20  # a template goes through all tools for each reference to one
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,7 @@ class ChatTemplate:
         settings: GatewaySettings,
     ) -> None:
         try:
-            self._sandbox = Sandbox(
-                source, vocabulary, named_tokens, settings.max_body_bytes + _OWN_CHARACTERS
-            )
+            self._sandbox = Sandbox(source, vocabulary, named_tokens)
         except TemplateSyntaxError as error:
             raise StartupError(f"The chat template is invalid at line {error.lineno}: {error}") from None
         self.part_separator = find_part_separator(self._sandbox.render)
@@ -79,6 +78,7 @@ class ChatTemplate:
 
     def render(self, conversation: Conversation) -> Rendering:
         messages, tools = list(conversation.messages), conversation.tools
+        _check_size(messages, tools, self._reveals_tools)
         if not self._reveals_tools:
             messages = [_without_references(message) for message in messages]
         messages = spell_out_tools(messages, tools, self._support, self.tool_format, self._sandbox.vouch)
@@ -97,6 +97,8 @@ class ChatTemplate:
         }
         try:
             text = self._sandbox.render(variables)
+        except TextTooLong:
+            raise
         except Exception as error:  # a template is a program, and can raise anything
             raise ApiError(f"The chat template cannot render these messages: {error}", "messages") from None
         if prefill is not None:
@@ -131,6 +133,18 @@ class ChatTemplate:
         if opened and "</think>" not in prefill:
             return THINKING_OPEN
         return THINKING_UNSPECIFIED if prefill or text.endswith("</think>") else THINKING_OPTIONAL
+
+
+def _check_size(messages: Sequence[Message], tools: Sequence[Json], reveals_tools: bool) -> None:
+    """Before anything is copied. A deferred tool that nothing reveals takes no room."""
+    shown = [tool for tool in tools if not (reveals_tools and tool.get("defer_loading"))]
+    arguments = [call.arguments for message in messages for call in message.calls]
+    if count_characters([shown, arguments, [message.content for message in messages]]) > MOST_CHARACTERS:
+        raise TextTooLong("messages")
+    references = sum(len(message.revealed_tools) for message in messages)
+    if reveals_tools and references * len(tools) > MOST_TOOL_LOOKUPS:
+        problem = f"{references} tool references times {len(tools)} tools is over {MOST_TOOL_LOOKUPS}."
+        raise ApiError(problem, "tools")
 
 
 def _entries(message: Message, support: ToolSupport) -> Iterator[Json]:

@@ -1,23 +1,22 @@
 """Text to token ids and back. The caller says which special tokens are meant; no other text becomes one."""
 
 import re
-import threading
 from array import array
-from collections import OrderedDict
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from copy import copy
 
 from tokenizers import Tokenizer
 
 from fourstroke.common.checkpoint import Checkpoint
+from fourstroke.common.markup import MOST_CHARACTERS
 from fourstroke.common.spellings import speller
 from fourstroke.common.tokenizer_files import Json, find_steps
+from fourstroke.gateway.inputs.prompts.slicing import SLICE_CHARACTERS, Unbroken, slice_text
+from fourstroke.gateway.inputs.prompts.token_cache import TokenCache
 
 Segment = str | int  # plain text, or the id of a special token
 
-_CACHED_CHARACTERS = 32 << 20
-_LEAST_CACHED_CHARACTERS = 64
-_SLICE_CHARACTERS = 1 << 16
 # Tokenizers' patterns go back over a run of white space, and give up with a panic on millions.
 MOST_BLANKS = 1 << 19
 
@@ -27,8 +26,8 @@ class TooManyTokens(Exception):
         self.count = count  # an estimate, if the text is far past the limit
 
 
-class TooManyBlanks(Exception):
-    pass
+class Untokenizable(Exception):
+    """Its message goes on from the name of the field that holds the text."""
 
 
 class PromptVocabulary:
@@ -61,10 +60,11 @@ class PromptVocabulary:
         self._reserved = frozenset(self.specials.values())
         longest_first = sorted(self.specials, key=len, reverse=True)
         self.special_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        self._cache, self._inner_cache = _SegmentCache(), _SegmentCache()
+        self._cache, self._inner_cache = TokenCache(self._encode_plain), TokenCache(self._encode_inner)
 
     def find_specials(self, text: str) -> list[Segment]:
         """A raw prompt, in which every spelling of a special token means that token."""
+        _check_length(text)
         segments: list[Segment] = []
         done = 0
         for match in self.special_pattern.finditer(text):
@@ -75,25 +75,36 @@ class PromptVocabulary:
     def encode(
         self, segments: Sequence[Segment], limit: int, *, framed: bool = False, salt: str = ""
     ) -> "array[int]":
-        """`framed` adds the tokenizer's frame, such as BOS. Raises TooManyTokens or TooManyBlanks."""
-        if any(isinstance(each, str) and _has_too_many_blanks(each) for each in segments):
-            raise TooManyBlanks
-        self._refuse_hopeless(segments, limit)
+        """`framed` adds the tokenizer's frame, such as BOS. Raises TooManyTokens or Untokenizable."""
+        for text in segments:
+            if isinstance(text, str):
+                _check_length(text)
+        length, read = sum(len(each) if isinstance(each, str) else 1 for each in segments), 0
         segments = self._spell_out_glued(segments)
         ids = array("i", self.opening if framed else ())
         for index, segment in enumerate(segments):
             if isinstance(segment, int):
                 ids.append(segment)
+                read += 1
                 continue
             before, after = segments[max(index - 1, 0)], segments[min(index + 1, len(segments) - 1)]
             if isinstance(before, int) and self._added[before].rstrip:
                 segment = segment.lstrip()
             if isinstance(after, int) and self._added[after].lstrip:
                 segment = segment.rstrip()
-            if index and self._inner:
-                ids.extend(self._encode_cached(segment, salt, self._inner_cache, self._encode_inner))
-            else:
-                ids.extend(self._encode_cached(segment, salt, self._cache, self._encode_plain))
+            cache = self._inner_cache if index and self._inner else self._cache
+            try:
+                for piece in slice_text(segment, cache.encode_afresh):
+                    ids.extend(cache.encode(piece.text, salt)[piece.known_tokens :])
+                    read += piece.new_characters
+                    # Give up on a text once its beginning is well past the limit, before it costs minutes.
+                    if len(ids) > 2 * limit and length - read > 4 * SLICE_CHARACTERS:
+                        raise TooManyTokens(len(ids) * length // read)
+            except Unbroken as run:
+                sample = run.text[:SLICE_CHARACTERS]
+                if (count := len(cache.encode_afresh(sample)) * (length - read) // len(sample)) > 2 * limit:
+                    raise TooManyTokens(len(ids) + count) from None
+                raise Untokenizable(run) from None
         ids.extend(self.closing if framed else ())
         if len(ids) > limit:
             raise TooManyTokens(len(ids))
@@ -118,6 +129,10 @@ class PromptVocabulary:
 
     def token_bytes(self, token: int) -> bytes:
         return self._spell(self.name(token))
+
+    def count_bytes(self, ids: Sequence[int]) -> int:
+        """Of their text, without making it: one token may spell hundreds."""
+        return sum(len(self.token_bytes(token)) * count for token, count in Counter(ids).items())
 
     def _frame(self, checkpoint: Checkpoint) -> tuple[list[int], list[int]]:
         """What goes around a raw prompt. The config can ask for what tokenizer.json leaves out."""
@@ -172,34 +187,12 @@ class PromptVocabulary:
         }
         return [piece for token in ids for piece in spelt.get(token, (token,))] if spelt else ids
 
-    @staticmethod
-    def _encode_cached(
-        text: str, salt: str, cache: "_SegmentCache", encode: Callable[[str], list[int]]
-    ) -> Sequence[int]:
-        """An agent resends its history on every turn, so only its last few segments are new."""
-        if len(text) < _LEAST_CACHED_CHARACTERS:
-            return encode(text) if text else ()
-        ids = cache.get(salt, text)
-        if ids is None:
-            ids = array("i", encode(text))
-            cache.put(salt, text, ids)
-        return ids
 
-    def _refuse_hopeless(self, segments: Sequence[Segment], limit: int) -> None:
-        """Give up on a text once its beginning is well past the limit, before it costs minutes."""
-        length = sum(len(segment) if isinstance(segment, str) else 1 for segment in segments)
-        if length <= 6 * limit + 4 * _SLICE_CHARACTERS:
-            return
-        read = count = 0
-        for segment in segments:
-            if isinstance(segment, int):
-                read, count = read + 1, count + 1
-                continue
-            for start in range(0, len(segment), _SLICE_CHARACTERS):
-                piece = segment[start : start + _SLICE_CHARACTERS]
-                read, count = read + len(piece), count + len(self._encode_plain(piece))
-                if count > 1.1 * limit + 100:  # a cut between slices can add a few tokens
-                    raise TooManyTokens(count * length // read)
+def _check_length(text: str) -> None:
+    if len(text) > MOST_CHARACTERS:
+        raise Untokenizable(f"has over {MOST_CHARACTERS} characters")
+    if _has_too_many_blanks(text):
+        raise Untokenizable(f"has over {MOST_BLANKS} white-space characters in a row")
 
 
 def _has_too_many_blanks(text: str) -> bool:
@@ -218,29 +211,3 @@ def _load_plain(checkpoint: Checkpoint, described: Json) -> Tokenizer:
     tokenizer.no_padding()
     tokenizer.encode_special_tokens = True  # despite the name: spell them out, as any other text
     return tokenizer
-
-
-class _SegmentCache:
-    """Least recently used. Keys hold the cache salt, so that timing tells no tenant of another's text."""
-
-    def __init__(self) -> None:
-        self._entries: OrderedDict[tuple[str, str], array[int]] = OrderedDict()
-        self._characters = 0
-        self._lock = threading.Lock()
-
-    def get(self, salt: str, text: str) -> "array[int] | None":
-        with self._lock:
-            if (ids := self._entries.get((salt, text))) is not None:
-                self._entries.move_to_end((salt, text))
-            return ids
-
-    def put(self, salt: str, text: str, ids: "array[int]") -> None:
-        with self._lock:
-            if self._entries.setdefault((salt, text), ids) is ids:
-                self._characters += self._weight(salt, text)
-            while self._characters > _CACHED_CHARACTERS:
-                self._characters -= self._weight(*self._entries.popitem(last=False)[0])
-
-    @staticmethod
-    def _weight(salt: str, text: str) -> int:
-        return len(salt) + len(text) + 256  # an entry's own objects take room too

@@ -154,8 +154,10 @@ def test_a_resent_history_is_not_tokenized_again(toy_folder, monkeypatch):
     front = Front(toy_folder)
     history = [user("long " * 100), assistant("answer " * 100)]
     front.ids(front.chat(history))
-    encoded, encode = [], front.model.vocabulary._encode_plain
-    monkeypatch.setattr(front.model.vocabulary, "_encode_plain", lambda t: encoded.append(t) or encode(t))
+    encoded, encode = [], front.model.vocabulary._cache.encode_afresh
+    monkeypatch.setattr(
+        front.model.vocabulary._cache, "encode_afresh", lambda t: encoded.append(t) or encode(t)
+    )
     longer = [*history, user("Next.")]
     assert front.ids(front.chat(longer)) == Front(toy_folder).ids(front.chat(longer))
     assert sum(map(len, encoded)) < 50
@@ -165,8 +167,10 @@ def test_a_resent_history_is_not_tokenized_again(toy_folder, monkeypatch):
 
 def test_a_hopeless_prompt_is_refused_after_reading_only_its_beginning(toy_folder, monkeypatch):
     front = Front(toy_folder)
-    encoded, encode = [], front.model.vocabulary._encode_plain
-    monkeypatch.setattr(front.model.vocabulary, "_encode_plain", lambda t: encoded.append(t) or encode(t))
+    encoded, encode = [], front.model.vocabulary._cache.encode_afresh
+    monkeypatch.setattr(
+        front.model.vocabulary._cache, "encode_afresh", lambda t: encoded.append(t) or encode(t)
+    )
     with pytest.raises(ContextOverflow, match=r"your request has (49|50)\d{5} input tokens"):
         front.jobs(messages=[user("word " * 1_000_000)])
     assert sum(map(len, encoded)) < 100_000
