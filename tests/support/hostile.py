@@ -10,6 +10,7 @@ from typing import NamedTuple
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MESSAGES, RESPONSES, REPLAY = "/v1/messages", "/v1/responses", "/v1/chat/completions/replay"
 MB = 1_000_000
+# GLM-5.2's token of 512 spaces.
 LONGEST_TOKEN = 112972
 HI = [{"role": "user", "content": "Hi"}]
 HOSTILE = {}
@@ -73,27 +74,27 @@ def backslashes_in_broken_json():
 
 @_hostile(CHAT, 400)
 def most_messages():
-    return {"messages": [{"role": "user", "content": "a b"}] * 410_000}
+    return {"messages": [{"role": "user", "content": "a b c d e f g h i"}] * 125_000}
 
 
 @_hostile(MESSAGES, 400)
 def most_turns():
-    return {"messages": [{"role": "user", "content": "a b"}] * 410_000}
+    return {"messages": [{"role": "user", "content": "a b c d e f g h i"}] * 125_000}
 
 
 @_hostile(RESPONSES, 400)
 def most_items():
-    return {"input": [{"role": "user", "content": "a b"}] * 410_000}
+    return {"input": [{"role": "user", "content": "a b c d e f g h i"}] * 125_000}
 
 
 @_hostile(CHAT, 400)
 def most_parts():
-    return _said([{"text": "a b c "}] * 460_000)
+    return _said([{"text": "a b c d e f g h "}] * 149_000)
 
 
 @_hostile(CHAT, 400)
 def most_calls():
-    return _called(*[None] * 220_000)
+    return _called(*['{"a": 1, "b": 2, "c": 3, "d": 4}'] * 68_000)
 
 
 @_hostile(COMPLETIONS, 400)
@@ -103,22 +104,22 @@ def most_token_ids():
 
 @_hostile(COMPLETIONS, 400)
 def most_wrong_biases():
-    return {"prompt": "Hi", "logit_bias": dict.fromkeys(map(str, range(4 * MB)), "")}
+    return {"prompt": "Hi", "logit_bias": dict.fromkeys(map(str, range(MB)), "")}
 
 
 @_hostile(RESPONSES, 400)
 def most_wrong_metadata():
-    return {"input": "Hi", "metadata": dict.fromkeys(map(str, range(4 * MB)), 0)}
+    return {"input": "Hi", "metadata": dict.fromkeys(map(str, range(MB)), 0)}
 
 
 @_hostile(CHAT, 200)
 def most_unknown_fields():
-    return {"messages": HI} | dict.fromkeys(map(str, range(4 * MB)), "ab")
+    return {"messages": HI} | dict.fromkeys(map(str, range(MB)), "ab")
 
 
 @_hostile(MESSAGES, 400)
 def most_fields_of_an_unknown_block():
-    return _said([{"type": "new"} | dict.fromkeys(map(str, range(4 * MB)), 0)])
+    return _said([{"type": "new"} | dict.fromkeys(map(str, range(MB)), 0)])
 
 
 @_hostile(MESSAGES, 400)
@@ -138,7 +139,7 @@ def most_fractions():
 
 @_hostile(CHAT, 400)
 def arrays_inside_arguments():
-    return _called('{"a":[' + "[]," * 20 * MB + "0]}")
+    return _called('{"a":[' + "[]," * 5 * MB + "0]}")
 
 
 @_hostile(CHAT, 400)
@@ -151,13 +152,13 @@ def arrays_inside_many_arguments():
 
 @_hostile(MESSAGES, 200)
 def empty_texts_before_thoughts():
-    return _said([{"text": ""}] * 200_000 + [{"type": "thinking"}] * 200_000, "assistant")
+    return _said([{"text": ""}] * 74_000 + [{"type": "thinking"}] * 74_000, "assistant")
 
 
 @_hostile(MESSAGES, 400)
 def one_tool_added_again_and_again():
     tool = {"name": "f", "input_examples": [{"a": "b c " * 1000}] * 1000}
-    return _said([{"type": "tool_addition", "tool": {"name": "f"}}] * 100_000) | {"tools": [tool]}
+    return _said([{"type": "tool_addition", "tool": {"name": "f"}}] * 60_000) | {"tools": [tool]}
 
 
 @_hostile(RESPONSES, 400)
@@ -242,8 +243,6 @@ def one_long_word():
 def many_long_prompts():
     return {
         "prompt": [f"{number}" + "\U00010348" * 15_000 for number in range(1024)],
-        "n": 1,
-        "min_tokens": 0,
     }
 
 
@@ -254,12 +253,32 @@ def longest_tokens_to_spell():
 
 @_hostile(REPLAY, 400)
 def longest_tokens_to_replay():
-    return {"messages": HI, "output": [LONGEST_TOKEN] * 2 * MB}
+    return {"messages": HI, "output": [LONGEST_TOKEN] * 200_000}
 
 
 @_hostile(REPLAY, 400)
 def replay_for_each_choice():
-    return {"messages": HI, "output": [64] * MB, "n": 128}
+    return {"messages": HI, "output": [64] * 200_000, "n": 128}
+
+
+@_hostile("/tokenize", 200)
+def longest_word_that_is_read():
+    return {"prompt": "\U00010348" * 320_000}
+
+
+@_hostile(CHAT, 400)
+def longest_prompt_that_is_rendered():
+    return _said([{"text": "🤔" + "word " * 200_000}] * 16) | {"ignored": ["🤔" + "word " * 200_000] * 48}
+
+
+@_hostile(REPLAY, 400)
+def blanks_to_replay():
+    return {"messages": HI, "output": " " * 2 * MB}
+
+
+@_hostile(COMPLETIONS, 400)
+def blanks_in_a_bad_word():
+    return {"prompt": "Hi", "bad_words": [" " * 2 * MB]}
 
 
 # Grammars.
@@ -294,7 +313,7 @@ def arguments_times_conditions():
     return _strict({"required": [f"p{number}" for number in range(20_000)], "allOf": [{}] * 40_000})
 
 
-@_hostile(CHAT, 400)
+@_hostile(CHAT, 200)
 def doubling_references():
     levels = {f"{n}": {"allOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2, "type": "object"} for n in range(40)}
     return _answer({"$ref": "#/$defs/0", "$defs": levels | {"40": {"anyOf": [{"required": ["a"]}, {}]}}})
@@ -337,8 +356,14 @@ def gbnf_of_many_rules():
 
 
 @_hostile(CHAT, 400)
-def nested_counted_repeats():
-    return {"messages": HI, "structured_outputs": {"grammar": 'start: (("a"{1,99999}){1,99999}){1,99999} x'}}
+def doubling_terminals():
+    terminals = "".join(f"T{number}: T{number + 1} T{number + 1}\n" for number in range(40))
+    return {"messages": HI, "structured_outputs": {"grammar": f'start: T0\n{terminals}T40: "ab"'}}
+
+
+@_hostile(CHAT, 400)
+def wide_classes_of_either_case():
+    return {"messages": HI, "structured_outputs": {"regex": "(?i)" + r"[\s\S]" * 10_000}}
 
 
 @_hostile(CHAT, 400)

@@ -4,9 +4,10 @@ import json
 
 import pytest
 
-from fourstroke.common.formats import HERMES
+from fourstroke.common.formats import GLM, HERMES
 from fourstroke.v1.detok_pb2 import THINKING_OPEN, THINKING_OPTIONAL, Decoding
 from fourstroke.v1.request_pb2 import FINISH_END_TOKEN, FINISH_STOP_STRING
+from tests.common.formats.spellings import DSML, spell
 from tests.detok.helpers import gather, parse, stream, with_tools
 
 STRING = {"type": "string"}
@@ -204,3 +205,22 @@ def test_a_false_start_does_not_swallow_the_end_of_the_reasoning():
     decoding = with_tools(tool_format=HERMES, thinking=THINKING_OPEN)
     message = parse('<tool_call>{"arguments": {"</think>Done.', decoding)
     assert (message.reasoning, message.content) == ('<tool_call>{"arguments": {"', "Done.")
+
+
+@pytest.mark.parametrize("tool_format", [GLM, DSML], ids=["glm", "dsml"])
+def test_a_string_inside_json_may_hold_the_end_of_a_call(tool_format):
+    inner = spell(tool_format, ("g", {"a": "1", "b": "2"}))
+    calls = [("f", {"n": [inner, "\\", {inner: '"'}], "s": "x"}), ("f", {"s": "y"})]
+    assert parse(spell(tool_format, *calls), with_tools(TOOLS, tool_format)).calls == calls
+
+
+def test_an_open_quote_in_broken_json_does_not_swallow_what_follows():
+    calls = [("f", {"n": '["a', "s": 'x"'}), ("f", {"n": '{"b'}), ("f", {"s": "y"})]
+    assert parse(spell(GLM, *calls), with_tools(TOOLS)).calls == calls
+
+
+def test_a_cut_value_is_the_same_however_it_is_split():
+    message = parse(
+        "<tool_call>f<arg_key>n</arg_key><arg_value>" + "1" * 40 + "x", with_tools(TOOLS), cut=True
+    )
+    assert message.cut_call == ("f", '{"n": ')

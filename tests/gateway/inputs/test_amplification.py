@@ -5,15 +5,22 @@ import random
 
 import pytest
 
-from fourstroke.gateway.api.chat.body import ChatBody
+from fourstroke.common.formats.base import to_json
+from fourstroke.common.markup import MOST_CHARACTERS
+from fourstroke.gateway.api.chat.body import ChatBody, ReplayBody
 from fourstroke.gateway.api.completions import CompletionBody
+from fourstroke.gateway.api.messages.body import MessagesBody
+from fourstroke.gateway.api.messages.tools import ClientTool
 from fourstroke.gateway.http.bodies import parse_body
+from fourstroke.gateway.inputs import tokenizing
 from fourstroke.gateway.inputs.prompts.vocabulary import MOST_BLANKS
 from fourstroke.gateway.protocol import jsontext
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.settings import GatewaySettings
+from tests.fuzz.bodies import SHAPES
 from tests.gateway.toy import Front, user
 from tests.support.chat_files import write_chat_files
+from tests.support.hostile import HOSTILE
 from tests.support.published import glm_folder
 
 
@@ -36,7 +43,7 @@ def test_what_is_inside_strings_is_not_counted(seed, monkeypatch):
     draw = random.Random(seed)
     texts = ["".join(draw.choices('[{,"\\é', k=draw.randrange(12))) for _ in range(30)]
     data = json.dumps([{text: text} for text in texts], ensure_ascii=bool(seed % 2)).encode()
-    weight = 29 + 31 * jsontext.CONTAINER_WEIGHT
+    weight = 29 + 30 * jsontext.KEY_WEIGHT + 31 * jsontext.CONTAINER_WEIGHT
     assert [jsontext.has_more_values(data, limit) for limit in (weight - 1, weight)] == [True, False]
 
 
@@ -58,18 +65,77 @@ def test_a_run_of_white_space_has_a_limit(front, before):
         front.jobs(CompletionBody, prompt=f"{'a' * before}{blanks}b")
 
 
-def test_a_template_may_not_multiply_a_tool_by_its_mentions():
-    tool = {
-        "type": "function",
-        "function": {"name": "f", "description": "word " * 20_000},
-        "defer_loading": True,
-    }
-    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
-    mentions = [{"type": "tool_reference", "name": "f"}] * 10_000
-    messages = [
-        user("Hi"),
-        {"role": "assistant", "tool_calls": [call]},
-        {"role": "tool", "tool_call_id": "1", "content": mentions},
-    ]
-    with pytest.raises(ApiError, match=r"they make over \d+ characters \(--max-body-bytes\)"):
-        Front(glm_folder(), max_body_bytes=1 << 20).jobs(messages=messages, tools=[tool])
+@pytest.mark.parametrize("seed", range(20))
+def test_only_a_long_string_beyond_ascii_is_too_long(seed, monkeypatch):
+    monkeypatch.setattr(jsontext, "_SCANNED_BYTES", 7)
+    draw = random.Random(seed)
+    texts = ["".join(draw.choices('a"\\é', [20, 2, 2, 1], k=draw.randrange(8, 30))) for _ in range(4)]
+    written = [json.dumps(text, ensure_ascii=bool(seed % 2)).encode() for text in texts]
+    longest = max(
+        (len(data) - 2 for data, text in zip(written, texts, strict=True) if "é" in text), default=0
+    )
+    data = b"[" + b",".join(written) + b"]"
+    assert [limit for limit in range(7, 99) if jsontext.has_longer_text(data, limit)] == [*range(7, longest)]
+
+
+def test_only_unpaired_surrogates_are_mended():
+    data = rb'["\\ud83d", "\\\ud83d", "\ud83e\uDD14\udd14", "' + b"\\" * 9001 + rb'ud83d"]'
+    assert jsontext.parse_json(data) == ["\\ud83d", "\\\ufffd", "🤔\ufffd", "\\" * 4500 + "\ufffd"]
+
+
+@pytest.fixture(scope="module")
+def glm():
+    return Front(glm_folder())
+
+
+def _send(front, name):
+    path, data, _status = HOSTILE[name]()
+    body = parse_body(data, SHAPES[path], front.settings)
+    return front.processor.process(body.to_request(), "id", 8192)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("mentions_of_a_long_tool", "over 16777216 characters"),
+        ("mentions_among_many_tools", "100000 tool references times 2048 tools"),
+        ("long_namespace_of_many_tools", "at most 256 characters"),
+        ("arrays_inside_arguments", "over 4194304 JSON values"),
+        ("replay_for_each_choice", "--max-tokenize-tokens"),
+        ("longest_tokens_to_replay", "over 16777216 bytes"),
+        ("blanks_to_replay", "white-space characters in a row"),
+        ("blanks_in_a_bad_word", "white-space characters in a row"),
+    ],
+)
+def test_one_part_of_a_request_may_not_multiply_another(glm, name, cause):
+    with pytest.raises(ApiError, match=cause):
+        _send(glm, name)
+
+
+def test_a_tool_is_described_once_however_often_it_is_added(front, monkeypatch):
+    described, describe = [], ClientTool.definition
+    monkeypatch.setattr(ClientTool, "definition", lambda *given: described.append(1) or describe(*given))
+    additions = [{"type": "tool_addition", "tool": {"name": "f"}}] * 50
+    assert front.jobs(MessagesBody, messages=[user(additions)], tools=[{"name": "f"}], max_tokens=1)
+    assert len(described) == 1
+
+
+def test_a_table_of_wrong_values_makes_few_errors(front):
+    with pytest.raises(ApiError, match="logit_bias: It may have at most 262144 entries"):
+        front.jobs(CompletionBody, prompt="Hi", logit_bias=dict.fromkeys(range(300_000), ""))
+
+
+def test_the_prompts_of_a_batch_add_up(front, monkeypatch):
+    monkeypatch.setattr(tokenizing, "MOST_BATCH_TOKENS", 100)
+    assert len(front.jobs(CompletionBody, prompt=["a" * 50] * 2)) == 2
+    with pytest.raises(ApiError, match="over 100 tokens in all"):
+        front.jobs(CompletionBody, prompt=["a" * 50] * 3)
+
+
+def test_indented_json_breaks_off_at_the_longest_prompt():
+    assert len(to_json([[0] * 100_000], indent=10_000)) < 1.01 * MOST_CHARACTERS
+
+
+def test_a_replay_refuses_a_min_tokens_that_no_job_can_hold(front):
+    with pytest.raises(ApiError, match="min_tokens"):
+        front.jobs(ReplayBody, messages=[user("Hi")], output="a", min_tokens=2**40)

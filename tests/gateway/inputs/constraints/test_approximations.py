@@ -88,6 +88,16 @@ VALUES = {
     "ECMAScript": (text(r"^{[a[]+[^]}$"), ["{a[\n}"], ["{b.}"]),
     "named keys": (record({"enum": ["a", "b"]}, minProperties=1), [{"b": 1}], [{"c": 1}, {"a": "x"}]),
     "all keys": (record({"anyOf": [{"const": "a"}]}, required=["a"]), [{"a": 1}], [{}]),
+    "named among declared": (
+        closed(
+            {"a": INTEGER, "b": INTEGER},
+            required=[],
+            propertyNames={"enum": ["b"]},
+            additionalProperties=False,
+        ),
+        [{"b": 1}],
+        [{"a": 1}],
+    ),
     "patterned keys": (record(text(r"^x\d$")), [{"x1": 1, "x2": 2}], [{"y": 1}, {"x1": "a"}]),
     "dated keys": (record({"format": "date"}), [{"2024-02-29": 1}], [{"today": 1}]),
     "short keys": (record({"maxLength": 2}), [{"ab": 1}], [{"abc": 1}]),
@@ -166,3 +176,12 @@ def test_pydantic_accepts_what_its_schema_lets_through(model):
 def test_what_is_malformed_or_huge_is_still_refused(schema, cause):
     with pytest.raises(ConstraintError, match=cause):
         build_grammar(response_format=schema_format(schema))
+
+
+@pytest.mark.parametrize("impossible", [text("^abc$", maxLength=2), text("^a", enum=["b"])])
+def test_an_argument_that_no_string_fits_is_never_begun(model, impossible):
+    tool = Tool("f", {"properties": {"v": impossible}}, strict=True)
+    grammar = build_grammar(tools=[tool], named_tool="f")
+    assert {model.ramble(grammar, with_tools(), seed).calls == [("f", {})] for seed in range(8)} == {True}
+    with pytest.raises(ConstraintError):
+        build_grammar(tools=[Tool("f", closed({"v": impossible}), strict=True)], named_tool="f")
