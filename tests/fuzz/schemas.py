@@ -125,9 +125,15 @@ def _property_names(validator, names, value, schema):
         yield from Draft202012Validator.VALIDATORS["propertyNames"](validator, names, value, schema)
 
 
-def _counting(keyword):
-    check = Draft202012Validator.VALIDATORS[keyword]
-    return lambda *given: () if _lists_names(given[-1]) else check(*given)
+def _max_properties(validator, most, value, schema):
+    if not _lists_names(schema):
+        yield from Draft202012Validator.VALIDATORS["maxProperties"](validator, most, value, schema)
+
+
+def _min_properties(validator, least, value, schema):
+    """A key that is not declared may come twice."""
+    if not _lists_names(schema):
+        yield from Draft202012Validator.VALIDATORS["minProperties"](validator, min(least, 1), value, schema)
 
 
 def _multiple_of(validator, factor, value, schema):
@@ -144,7 +150,8 @@ _Validator = validators.extend(
         "oneOf": Draft202012Validator.VALIDATORS["anyOf"],
         "uniqueItems": _unique_items,
         "propertyNames": _property_names,
-        **{keyword: _counting(keyword) for keyword in ("minProperties", "maxProperties")},
+        "minProperties": _min_properties,
+        "maxProperties": _max_properties,
     },
 )
 

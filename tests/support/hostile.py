@@ -7,6 +7,9 @@ template, and a context of 4,096 to 1,048,576 tokens.
 import json
 from typing import NamedTuple
 
+from fourstroke.gateway.protocol.jsontext import count_values
+from fourstroke.gateway.settings import GatewaySettings
+
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MESSAGES, RESPONSES, REPLAY = "/v1/messages", "/v1/responses", "/v1/chat/completions/replay"
 MB = 1_000_000
@@ -36,6 +39,13 @@ def _hostile(path, status):
         return make
 
     return register
+
+
+def _most(item):
+    """As many as a body may have."""
+    return [item] * (
+        (GatewaySettings.max_json_values - 1000) // (count_values(json.dumps(item).encode(), MB) + 1)
+    )
 
 
 def _tool(name, **fields):
@@ -74,27 +84,27 @@ def backslashes_in_broken_json():
 
 @_hostile(CHAT, 400)
 def most_messages():
-    return {"messages": [{"role": "user", "content": "a b c d e f g h i"}] * 125_000}
+    return {"messages": _most({"role": "user", "content": "a b c d e f g h i j k"})}
 
 
 @_hostile(MESSAGES, 400)
 def most_turns():
-    return {"messages": [{"role": "user", "content": "a b c d e f g h i"}] * 125_000}
+    return {"messages": _most({"role": "user", "content": "a b c d e f g h i j k"})}
 
 
 @_hostile(RESPONSES, 400)
 def most_items():
-    return {"input": [{"role": "user", "content": "a b c d e f g h i"}] * 125_000}
+    return {"input": _most({"role": "user", "content": "a b c d e f g h i j k"})}
 
 
 @_hostile(CHAT, 400)
 def most_parts():
-    return _said([{"text": "a b c d e f g h "}] * 149_000)
+    return _said(_most({"text": "a b c d e f g h i j "}))
 
 
 @_hostile(CHAT, 400)
 def most_calls():
-    return _called(*['{"a": 1, "b": 2, "c": 3, "d": 4}'] * 68_000)
+    return _called(*['{"a": 1, "b": 2, "c": 3, "d": 4}'] * 50_000)
 
 
 @_hostile(COMPLETIONS, 400)
@@ -104,22 +114,22 @@ def most_token_ids():
 
 @_hostile(COMPLETIONS, 400)
 def most_wrong_biases():
-    return {"prompt": "Hi", "logit_bias": dict.fromkeys(map(str, range(MB)), "")}
+    return {"prompt": "Hi", "logit_bias": dict.fromkeys(map(str, range(500_000)), "")}
 
 
 @_hostile(RESPONSES, 400)
 def most_wrong_metadata():
-    return {"input": "Hi", "metadata": dict.fromkeys(map(str, range(MB)), 0)}
+    return {"input": "Hi", "metadata": dict.fromkeys(map(str, range(500_000)), 0)}
 
 
 @_hostile(CHAT, 200)
 def most_unknown_fields():
-    return {"messages": HI} | dict.fromkeys(map(str, range(MB)), "ab")
+    return {"messages": HI} | dict.fromkeys(map(str, range(500_000)), "ab")
 
 
 @_hostile(MESSAGES, 400)
 def most_fields_of_an_unknown_block():
-    return _said([{"type": "new"} | dict.fromkeys(map(str, range(MB)), 0)])
+    return _said([{"type": "new"} | dict.fromkeys(map(str, range(500_000)), 0)])
 
 
 @_hostile(MESSAGES, 400)
@@ -152,13 +162,13 @@ def arrays_inside_many_arguments():
 
 @_hostile(MESSAGES, 200)
 def empty_texts_before_thoughts():
-    return _said([{"text": ""}] * 74_000 + [{"type": "thinking"}] * 74_000, "assistant")
+    return _said([{"text": ""}] * 65_000 + [{"type": "thinking"}] * 65_000, "assistant")
 
 
 @_hostile(MESSAGES, 400)
 def one_tool_added_again_and_again():
     tool = {"name": "f", "input_examples": [{"a": "b c " * 1000}] * 1000}
-    return _said([{"type": "tool_addition", "tool": {"name": "f"}}] * 60_000) | {"tools": [tool]}
+    return _said([{"type": "tool_addition", "tool": {"name": "f"}}] * 55_000) | {"tools": [tool]}
 
 
 @_hostile(RESPONSES, 400)
@@ -338,7 +348,7 @@ def many_patterns_with_inner_anchors():
 
 @_hostile(CHAT, 400)
 def many_tools_that_cannot_be_enforced():
-    schema = {"properties": {"a": {"enum": list(range(1900))}, "b": {"$ref": "#/properties/a"}}}
+    schema = {"properties": {"a": {"enum": list(range(1700))}, "b": {"$ref": "#/properties/a"}}}
     schema["required"] = [" unwritable"]
     tools = [_tool(f"f{number}", parameters=schema | {"maxLength": number}) for number in range(2048)]
     return {"messages": HI, "tools": tools, "tool_choice": "required", "truncate_prompt_tokens": 9}

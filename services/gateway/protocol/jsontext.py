@@ -11,7 +11,7 @@ Json = dict[str, Any]
 
 # Parsed, checked and translated, an array or object takes about as much memory as this many numbers.
 CONTAINER_WEIGHT = 24
-KEY_WEIGHT = 3
+KEY_WEIGHT = 7
 _SCANNED_BYTES = 1 << 20
 
 # Escaped backslashes and whole pairs are matched only so that the scan steps over them.
@@ -55,25 +55,6 @@ def count_values(data: bytes, limit: int) -> int:
         if weight > limit:
             break
     return weight
-
-
-def has_longer_text(data: bytes, limit: int) -> bool:
-    """Whether a string that is not plain ASCII has over `limit` bytes, which is more than a slice has.
-
-    One wide character makes Python keep up to four bytes for each of the others. Attachments have none.
-    """
-    length, is_plain = 0, True
-    for runs in _split_at_quotes(data) if len(data) > limit else ():
-        length, is_plain = length + len(runs[0]), is_plain and _is_plain(runs[0])
-        if length > limit and not is_plain:
-            return True
-        if len(runs) > 1:
-            length, is_plain = len(runs[-1]), _is_plain(runs[-1])
-    return False
-
-
-def _is_plain(text: bytes) -> bool:
-    return text.isascii() and b"\\u" not in text
 
 
 def _split_at_quotes(data: bytes) -> Iterator[list[bytes]]:

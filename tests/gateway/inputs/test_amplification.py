@@ -65,19 +65,6 @@ def test_a_run_of_white_space_has_a_limit(front, before):
         front.jobs(CompletionBody, prompt=f"{'a' * before}{blanks}b")
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_only_a_long_string_beyond_ascii_is_too_long(seed, monkeypatch):
-    monkeypatch.setattr(jsontext, "_SCANNED_BYTES", 7)
-    draw = random.Random(seed)
-    texts = ["".join(draw.choices('a"\\é', [20, 2, 2, 1], k=draw.randrange(8, 30))) for _ in range(4)]
-    written = [json.dumps(text, ensure_ascii=bool(seed % 2)).encode() for text in texts]
-    longest = max(
-        (len(data) - 2 for data, text in zip(written, texts, strict=True) if "é" in text), default=0
-    )
-    data = b"[" + b",".join(written) + b"]"
-    assert [limit for limit in range(7, 99) if jsontext.has_longer_text(data, limit)] == [*range(7, longest)]
-
-
 def test_only_unpaired_surrogates_are_mended():
     data = rb'["\\ud83d", "\\\ud83d", "\ud83e\uDD14\udd14", "' + b"\\" * 9001 + rb'ud83d"]'
     assert jsontext.parse_json(data) == ["\\ud83d", "\\\ufffd", "🤔\ufffd", "\\" * 4500 + "\ufffd"]

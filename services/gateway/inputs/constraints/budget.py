@@ -10,6 +10,7 @@ from contextvars import ContextVar
 
 MOST_STEPS = 5_000_000  # each is about a microsecond
 PART_STEPS = 10  # for one part of a schema
+CLASS_STEPS = 3000  # for a class such as all letters
 
 _WIDE_CLASS = re.compile(r"\\[pPwWDS]|-(?:\\[uUx]|[^\0-\x7f])")
 _IGNORES_CASE = re.compile(r"\(\?[a-zA-Z]{0,8}i|/[lmsux]{0,5}i[lmsux]{0,5}\b")
@@ -41,4 +42,6 @@ def spend(steps: int) -> None:
 
 def spend_on_patterns(text: str) -> None:
     """llguidance spells out each class of Unicode, and to ignore case it goes through every character."""
-    spend(len(text) // 10 + len(_WIDE_CLASS.findall(text)) * (6000 if _IGNORES_CASE.search(text) else 100))
+    spend(len(text) // 10 + CLASS_STEPS * (text.count(r"\p") + text.count(r"\P")))
+    if _IGNORES_CASE.search(text):
+        spend(2 * CLASS_STEPS * len(_WIDE_CLASS.findall(text)))

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from llguidance import LLMatcher, regex_to_lark
 
-from fourstroke.gateway.inputs.constraints.budget import spend, spend_on_patterns
+from fourstroke.gateway.inputs.constraints.budget import CLASS_STEPS, spend, spend_on_patterns
 from fourstroke.gateway.inputs.constraints.errors import Unenforceable
 
 ANY_TEXT = "/(?s:.*)/"
@@ -78,6 +78,7 @@ class Grammar:
     def embed(self, source: str) -> str:
         """A whole grammar, whose names and directives stay its own."""
         self.count_optional_parts(source)
+        spend(CLASS_STEPS // 2 * source.lower().count(r"\w"))  # only here is it all of Unicode's letters
         name = f"embedded{len(self._embedded)}"
         self._embedded.append({"name": name, "lark_grammar": source})
         return f"@{name}"
@@ -110,7 +111,12 @@ def _validate(grammar: str) -> None:
     digest = hashlib.sha256(grammar.encode()).digest()
     if digest in _valid_digests:
         return
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    try:
+        failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    except BaseException as error:  # a panic in Rust is no Exception, and its class cannot be imported
+        if type(error).__name__ != "PanicException":
+            raise
+        raise Unenforceable("llguidance fails on it") from None
     if failed:  # the position and the excerpt are of text that the client may never have seen
         cause = _EXCERPT.split(_POSITION.sub("", messages[0]))[0]
         raise Unenforceable(cause.strip().rstrip(".")[-500:])

@@ -50,6 +50,10 @@ def enforceable_patterns(pattern: str) -> Sequence[str]:
     return [each for each in found[:_MOST_PATTERNS] if not _has_inner_anchor(each)]
 
 
+def alternatives_of(pattern: str) -> list[str]:
+    return ["".join(option) for option in _options(_WORD.findall(pattern))]
+
+
 def _respell(word: str) -> str:
     if word.startswith("[") and word not in _RESPELT:
         return "[" + _INNER_BRACKET.sub(lambda found: found[1] or r"\[", word[1:])

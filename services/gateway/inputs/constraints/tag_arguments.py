@@ -23,6 +23,7 @@ from fourstroke.gateway.inputs.constraints.lark import (
     regex,
     text_without,
 )
+from fourstroke.gateway.inputs.constraints.patterns import alternatives_of
 from fourstroke.gateway.inputs.constraints.schemas import (
     ANNOTATIONS,
     UNREACHABLE_LENGTH,
@@ -40,6 +41,7 @@ _COMBINERS = {"$ref", "allOf", "anyOf"}
 _UNWRITABLE = ("patternProperties", "minProperties", "maxProperties", "enum", "const")
 _NUMBER_LIMITS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "enum", "const"}
 _STRING_LIMITS = ("enum", "const", "pattern", "format", "minLength", "maxLength")
+_FLAGS = re.compile(r"\(\?[a-zA-Z-]+\)")
 _FREE_KEY = r"/[\w.$@:-]+( [\w.$@:-]+)*/"
 _INTEGER = r"-?(0|[1-9]\d*)"
 _NUMERALS = {"integer": _INTEGER, "number": _INTEGER + r"(\.\d+)?([eE][+-]?\d+)?"}
@@ -255,6 +257,15 @@ def _strings(branch: Branch, closer: str) -> str:
 
 
 def _containing(pattern: str) -> str:
-    """A schema's pattern may match anywhere in a string, unless it is anchored."""
-    bare = re.sub(r"\\.|\[(?:\\.|[^\]\\])*\]?", "", pattern)  # without escapes and classes
-    return f"({ANY_BYTES * ('^' not in bare)} {regex(pattern)} {ANY_BYTES * ('$' not in bare)})"
+    """Each alternative of a schema's pattern may match anywhere in a string, unless it is anchored."""
+    # A flag holds for the later alternatives too.
+    is_divisible = {"^", "$"}.intersection(_syntax_of(pattern)) and not _FLAGS.search(pattern)
+    return either(
+        f"{ANY_BYTES * ('^' not in _syntax_of(each))} {regex(each)} {ANY_BYTES * ('$' not in _syntax_of(each))}"
+        for each in (alternatives_of(pattern) if is_divisible else [pattern])
+    )
+
+
+def _syntax_of(pattern: str) -> str:
+    """Without escapes and classes."""
+    return re.sub(r"\\.|\[(?:\\.|[^\]\\])*\]?", "", pattern)

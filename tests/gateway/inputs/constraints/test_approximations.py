@@ -85,6 +85,7 @@ VALUES = {
     "duration": (text(DURATION, format="duration"), ["P1DT2H"], ["P", "P1DT"]),
     "decimal": (DECIMAL, [1.5, "+1."], [".", "", "x"]),
     "password": (text(r"^(?=.*[A-Z])(?=.*\d).+$", maxLength=4), ["a1B"], ["ab1", "AB", "Abcd1"]),
+    "two anchors": (text("^a|b$"), ["ax", "xb"], ["xa", "bx"]),
     "ECMAScript": (text(r"^{[a[]+[^]}$"), ["{a[\n}"], ["{b.}"]),
     "named keys": (record({"enum": ["a", "b"]}, minProperties=1), [{"b": 1}], [{"c": 1}, {"a": "x"}]),
     "all keys": (record({"anyOf": [{"const": "a"}]}, required=["a"]), [{"a": 1}], [{}]),
@@ -185,3 +186,9 @@ def test_an_argument_that_no_string_fits_is_never_begun(model, impossible):
     assert {model.ramble(grammar, with_tools(), seed).calls == [("f", {})] for seed in range(8)} == {True}
     with pytest.raises(ConstraintError):
         build_grammar(tools=[Tool("f", closed({"v": impossible}), strict=True)], named_tool="f")
+
+
+def test_a_schema_on_which_llguidance_panics_is_refused():
+    """It cuts a malformed part short for its message, here inside a character."""
+    with pytest.raises(ConstraintError, match="cannot be enforced"):
+        build_grammar(response_format=schema_format({"required": {"a" + "é" * 100: 0}}))
