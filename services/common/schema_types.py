@@ -20,7 +20,7 @@ _TYPE_NAMES = {
     dict: "object",
 }
 ANY_TYPE: Types = frozenset(_TYPE_NAMES.values())
-MOST_PARTS = 4096  # of a schema, that are read for one argument's types while all streams wait
+MOST_PARTS = 1024  # of a schema, that are read for one argument's types while all streams wait
 _INDEX = re.compile(r"0|[1-9][0-9]{0,9}")
 
 

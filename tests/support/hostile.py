@@ -350,8 +350,11 @@ def many_patterns_with_inner_anchors():
 def many_tools_that_cannot_be_enforced():
     schema = {"properties": {"a": {"enum": list(range(1700))}, "b": {"$ref": "#/properties/a"}}}
     schema["required"] = [" unwritable"]
-    tools = [_tool(f"f{number}", parameters=schema | {"maxLength": number}) for number in range(2048)]
-    return {"messages": HI, "tools": tools, "tool_choice": "required", "truncate_prompt_tokens": 9}
+    tools = [
+        _tool(f"f{number}", parameters=schema | {"maxLength": number}, defer_loading=True)
+        for number in range(2048)
+    ]
+    return {"messages": HI, "tools": tools, "tool_choice": "required"}
 
 
 @_hostile(CHAT, 400)
