@@ -57,9 +57,10 @@ class Simulation:
         self._slots = [{} for _ in self.lanes]  # each has computed positions, length and drafts
         self._submitted = 0
 
-    def submit(self, length, max_tokens=100_000):
+    def submit(self, length, max_tokens=100_000, **fields):
         self._submitted += 1
-        self.scheduler.submit(made := request(f"r{self._submitted}", [self._submitted] * length, max_tokens))
+        made = request(f"r{self._submitted}", [self._submitted] * length, max_tokens, **fields)
+        self.scheduler.submit(made)
         return self.scheduler.sequences[made.id]
 
     def read(self, length):

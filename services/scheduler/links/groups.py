@@ -190,9 +190,12 @@ class Groups:
             _keys(limits), *(_keys(group.limits) for group in self.joined)
         ):
             self._committer.forget(key)
-        await self._committer.committed()  # Redis needs the latest notes, if this worker was here before
-        notes = [await self._store.notes(name) for name in names]
-        tiers = [await self._open_tier(name, limits) for name in _by_pool(limits.tier, limits)]
+        resets = None
+        while resets != self._scheduler.cache_resets:  # a reset outdates what was read before it
+            resets = self._scheduler.cache_resets
+            await self._committer.committed()  # Redis needs the latest notes, if this worker was here before
+            notes = [await self._store.notes(name) for name in names]
+            tiers = [await self._open_tier(name, limits) for name in _by_pool(limits.tier, limits)]
         self._check(limits)
         self._committer.identity = limits.identity
         return [

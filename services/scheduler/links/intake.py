@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -32,6 +33,9 @@ class GatewayLink:
     outbox: Outbox[SubmitResponse] = field(default_factory=lambda: Outbox(SubmitResponse))
     load: Load | None = None  # as last reported
 
+    def tell(self, verdict: Verdict) -> None:
+        self.outbox.next.verdicts.append(verdict)
+
 
 class Intake:
     def __init__(
@@ -49,12 +53,19 @@ class Intake:
 
     def handle(self, link: GatewayLink, message: SubmitRequest) -> None:
         for claim in message.claims:
-            self.owners[claim.request.id] = link
+            self._own(link, claim.request.id)
             self._scheduler.submit(self._adopt(claim.request), claim.output, claim.weights)
         for submission in message.submissions:
             self._consider(link, [self._adopt(request) for request in submission.requests])
         for request_id in message.released:
             self._release(link, request_id)
+        for request_id, paused in message.paused.items():
+            if self.owners.get(request_id) is link:
+                (self._scheduler.pause if paused else self._scheduler.resume)(request_id)
+        if message.cache_resets:
+            self._scheduler.reset_cache()
+        for reset_id in message.cache_resets:
+            self._committer.then(partial(link.tell, Verdict(id=reset_id)))
         self._groups.pump()
 
     def drop(self, link: GatewayLink) -> None:
@@ -70,6 +81,11 @@ class Intake:
             copy.cache_salt += copy.id
         return copy
 
+    def _own(self, link: GatewayLink, request_id: str) -> None:
+        if self.owners.get(request_id) is not link:
+            self.owners[request_id] = link
+            self._scheduler.resume(request_id)  # a pause ends with the link that asked for it
+
     def _release(self, link: GatewayLink, request_id: str) -> None:
         if self.owners.get(request_id) is link:
             del self.owners[request_id]
@@ -78,7 +94,8 @@ class Intake:
     def _consider(self, link: GatewayLink, requests: list[Request]) -> None:
         if not requests:
             return
-        self.owners.update((request.id, link) for request in requests)
+        for request in requests:
+            self._own(link, request.id)
         if grammars := {request.sampling.grammar for request in requests} - {""}:
             task = asyncio.create_task(self._prepare(link, requests, grammars))
             self._preparing.add(task)
@@ -101,16 +118,14 @@ class Intake:
             verdict.refusal, verdict.reason = REFUSAL_BUSY, shortage
         if verdict.refusal:
             for request in requests:
-                self.owners.pop(request.id, None)
-            link.outbox.next.verdicts.append(verdict)
+                self._release(link, request.id)
+            link.tell(verdict)
             return
         for request in requests:
             self._scheduler.submit(request)
-        log_request(
-            requests[0].trace_id, "Queued; %d requests are waiting", len(self._scheduler.waiting.sequences)
-        )
+        log_request(requests[0].trace_id, "Queued; %d requests are waiting", len(self._scheduler.waiting))
         self._committer.room -= self._record_bytes(requests)
-        self._committer.then(lambda: link.outbox.next.verdicts.append(verdict))
+        self._committer.then(partial(link.tell, verdict))
 
     def _fault(self, requests: Sequence[Request]) -> str:
         if (tokens := _prompt_tokens(requests)) > (most := self._settings.max_queued_tokens):
@@ -142,13 +157,12 @@ class Intake:
     def _shortage(self, requests: Sequence[Request]) -> str:
         if not self.max_model_len:
             return "No worker has joined yet."
-        queued = len(self._scheduler.sequences)
-        if queued + len(requests) > self._settings.max_queued_requests:
-            return f"The queue is full: it holds {queued} requests (--max-queued-requests)."
-        if self._scheduler.prompt_tokens + _prompt_tokens(requests) > self._settings.max_queued_tokens:
-            return (
-                f"The queue is full: it holds {self._scheduler.prompt_tokens} tokens (--max-queued-tokens)."
-            )
+        total, settings = self._scheduler.tenants.total, self._settings
+        has_room = partial(self._scheduler.tenants.has_room, requests[0].tenant)
+        if not has_room("requests", len(requests), settings.max_queued_requests):
+            return f"The queue is full: it holds {total.requests} requests (--max-queued-requests)."
+        if not has_room("tokens", _prompt_tokens(requests), settings.max_queued_tokens):
+            return f"The queue is full: it holds {total.tokens} tokens (--max-queued-tokens)."
         if self._record_bytes(requests) > self._committer.room:
             return "Redis is near its maxmemory."
         return ""

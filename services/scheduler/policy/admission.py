@@ -2,115 +2,164 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Collection
-from typing import NamedTuple
+from functools import partial
+from math import inf
 
+from fourstroke.scheduler.policy.eviction import ROUNDING, plan_eviction
 from fourstroke.scheduler.policy.lane import BY_PRIORITY, Lane
+from fourstroke.scheduler.policy.placement import least_context, make_offer, offer_cost
 from fourstroke.scheduler.policy.sequence import Sequence
+from fourstroke.scheduler.policy.shares import Shares
+from fourstroke.scheduler.policy.tenants import Tenants
 
 WINDOW = 16  # how many that do not fit are looked past, so that the line's length costs nothing
-MAX_OVERTAKEN = 32  # after that, all wait until the one that was overtaken fits
-ROWS_PER_RUNNING = 256  # what a running request weighs against rows of prefill, in choosing a lane
-RESTORED_WORTH = 0.9  # of a row in the host tier against one on the device, since a load takes time too
-
-
-class Offer(NamedTuple):
-    lane: Lane
-    known: list[int]  # the blocks of its cached prefix
-    offloaded: list[int]  # the entries of the host tier that go on from there
+MAX_OVERTAKEN = 32  # after that, its tenant's others wait until the one that was overtaken fits
+RETRY_SECONDS = 0.1  # leads change with time alone
+ROUND_BYTES = 4 << 20  # of requests that are hashed or admitted before other work gets its turn
 
 
 class WaitingQueue:
-    def __init__(self) -> None:
-        self.sequences: list[Sequence] = []  # by priority key
+    def __init__(self, tenants: Tenants) -> None:
+        self.lines: dict[str, list[Sequence]] = {}  # by tenant, each by priority key; none is empty
+        self._tenants = tenants
         self._tried: object = None  # the state of the lanes when nobody could be admitted
 
+    def __len__(self) -> int:
+        return sum(map(len, self.lines.values()))
+
+    @property
+    def sequences(self) -> list[Sequence]:
+        return [sequence for line in self.lines.values() for sequence in line]
+
     def add(self, sequence: Sequence) -> None:
-        insort(self.sequences, sequence, key=BY_PRIORITY)
-        if len(self.sequences) <= WINDOW or sequence.priority_key <= self.sequences[WINDOW].priority_key:
+        line = self.lines.setdefault(sequence.tenant, [])
+        insort(line, sequence, key=BY_PRIORITY)
+        if len(line) <= WINDOW or sequence.priority_key <= line[WINDOW].priority_key:
             self._tried = None
 
-    def discard(self, sequence: Sequence) -> None:
-        place = bisect_left(self.sequences, sequence.priority_key, key=BY_PRIORITY)
-        if self.sequences[place : place + 1] == [sequence]:
-            del self.sequences[place]
-            self._tried = None
+    def discard(self, sequence: Sequence) -> bool:
+        """Whether it was waiting, here or for a running request's blocks."""
+        if sequence.leader:
+            del sequence.leader.followers[sequence]
+            sequence.leader = None
+            return True
+        line = self.lines.get(sequence.tenant, [])
+        place = bisect_left(line, sequence.priority_key, key=BY_PRIORITY)
+        if line[place : place + 1] != [sequence]:
+            return False
+        del line[place]
+        if not line:
+            del self.lines[sequence.tenant]
+        self._tried = None
+        return True
 
     def admit(self, lanes: Collection[Lane]) -> list[Sequence]:
         """Admit whoever fits. Returns, and drops, those that are too long for every lane."""
-        state = [(lane, lane.vacancies) for lane in lanes]
-        if not self.sequences or not lanes or state == self._tried:
+        if not self.lines or not lanes:
             return []
-        longest, too_long, passed = max(lane.max_model_len for lane in lanes), [], 0
-        while passed < min(len(self.sequences), WINDOW) and any(lane.free_slots for lane in lanes):
-            sequence = self.sequences[passed]
-            if _least_context(sequence) > longest:
-                too_long.append(self.sequences.pop(passed))
-            elif _follow_a_leader(sequence, lanes):
-                del self.sequences[passed]
-            elif offers := [offer for lane in lanes if (offer := _offer(sequence, lane))]:
-                lane, known, offloaded = min(offers, key=_cost) if len(offers) > 1 else offers[0]
-                lane.admit(self.sequences.pop(passed), known, offloaded)
-                for earlier in self.sequences[:passed]:
-                    earlier.overtaken += 1
-                if any(earlier.overtaken >= MAX_OVERTAKEN for earlier in self.sequences[:passed]):
-                    break
-            elif sequence.overtaken >= MAX_OVERTAKEN:
-                break
-            else:
-                passed += 1
-        self._tried = state
-        return too_long
+        state = [(lane, lane.vacancies) for lane in lanes], self._tenants.contested_seconds // RETRY_SECONDS
+        if state == self._tried:
+            return []
+        admission = _Round(self, self._tenants, lanes)
+        self._tried = state if admission.run() else None
+        return admission.too_long
 
 
-def _least_context(sequence: Sequence) -> int:
-    return min(len(sequence.tokens) + 1, sequence.max_length)
+class _Round:
+    """One pass over the tenants' lines. The tenant with the lowest standing always goes next."""
 
+    def __init__(self, queue: WaitingQueue, tenants: Tenants, lanes: Collection[Lane]) -> None:
+        self.too_long: list[Sequence] = []
+        self._queue = queue
+        self._tenants = tenants
+        self._lanes = lanes
+        self._longest = max(lane.max_model_len for lane in lanes)
+        self._shares = Shares(tenants, lanes) if tenants.several else None
+        self._passed = dict.fromkeys(queue.lines, 0)  # of the tenants that are still in the round
+        self._bar = inf  # from this standing on, tenants leave the room to one whose request does not fit
+        self._evicted_for: set[Sequence] = set()
+        self._admitted: set[Sequence] = set()  # none is evicted in this round, so that some step runs
+        self._bytes = 0
 
-def _follow_a_leader(sequence: Sequence, lanes: Collection[Lane]) -> bool:
-    """If a running prompt is about to fill blocks that this one needs, wait for it to get that far."""
-    for lane in lanes:
-        if _least_context(sequence) > lane.max_model_len:
-            continue
-        own = sequence.digests(lane.shape)
-        most = lane.blocks_for(sequence.reusable)
-        for leader, allocation in lane.allocations():
-            theirs, next_block = leader.digests(lane.shape), allocation.computed // lane.block_size
-            common = range(min(len(own), len(theirs), most))
-            if next_block in common and own[next_block] == theirs[next_block]:
-                if allocation.leaving or leader.suspect or leader.priority_key > sequence.priority_key:
-                    continue
-                shared = bisect_left(common, True, key=lambda depth: own[depth] != theirs[depth])
-                allocation.followers.append((shared * lane.block_size, sequence))
-                return True
-    return False
+    def run(self) -> bool:
+        """False if it broke off, having done enough for now."""
+        while (tenant := self._next_tenant()) is not None:
+            if self._bytes >= ROUND_BYTES:
+                return False
+            line, passed = self._queue.lines.get(tenant, []), self._passed[tenant]
+            has_slot = any(lane.free_slots for lane in self._lanes)
+            may_evict = self._shares is not None and not passed
+            if passed >= min(len(line), WINDOW) or not (has_slot or may_evict) or not self._try(line, passed):
+                del self._passed[tenant]
+        return True
 
+    def _next_tenant(self) -> str | None:
+        if self._shares is None or not self._passed:
+            return next(iter(self._passed), None)
+        tenant = min(self._passed, key=self._shares.standing)
+        return tenant if self._shares.standing(tenant) < self._bar else None
 
-def _offer(sequence: Sequence, lane: Lane) -> Offer | None:
-    if not lane.free_slots or _least_context(sequence) > lane.max_model_len:
-        return None
-    known = lane.pool.match(sequence.digests(lane.shape))
-    shared = known[: lane.hit_length(sequence, known) // lane.block_size]
-    already_held = sum(1 for block in shared if lane.pool.holders[block])
-    needed = lane.blocks_to_admit(sequence) - already_held
-    if lane.running:
-        needed += _headroom(sequence, lane)
-    return Offer(lane, known, lane.offloaded(sequence, known)) if needed <= lane.pool.available else None
+    def _try(self, line: list[Sequence], place: int) -> bool:
+        """Whether the rest of this line may be tried."""
+        sequence, lanes = line[place], self._lanes
+        if least_context(sequence) > self._longest:
+            self._queue.discard(sequence)
+            self.too_long.append(sequence)
+            return True
+        self._bytes += 0 if sequence.hashed else 4 * len(sequence.tokens)
+        if self._follow_a_leader(sequence):
+            return True
+        if offers := [offer for lane in lanes if (offer := make_offer(sequence, lane))]:
+            cost = partial(offer_cost, sequence, self._tenants)
+            lane, known, offloaded = min(offers, key=cost) if len(offers) > 1 else offers[0]
+            available = lane.pool.available
+            self._queue.discard(sequence)
+            lane.admit(sequence, known, offloaded)
+            self._admitted.add(sequence)
+            self._bytes += sequence.size
+            if self._shares:
+                self._shares.add(sequence.tenant, available - lane.pool.available)
+            for earlier in line[:place]:
+                earlier.overtaken += 1
+            return all(earlier.overtaken < MAX_OVERTAKEN for earlier in line[:place])
+        if self._shares and not place and self._make_room(sequence, self._shares):
+            return True
+        self._passed[sequence.tenant] += 1
+        # Room that was made for a request is not for those behind it.
+        return sequence.overtaken < MAX_OVERTAKEN and sequence not in self._evicted_for
 
+    def _make_room(self, sequence: Sequence, shares: Shares) -> bool:
+        """Whether any request was told to leave."""
+        lanes = [lane for lane in self._lanes if least_context(sequence) <= lane.max_model_len]
+        plans = [plan_eviction(sequence, lane, shares) for lane in lanes]
+        possible = [plan for plan in plans if plan.victims is not None]
+        plan = min(possible or plans, key=lambda each: (each.lost_rows, each.standing))
+        if not plan.victims or sequence in self._evicted_for or not self._admitted.isdisjoint(plan.victims):
+            self._bar = min(self._bar, plan.standing * ROUNDING)
+            return False
+        for victim in plan.victims:
+            plan.lane.evict(victim)
+        self._evicted_for.add(sequence)
+        self._shares = Shares(self._tenants, self._lanes)
+        return True
 
-def _headroom(sequence: Sequence, lane: Lane) -> int:
-    """Blocks for everyone to grow a while. Much longer after each preemption, so that there are few."""
-    growth = (lane.block_size << 2 * min(sequence.preemptions, 16)) + 2 * sequence.generated
-    blocks = 0
-    for each in (sequence, *lane.running):
-        length = len(each.tokens)
-        final = min(length + growth, each.max_length - 1, lane.max_model_len)
-        blocks += max(lane.blocks_for(final) - lane.blocks_for(length), 0)
-    return blocks
-
-
-def _cost(offer: Offer) -> float:
-    """Rows of work, less what the lane's caches save."""
-    lane = offer.lane
-    backlog = sum(max(len(each.tokens) - allocation.computed, 0) for each, allocation in lane.allocations())
-    saved = (len(offer.known) + RESTORED_WORTH * len(offer.offloaded)) * lane.block_size
-    return backlog + ROWS_PER_RUNNING * len(lane.running) - saved
+    def _follow_a_leader(self, sequence: Sequence) -> bool:
+        """If a running prompt is about to fill blocks that this one needs, wait for it to get that far."""
+        for lane in self._lanes:
+            if least_context(sequence) > lane.max_model_len:
+                continue
+            own = sequence.digests(lane.shape)
+            most = lane.blocks_for(sequence.reusable)
+            for leader, allocation in lane.allocations():
+                theirs, next_block = leader.digests(lane.shape), allocation.computed // lane.block_size
+                common = range(min(len(own), len(theirs), most))
+                if next_block in common and own[next_block] == theirs[next_block]:
+                    if allocation.leaving or allocation.outdated or leader.suspect:
+                        continue
+                    if leader.tenant != sequence.tenant or leader.priority_key > sequence.priority_key:
+                        continue
+                    shared = bisect_left(common, True, key=lambda depth: own[depth] != theirs[depth])
+                    self._queue.discard(sequence)
+                    allocation.followers[sequence], sequence.leader = shared * lane.block_size, allocation
+                    return True
+        return False

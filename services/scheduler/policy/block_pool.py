@@ -54,6 +54,12 @@ class BlockPool:
             self.digest_of[block] = None
             del self.block_of[digest]
 
+    def forget_all(self) -> None:
+        self.free += self.idle
+        self.idle.clear()
+        self.block_of.clear()
+        self.digest_of = [None] * self.size
+
     def release(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # a prefix is of no use without its start, so its end goes first
             self.holders[block] -= 1

@@ -35,6 +35,6 @@ def retry_digest(request: Request) -> bytes:
     """It covers all that a retry repeats. An unseeded retry gets a new seed, so seeds are left out."""
     same = Request.FromString(request.SerializeToString())
     same.cache_salt = same.cache_salt.removesuffix(same.id)  # which is added if prefixes are not shared
-    same.id = same.trace_id = ""
-    same.priority = same.sampling.seed = same.sampling.choice = 0
+    same.id = same.trace_id = same.tenant = ""  # the salt already tells tenants apart
+    same.weight = same.priority = same.sampling.seed = same.sampling.choice = 0
     return hashlib.blake2b(same.SerializeToString(deterministic=True), digest_size=16).digest()

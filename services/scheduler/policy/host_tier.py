@@ -109,6 +109,11 @@ class HostTier:
         for entry in entries:
             self.pool.forget(entry)
 
+    def forget_all(self) -> None:
+        """Transfers go on, but nothing will find what they have stored."""
+        self.pool.forget_all()
+        self.record = bytearray(len(self.record))
+
     def release(self, entries: list[int]) -> None:
         """All go together, or those that were written last would outlast the start of their prefix."""
         if self._unwritten.isdisjoint(entries):

@@ -34,6 +34,9 @@ class Journal:
             notes = zip(blocks[: len(digests)], digests, repeat(step), count(), strict=False)
             self.notes.setdefault(lane, []).append(notes)
 
+    def forget_caches(self) -> None:
+        self.notes, self.patches = {}, []
+
     def take(self) -> "Journal":
         taken = Journal(self.changed, self.released, self.notes, self.patches)
         self.changed, self.released, self.notes, self.patches = set(), set(), {}, []

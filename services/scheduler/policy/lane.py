@@ -65,6 +65,7 @@ class Lane:
         limits: DescribeResponse,
         journal: Journal,
         requeue: Callable[[Sequence], None],
+        last_in_order: Callable[["Lane"], Sequence],
         tier: HostTier | None,
     ) -> None:
         self.name = name
@@ -85,10 +86,12 @@ class Lane:
         self.vacancies = 0  # how often room was made: admission tries again when this changes
         self.events = Events()  # not reported yet
         # With no more slots than rows, every sequence that decodes gets a row in every step.
-        self.free_slots = list(range(min(limits.max_num_seqs, self.budget) - 1, -1, -1))
-        self.proposed = [0] * len(self.free_slots)  # drafts that each slot's latest step was asked for
+        self.slots = min(limits.max_num_seqs, self.budget)
+        self.free_slots = list(range(self.slots - 1, -1, -1))
+        self.proposed = [0] * self.slots  # drafts that each slot's latest step was asked for
         self._journal = journal
         self._requeue = requeue
+        self._last_in_order = last_in_order
         self._batch = Batch()  # of the next step
         self._launched = 0
 
@@ -113,6 +116,11 @@ class Lane:
 
     def allocations(self) -> Iterator[tuple[Sequence, Allocation]]:
         return ((sequence, sequence.allocation) for sequence in self.running if sequence.allocation)
+
+    def blocks_leaving(self) -> int:
+        """Those that only a transfer to the host tier still holds."""
+        stores = [each for each in self.tier.transfers() if not each.is_load] if self.tier else []
+        return sum(self.pool.holders[block] == 1 for store in stores for block in store.blocks)
 
     def idle_notes(self) -> list[BlockNote]:
         newest_first = ((block, self.pool.digest_of[block]) for block in reversed(self.pool.idle))
@@ -148,6 +156,7 @@ class Lane:
             depths, hit = slice(shared, shared + len(offloaded)), self.hit_length(sequence, known + offloaded)
             self.tier.load(sequence, blocks[depths], offloaded, sequence.digests(self.shape)[depths])
             allocation.loading = True
+        allocation.first_computed, allocation.first_length = hit, len(sequence.tokens)
         sequence.count_hit(hit, hit - computed if self.tier else None)
         insort(self.running, sequence, key=BY_PRIORITY)
         self._journal.changed.add(sequence.id)
@@ -170,12 +179,29 @@ class Lane:
             self._batch.vacated_slots.append(allocation.slot)
         self.free_slots.append(allocation.slot)
         self.proposed[allocation.slot] = 0
-        digests = sequence.digests(self.shape)[: allocation.filled // self.block_size]
-        self._journal.note_blocks(self.name, allocation.blocks, digests, allocation.step)
+        if not allocation.outdated:
+            digests = sequence.digests(self.shape)[: allocation.filled // self.block_size]
+            self._journal.note_blocks(self.name, allocation.blocks, digests, allocation.step)
         self.pool.release(allocation.blocks)
         self.vacancies += 1
         sequence.allocation = None
         self._requeue(sequence)
+
+    def evict(self, sequence: Sequence) -> None:
+        """It makes way for another tenant."""
+        self.events.preemptions += bool(sequence.allocation and sequence.allocation.announced)
+        sequence.stood_aside = True
+        self.dismiss(sequence)
+
+    def reset_cache(self) -> None:
+        """What running sequences compute from now on rests on older blocks, so it is not cached either."""
+        self.pool.forget_all()
+        if self.tier:
+            self.tier.forget_all()
+        for sequence, allocation in self.allocations():
+            allocation.outdated = True
+            self._release_followers(allocation, everyone=True)
+            self._journal.changed.add(sequence.id)
 
     def grow(self, allocation: Allocation, positions: int) -> bool:
         """Whether the sequence has blocks for this many. May preempt another sequence, or this one."""
@@ -318,15 +344,18 @@ class Lane:
             spans[failure.slot].sequence.fail(failure.error)
 
     def _preempt(self) -> bool:
-        """Take the blocks of the last in priority, unless some are about to come free anyway."""
+        """Take the blocks of the last in order, unless some are about to come free anyway."""
         copying = any(step.copied for step in (*self.in_flight, self.next_step))
-        stores = [each for each in self.tier.transfers() if not each.is_load] if self.tier else []
-        storing = any(self.pool.holders[block] == 1 for store in stores for block in store.blocks)
-        if copying or storing or any(allocation.leaving for _, allocation in self.allocations()):
+        if (
+            copying
+            or self.blocks_leaving()
+            or any(allocation.leaving for _, allocation in self.allocations())
+        ):
             return False
-        victim = self.running[-1]
+        victim = self._last_in_order(self)
         if victim.allocation and victim.allocation.announced:
             victim.preemptions += 1
+            victim.stood_aside = False
             self.events.preemptions += 1
         self.dismiss(victim)
         return True
@@ -336,7 +365,7 @@ class Lane:
             min(allocation.computed, len(sequence.tokens) - self.shape.overlap, allocation.end)
             // self.block_size
         )
-        if allocation.indexed < full:
+        if allocation.indexed < full and not allocation.outdated:
             digests = sequence.digests(self.shape)
             for depth in range(allocation.indexed, full):
                 self.pool.index(allocation.blocks[depth], digests[depth])
@@ -345,16 +374,15 @@ class Lane:
     def _store(self, sequence: Sequence, allocation: Allocation, least: int) -> None:
         """A block is copied out only once its step has come back, so no draft or guess is in it."""
         full = min(allocation.filled, len(sequence.tokens) - self.shape.overlap) // self.block_size
-        if self.tier and full - len(allocation.entries) >= least:
+        if self.tier and full - len(allocation.entries) >= least and not allocation.outdated:
             self.pool.hold(self.tier.store(allocation, sequence.digests(self.shape), full))
 
     def _release_followers(self, allocation: Allocation, everyone: bool = False) -> None:
-        followers, allocation.followers = allocation.followers, []
-        for position, follower in followers:
+        for follower, position in list(allocation.followers.items()):
             if everyone or position <= allocation.computed:
+                del allocation.followers[follower]
+                follower.leader = None
                 self._requeue(follower)
-            else:
-                allocation.followers.append((position, follower))
 
 
 def add_speculation(total: Speculation, more: Speculation) -> None:

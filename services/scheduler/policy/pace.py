@@ -37,6 +37,11 @@ class PrefillBudget:
 
         return bisect_right(range(1, min(wanted, self.rows) + 1), False, key=exceeds)
 
+    def part_spent(self, whole: "PrefillBudget") -> float:
+        """Of the `whole` that this once was, by whichever limit is nearest."""
+        limits = (self.rows, whole.rows), (self.seconds, whole.seconds), (self.pairs, whole.pairs)
+        return max((1 - max(left, 0) / limit for left, limit in limits if 0 < limit < inf), default=0)
+
     def spend(self, start: int, rows: int) -> None:
         pairs = count_pairs(start, rows)
         self.rows -= rows

@@ -1,10 +1,13 @@
 """Shares out one step's rows and time among the sequences of a worker group."""
 
+from dataclasses import replace
+
 from fourstroke.scheduler.policy.draft_count import DraftCount
 from fourstroke.scheduler.policy.lane import Lane
 from fourstroke.scheduler.policy.pace import LEAST_PREFILL_ROWS, Pace, PrefillBudget, paced_budget
 from fourstroke.scheduler.policy.sequence import Allocation, Sequence
 from fourstroke.scheduler.policy.step_cost import StepCost, StepWork
+from fourstroke.scheduler.policy.tenants import Leads, Tenants
 from fourstroke.v1.worker_pb2 import RunResponse
 
 Allocated = tuple[Sequence, Allocation]
@@ -13,7 +16,9 @@ Allocated = tuple[Sequence, Allocation]
 class StepPlanner:
     """The lanes of a group step together, so a prefill in one holds up the streams of all."""
 
-    def __init__(self, lanes: list[Lane], pace: Pace) -> None:
+    def __init__(self, lanes: list[Lane], pace: Pace, tenants: Tenants) -> None:
+        self._tenants = tenants
+        self._prefill_leads = {lane: Leads() for lane in lanes}  # in steps, over the weight
         self._lanes = lanes
         self._pace = pace
         self._cost = StepCost()
@@ -35,7 +40,7 @@ class StepPlanner:
         work = StepWork.slowest(lane.next_step.work() for lane in lanes)
         for lane, rows, waiting in zip(lanes, spare_rows, prefills, strict=True):
             if staying := [each for each in waiting if not each[1].leaving]:
-                _plan_prefills(lane, paced_budget(pace, self._cost, work, rows, lane.stages), staying)
+                self._share_prefills(lane, paced_budget(pace, self._cost, work, rows, lane.stages), staying)
 
     def learn(self, response: RunResponse) -> None:
         """From the oldest step in flight, before the lanes absorb it."""
@@ -50,6 +55,22 @@ class StepPlanner:
         self._cost.learn(work, response.seconds)
         if self._lanes[0].drafts and any(step.decodes for step in steps):
             self._draft_count.learn((span.drafts for step in steps for span in step.spans.values()), counts)
+
+    def _share_prefills(self, lane: Lane, budget: PrefillBudget, prefills: list[Allocated]) -> None:
+        """The tenant that has had least takes what it needs. Only rows count, so cached tokens are free."""
+        leads, by_tenant = self._prefill_leads[lane], dict[str, list[Allocated]]()
+        for each in prefills:
+            by_tenant.setdefault(each[0].tenant, []).append(each)
+        if len(by_tenant) == 1:
+            leads.clear()
+            _plan_prefills(lane, budget, prefills, LEAST_PREFILL_ROWS)
+            return
+        whole, served = replace(budget), dict[str, float]()
+        for tenant in sorted(by_tenant, key=lambda name: (leads[name], _rows_wanted(by_tenant[name]))):
+            before = budget.part_spent(whole)
+            _plan_prefills(lane, budget, by_tenant[tenant], 0 if served else LEAST_PREFILL_ROWS)
+            served[tenant] = (budget.part_spent(whole) - before) / self._tenants.weight(tenant)
+        leads.add(served, [tenant for tenant, own in by_tenant.items() if _rows_wanted(own)] or by_tenant)
 
     def _choose_drafts(self, decodes: list[Allocated]) -> int:
         if not self._lanes[0].drafts:
@@ -117,12 +138,12 @@ def _plan_decode(lane: Lane, sequence: Sequence, allocation: Allocation, drafts:
     return rows
 
 
-def _plan_prefills(lane: Lane, budget: PrefillBudget, prefills: list[Allocated]) -> None:
+def _plan_prefills(lane: Lane, budget: PrefillBudget, prefills: list[Allocated], least_rows: int) -> None:
     """The first in priority is sure of half the budget; the rest goes to whichever finish soonest."""
     starts = {sequence: allocation.computed for sequence, allocation in prefills}
     wanted = {sequence: _prefill_end(sequence) - start for sequence, start in starts.items()}
     first, half = prefills[0][0], budget.half()
-    least = min(LEAST_PREFILL_ROWS, wanted[first], half.rows)
+    least = min(least_rows, wanted[first], half.rows)
     granted = {first: max(half.affords(starts[first], wanted[first]), least)}
     budget.spend(starts[first], granted[first])
     for sequence in sorted(wanted, key=lambda each: (each.priority_key[0], wanted[each])):
@@ -135,6 +156,10 @@ def _plan_prefills(lane: Lane, budget: PrefillBudget, prefills: list[Allocated])
     for sequence, allocation in prefills:
         if granted.get(sequence):
             lane.add_rows(sequence, allocation, granted[sequence])
+
+
+def _rows_wanted(prefills: list[Allocated]) -> int:
+    return sum(_prefill_end(sequence) - allocation.computed for sequence, allocation in prefills)
 
 
 def _positions_left(allocation: Allocation) -> int:

@@ -10,6 +10,8 @@ from fourstroke.scheduler.policy.lane import Lane
 from fourstroke.scheduler.policy.pace import Pace
 from fourstroke.scheduler.policy.planner import StepPlanner, find_suspect, plan_trial
 from fourstroke.scheduler.policy.sequence import Sequence
+from fourstroke.scheduler.policy.shares import Shares
+from fourstroke.scheduler.policy.tenants import Tenants
 from fourstroke.v1.request_pb2 import FINISH_ABORTED, Request
 from fourstroke.v1.worker_pb2 import Batch, DescribeResponse, RunResponse
 
@@ -17,13 +19,16 @@ from fourstroke.v1.worker_pb2 import Batch, DescribeResponse, RunResponse
 class Scheduler:
     def __init__(self, pace: Pace = "auto") -> None:
         self.sequences: dict[str, Sequence] = {}  # until released, also when finished
-        self.prompt_tokens = 0  # of all those
+        self.tenants = Tenants()
         self.unclaimed: set[str] = set()  # read from Redis; their gateways may have seen more of them
-        self.waiting = WaitingQueue()
+        self.waiting = WaitingQueue(self.tenants)
+        self.paused: set[str] = set()
+        self.cache_resets = 0
         self.lanes: dict[str, Lane] = {}
         self.journal = Journal()
         self.culprits = Culprits()
         self._weights = ""  # the digest of those that all lanes have
+        self._parked: set[Sequence] = set()  # paused, and in no lane or queue
         self._next_number = 0
         self._pace = pace
         self._planners: dict[Lane, StepPlanner] = {}  # by each group's first lane
@@ -45,15 +50,41 @@ class Scheduler:
 
     def release(self, request_id: str) -> None:
         """Abort a request if it still runs, and forget it."""
+        self.paused.discard(request_id)
         if (sequence := self.sequences.pop(request_id, None)) is None:
             return
-        self.prompt_tokens -= sequence.prompt_length
+        self.tenants.remove(sequence)
+        self._parked.discard(sequence)
         self.unclaimed.discard(request_id)
         self.journal.released.add(request_id)
         sequence.finish = sequence.finish or FINISH_ABORTED
         self.waiting.discard(sequence)
         if sequence.allocation:
             self.lanes[sequence.allocation.lane].dismiss(sequence)
+
+    def pause(self, request_id: str) -> None:
+        """It gives up its slot and blocks, and finds the full ones in the prefix cache when it resumes."""
+        self.paused.add(request_id)
+        if (sequence := self.sequences.get(request_id)) is None:
+            return
+        if sequence.allocation:
+            sequence.stood_aside = True
+            self.lanes[sequence.allocation.lane].dismiss(sequence)
+        elif self.waiting.discard(sequence):
+            self._parked.add(sequence)
+
+    def resume(self, request_id: str) -> None:
+        self.paused.discard(request_id)
+        if (sequence := self.sequences.get(request_id)) and sequence in self._parked:
+            self._parked.remove(sequence)
+            self._requeue(sequence)
+
+    def reset_cache(self) -> None:
+        """No request that is admitted from now on finds a block that was computed before."""
+        self.cache_resets += 1
+        self.journal.forget_caches()
+        for lane in self.lanes.values():
+            lane.reset_cache()
 
     def add_lane(
         self,
@@ -66,7 +97,7 @@ class Scheduler:
         """`notes` say what the blocks hold once `step` has run."""
         if not self.lanes:
             self._adopt_weights(limits.identity.weights)
-        lane = self.lanes[name] = Lane(name, limits, self.journal, self._requeue, tier)
+        lane = self.lanes[name] = Lane(name, limits, self.journal, self._requeue, self._last_in_order, tier)
         lane.last_step = step
         by_age = sorted(notes, key=lambda note: (note.step, -note.depth))
         lane.pool.restore((note.block, note.digest) for note in by_age)
@@ -102,13 +133,23 @@ class Scheduler:
             lanes[response.transfer.pool].absorb_transfer(response.transfer)
             return
         self._planner(lanes).learn(response)
+        if self.tenants.several and self.waiting.lines:
+            seconds = response.seconds * len(lanes) / len(self.lanes)  # the groups step side by side
+            Shares(self.tenants, self.lanes.values()).charge(seconds, self.waiting.lines)
+        else:
+            self.tenants.leads.clear()
         for lane, result in zip(lanes, response.results, strict=True):
             lane.absorb(response.step, result)
 
     def _planner(self, lanes: list[Lane]) -> StepPlanner:
         if lanes[0] not in self._planners:
-            self._planners[lanes[0]] = StepPlanner(lanes, self._pace)
+            self._planners[lanes[0]] = StepPlanner(lanes, self._pace, self.tenants)
         return self._planners[lanes[0]]
+
+    def _last_in_order(self, lane: Lane) -> Sequence:
+        if self.tenants.several:
+            return Shares(self.tenants, self.lanes.values()).last_in_order(lane)
+        return lane.running[-1]
 
     def _adopt_weights(self, weights: str) -> None:
         self._weights = weights
@@ -132,7 +173,7 @@ class Scheduler:
 
     def _add(self, sequence: Sequence) -> Sequence:
         self._next_number = max(self._next_number, sequence.number + 1)
-        self.prompt_tokens += sequence.prompt_length
+        self.tenants.add(sequence)
         self.sequences[sequence.id] = sequence
         self.journal.changed.add(sequence.id)
         return sequence
@@ -140,5 +181,7 @@ class Scheduler:
     def _requeue(self, sequence: Sequence) -> None:
         if self.sequences.get(sequence.id) is sequence:
             self.journal.changed.add(sequence.id)
-            if not sequence.finish:
+            if sequence.id in self.paused:
+                self._parked.add(sequence)
+            elif not sequence.finish:
                 self.waiting.add(sequence)

@@ -49,9 +49,12 @@ class Allocation:
     planned: int = 0  # when it last got rows, in the lane's steps
     announced: int = 0  # blocks that the worker has been told of; 0 until the first step
     leaving: bool = False  # it gives its place up when its last step comes back
-    followers: list[tuple[int, "Sequence"]] = field(default_factory=list)  # each waits for a position
+    followers: dict["Sequence", int] = field(default_factory=dict)  # each waits for a position
     entries: list[int] = field(default_factory=list)  # of its leading blocks, in the host tier
     loading: bool = False  # blocks from `computed` on are coming back from the host tier
+    outdated: bool = False  # it began before the cache was reset, so its blocks serve nobody else
+    first_computed: int = 0  # what the caches gave it
+    first_length: int = 0  # of its log, when it was admitted
 
     @property
     def takes_rows(self) -> bool:
@@ -62,8 +65,10 @@ class Sequence:
     def __init__(self, request: Request, number: int) -> None:
         self.request = request
         self.id = request.id
+        self.tenant = request.tenant
+        self.size = request.ByteSize()
         self.number = number  # in order of arrival
-        self.priority_key = (request.priority, number)  # lower runs first and is preempted last
+        self.priority_key = (request.priority, number)  # among its tenant's, lower runs first
         self.tokens = unpack_ids(request.prompt)
         self.prompt_length = len(self.tokens)
         self.max_length = self.prompt_length + request.max_tokens
@@ -77,7 +82,9 @@ class Sequence:
         self.finish: Finish.ValueType = FINISH_UNSPECIFIED
         self.error = ""
         self.allocation: Allocation | None = None
+        self.leader: Allocation | None = None  # whose blocks it waits for
         self.preemptions = 0
+        self.stood_aside = False  # it last left a lane for a pause or for another tenant
         self.overtaken = 0
         self.crashes = 0  # of workers, in a row, while they computed `crash_site`
         self.crash_site = range(0)
@@ -100,6 +107,10 @@ class Sequence:
     def routed_tokens(self) -> int:
         """The position up to which its routed experts are known."""
         return sum(last.first_position + last.positions for last in self.routed_experts[-1:])
+
+    @property
+    def hashed(self) -> bool:
+        return bool(self._digests)
 
     @property
     def suspect(self) -> bool:

@@ -48,6 +48,7 @@ class Committer:
         self._resend: set[str] = set()
         self._steps_ahead = 0
         self._number = 0
+        self._recorded_resets = 0
         self._recorded_identity: Identity | None = None  # None: Redis must be written anew
         self._renewed = self._measured = 0.0
 
@@ -102,10 +103,16 @@ class Committer:
         whole = self._recorded_identity != self.identity
         if whole:
             await self._store.look()  # gathering everything is costly, so see first whether Redis is there
+        # A Redis that was rolled back may again have what an earlier reset deleted.
+        reset = self._scheduler.cache_resets > (0 if whole else self._recorded_resets)
+        outdated = await self._store.cache_keys() if reset else []
+        whole = whole or self._recorded_identity != self.identity
+        self._recorded_resets = self._scheduler.cache_resets
         self._due.clear()
         steps, callbacks, identity = self._steps_ahead, len(self._callbacks), self.identity
         renew = time.monotonic() - self._renewed > RENEW_SECONDS
         started, commit = time.perf_counter(), self._gather(whole, renew)
+        commit.commands[:0] = [("DEL", key) for key in outdated]
         self._number += 1
         self._recorded_identity = None  # until the outcome is known
         await self._store.commit(commit, self._fence, self._number, renew)

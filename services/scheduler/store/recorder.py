@@ -73,6 +73,8 @@ class JournalRecorder:
 
     def _record(self, sequence: Sequence, commit: Commit) -> None:
         commands, record, allocation = commit.commands, Record(), sequence.allocation
+        if allocation and allocation.outdated:
+            allocation = None  # a successor would put its blocks in the prefix cache
         if is_new := (mark := self._marks.get(sequence.id)) is None:
             mark = self._marks[sequence.id] = _Mark()
             record.request.CopyFrom(sequence.request)

@@ -23,6 +23,7 @@ LEASE_MS = 1500
 _PATIENCE_SECONDS = 1.0
 _SLOWEST_BYTES_PER_SECOND = 10 << 20
 _READ_SECONDS = 60
+_SCANNED = 1000  # keys at a time
 _FULL = 0.8  # of maxmemory: the rest is for the output of admitted requests
 _RELEASE = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end"
 
@@ -124,6 +125,12 @@ class RedisStore:
     async def tier_record(self, tier: str) -> bytes:
         async with self._reaching(_READ_SECONDS):
             return await self._redis.get(layout.TIER + tier) or b""
+
+    async def cache_keys(self) -> list[bytes]:
+        """All that say what a worker's caches hold, also of workers that are away."""
+        async with self._reaching(_READ_SECONDS):
+            scans = (self._redis.scan_iter(start + "*", _SCANNED) for start in (layout.CACHED, layout.TIER))
+            return [key for scan in scans async for key in scan]
 
     async def room(self) -> float:
         """Bytes that new requests may take."""

@@ -3,11 +3,12 @@ import random
 import pytest
 
 from fourstroke.scheduler.policy.block_pool import BlockPool
+from fourstroke.scheduler.policy.tenants import Account
 from fourstroke.v1.request_pb2 import FINISH_ERROR, Sampling
 from tests.scheduler.paper import Rig, expected_output, limits, output_of
 
 
-def submit_random(rig, rng, name):
+def submit_random(rig, rng, name, **fields):
     """Prompts branch off a few stems, so that they share prefixes of all lengths."""
     context = rig.limits.max_model_len
     stem = random.Random(rng.randrange(3)).choices(range(50), k=context)
@@ -21,6 +22,7 @@ def submit_random(rig, rng, name):
         priority=rng.choice([0, 0, 0, -1, 1]),
         logprobs=rng.choice([None, 0]),
         prompt_logprobs=rng.choice([None, None, 0]),
+        **fields,
     )
 
 
@@ -66,6 +68,36 @@ def test_whatever_steps_are_said_to_take_the_logs_stay_right(seed):
     play_any_mix(random_rig(rng, pace=rng.choice(["auto", 1e-6, 0.1]), timer=timer), rng)
 
 
+@pytest.mark.parametrize("seed", range(60))
+def test_any_mix_of_tenants_pauses_and_cache_resets_gives_right_logs_and_frees_everything(seed):
+    rng = random.Random(seed)
+    rig = random_rig(rng, rng.choice([0, 0, 30]), timer=lambda batch: 10 ** rng.uniform(-2, 1))
+    scheduler = rig.scheduler
+
+    def meanwhile(lane):
+        chance, name = rng.random(), rng.choice(["unknown", *scheduler.sequences])
+        if chance < 0.1:
+            tenant, weight = rng.choice([("a", 1), ("b", 3), ("c", 0.1)])
+            salt = rng.choice(["", tenant])
+            submit_random(rig, rng, f"t{rng.random()}", tenant=tenant, weight=weight, cache_salt=salt)
+        elif chance < 0.2:
+            scheduler.pause(name)
+        elif chance < 0.3 and scheduler.paused:
+            scheduler.resume(rng.choice(sorted(scheduler.paused)))
+        elif chance < 0.31:
+            scheduler.reset_cache()
+        elif chance < 0.6 and rig.workers[lane].transfers:
+            rig.end_transfer(lane)
+        assert all(
+            allocation.leaving for each, allocation in lane.allocations() if each.id in scheduler.paused
+        )
+
+    play_any_mix(rig, rng, meanwhile)
+    for name in list(scheduler.sequences):
+        scheduler.release(name)
+    assert not scheduler.tenants.accounts and scheduler.tenants.total == Account()
+
+
 def play_any_mix(rig, rng, meanwhile=lambda lane: None):
     for event in range(300):
         lane, chance = rng.choice(list(rig.workers)), rng.random()
@@ -84,7 +116,9 @@ def play_any_mix(rig, rng, meanwhile=lambda lane: None):
         if rng.random() < 0.8:
             rig.send()
         rig.audit()
-    rig.run()
+    for name in sorted(rig.scheduler.paused):
+        rig.scheduler.resume(name)
+    rig.run(most_steps=10_000)
 
     for sequence in rig.scheduler.sequences.values():
         assert sequence.finish != FINISH_ERROR

@@ -176,6 +176,22 @@ async def test_a_successor_finds_the_queue_the_logs_and_the_block_tables(redis_u
 
 
 @on_a_loop
+async def test_a_successor_shares_the_model_by_the_same_weights(redis_url, client):
+    rig = Succession(limits(), redis_url, client)
+    await rig.take_over()
+    tenants = ["light"] * 9 + ["heavy"] * 9
+    for n, tenant in enumerate(tenants):
+        rig.submit(f"r{n}", [n, 1], 9, tenant=tenant, weight=3 if tenant == "heavy" else 1)
+    await rig.term.committer.commit()
+    await rig.take_over()
+    for each in list(rig.scheduler.sequences.values()):
+        rig.scheduler.submit(each.request)
+    rig.step()
+    assert [each.tenant for each in rig.lane.running] == ["light"] * 2 + ["heavy"] * 6
+    await rig.store.close()
+
+
+@on_a_loop
 async def test_a_block_table_keeps_its_shape_when_another_kind_of_worker_joins(redis_url, client):
     rig = Succession(limits(blocks=100, budget=64), redis_url, client)
     await rig.take_over()
