@@ -16,7 +16,8 @@ from fourstroke.scheduler.policy.scheduler import Scheduler
 from fourstroke.scheduler.policy.sequence import BlockShape, Sequence
 from fourstroke.scheduler.settings import SchedulerSettings
 from fourstroke.scheduler.store.committer import Committer
-from fourstroke.scheduler.store.redis_store import RedisStore, Stored
+from fourstroke.scheduler.store.redis_store import RedisStore
+from fourstroke.scheduler.store.stored import Stored
 from fourstroke.v1.identity_pb2 import Identity
 from fourstroke.v1.scheduler_pb2 import Capacity, FollowResponse
 
@@ -59,13 +60,13 @@ class Term:
         self.committer.identity = stored.identity
         self._identity = self.identity
         self.scheduler.culprits.restore(stored.culprits)
-        for number, record, lane, blocks in stored.requests:
+        for number, (record, lane, blocks) in enumerate(stored.requests):
             sequence = Sequence(record.request, number)
             sequence.read_log(record.log)
             sequence.weights = sequence.weights or stored.identity.weights
             self.scheduler.recover(sequence)
-            if lane is not None:
-                source = record if record.block_size else stored.identity
+            source = record if record.block_size else stored.identity
+            if lane is not None and source.block_size:
                 shape = BlockShape(source.block_size, source.block_overlap)
                 digests = sequence.digests(shape)[: min(record.filled // shape.size, len(blocks))]
                 self.scheduler.journal.note_blocks(lane, blocks, digests, record.step)

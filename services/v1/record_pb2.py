@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from fourstroke.v1 import request_pb2 as fourstroke_dot_v1_dot_request__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x66ourstroke/v1/record.proto\x12\rfourstroke.v1\x1a\x1b\x66ourstroke/v1/request.proto\"\xe9\x01\n\x06Record\x12\'\n\x07request\x18\x01 \x01(\x0b\x32\x16.fourstroke.v1.Request\x12$\n\x03log\x18\x02 \x01(\x0b\x32\x17.fourstroke.v1.Progress\x12\x13\n\x06\x66illed\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x11\n\x04step\x18\x04 \x01(\x04H\x01\x88\x01\x01\x12\x17\n\nblock_size\x18\x1e \x01(\rH\x02\x88\x01\x01\x12\x1a\n\rblock_overlap\x18\x1f \x01(\rH\x03\x88\x01\x01\x42\t\n\x07_filledB\x07\n\x05_stepB\r\n\x0b_block_sizeB\x10\n\x0e_block_overlapb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1a\x66ourstroke/v1/record.proto\x12\rfourstroke.v1\x1a\x1b\x66ourstroke/v1/request.proto\"\xbf\x02\n\x06Record\x12\'\n\x07request\x18\x01 \x01(\x0b\x32\x16.fourstroke.v1.Request\x12$\n\x03log\x18\x02 \x01(\x0b\x32\x17.fourstroke.v1.Progress\x12\x13\n\x06\x66illed\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x11\n\x04step\x18\x04 \x01(\x04H\x01\x88\x01\x01\x12\x17\n\nblock_size\x18\x1e \x01(\rH\x02\x88\x01\x01\x12\x1a\n\rblock_overlap\x18\x1f \x01(\rH\x03\x88\x01\x01\x12\x1c\n\x0f\x62locks_checksum\x18\x06 \x01(\x07H\x04\x88\x01\x01\x12\x15\n\x08\x63hecksum\x18\x05 \x01(\x07H\x05\x88\x01\x01\x42\t\n\x07_filledB\x07\n\x05_stepB\r\n\x0b_block_sizeB\x10\n\x0e_block_overlapB\x12\n\x10_blocks_checksumB\x0b\n\t_checksumb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,5 +33,5 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'fourstroke.v1.record_pb2', 
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_RECORD']._serialized_start=75
-  _globals['_RECORD']._serialized_end=308
+  _globals['_RECORD']._serialized_end=394
 # @@protoc_insertion_point(module_scope)

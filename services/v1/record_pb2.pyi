@@ -29,12 +29,18 @@ class Record(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     BLOCK_OVERLAP_FIELD_NUMBER: _builtins.int
+    BLOCKS_CHECKSUM_FIELD_NUMBER: _builtins.int
+    CHECKSUM_FIELD_NUMBER: _builtins.int
     filled: _builtins.int
     """Cache entries for the first `filled` tokens stood in the request's blocks once step `step` had run."""
     step: _builtins.int
     block_size: _builtins.int
     """Of those blocks, as in Identity. Without them, the identity in Redis tells."""
     block_overlap: _builtins.int
+    blocks_checksum: _builtins.int
+    """CRC-32 of the lane's name and then the block table, whenever either changes. Older records have none."""
+    checksum: _builtins.int
+    """It ends each fragment: CRC-32 of all bytes before this field. Older records have none."""
     @_builtins.property
     def request(self) -> _request_pb2.Request: ...
     @_builtins.property
@@ -48,15 +54,21 @@ class Record(_message.Message):
         step: _builtins.int | None = ...,
         block_size: _builtins.int | None = ...,
         block_overlap: _builtins.int | None = ...,
+        blocks_checksum: _builtins.int | None = ...,
+        checksum: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_block_overlap", b"_block_overlap", "_block_size", b"_block_size", "_filled", b"_filled", "_step", b"_step", "block_overlap", b"block_overlap", "block_size", b"block_size", "filled", b"filled", "log", b"log", "request", b"request", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_block_overlap", b"_block_overlap", "_block_size", b"_block_size", "_blocks_checksum", b"_blocks_checksum", "_checksum", b"_checksum", "_filled", b"_filled", "_step", b"_step", "block_overlap", b"block_overlap", "block_size", b"block_size", "blocks_checksum", b"blocks_checksum", "checksum", b"checksum", "filled", b"filled", "log", b"log", "request", b"request", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_block_overlap", b"_block_overlap", "_block_size", b"_block_size", "_filled", b"_filled", "_step", b"_step", "block_overlap", b"block_overlap", "block_size", b"block_size", "filled", b"filled", "log", b"log", "request", b"request", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_block_overlap", b"_block_overlap", "_block_size", b"_block_size", "_blocks_checksum", b"_blocks_checksum", "_checksum", b"_checksum", "_filled", b"_filled", "_step", b"_step", "block_overlap", b"block_overlap", "block_size", b"block_size", "blocks_checksum", b"blocks_checksum", "checksum", b"checksum", "filled", b"filled", "log", b"log", "request", b"request", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__block_overlap: _TypeAlias = _typing.Literal["block_overlap"]  # noqa: Y015
     _WhichOneofArgType__block_overlap: _TypeAlias = _typing.Literal["_block_overlap", b"_block_overlap"]  # noqa: Y015
     _WhichOneofReturnType__block_size: _TypeAlias = _typing.Literal["block_size"]  # noqa: Y015
     _WhichOneofArgType__block_size: _TypeAlias = _typing.Literal["_block_size", b"_block_size"]  # noqa: Y015
+    _WhichOneofReturnType__blocks_checksum: _TypeAlias = _typing.Literal["blocks_checksum"]  # noqa: Y015
+    _WhichOneofArgType__blocks_checksum: _TypeAlias = _typing.Literal["_blocks_checksum", b"_blocks_checksum"]  # noqa: Y015
+    _WhichOneofReturnType__checksum: _TypeAlias = _typing.Literal["checksum"]  # noqa: Y015
+    _WhichOneofArgType__checksum: _TypeAlias = _typing.Literal["_checksum", b"_checksum"]  # noqa: Y015
     _WhichOneofReturnType__filled: _TypeAlias = _typing.Literal["filled"]  # noqa: Y015
     _WhichOneofArgType__filled: _TypeAlias = _typing.Literal["_filled", b"_filled"]  # noqa: Y015
     _WhichOneofReturnType__step: _TypeAlias = _typing.Literal["step"]  # noqa: Y015
@@ -65,6 +77,10 @@ class Record(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__block_overlap) -> _WhichOneofReturnType__block_overlap | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__block_size) -> _WhichOneofReturnType__block_size | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__blocks_checksum) -> _WhichOneofReturnType__blocks_checksum | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__checksum) -> _WhichOneofReturnType__checksum | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__filled) -> _WhichOneofReturnType__filled | None: ...
     @_typing.overload

@@ -21,7 +21,8 @@ class Culprits:
 
     def restore(self, until: Mapping[bytes, float]) -> None:
         latest = sorted(until, key=until.__getitem__)[-MOST_CULPRITS:]
-        self.until = {digest: until[digest] for digest in latest if until[digest] > time.time()}
+        now = time.time()
+        self.until = {each: min(until[each], now + MEMORY_SECONDS) for each in latest if until[each] > now}
 
     def forget_old(self) -> None:
         self.restore(self.until)

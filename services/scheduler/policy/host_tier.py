@@ -39,6 +39,7 @@ class HostTier:
         self._journal = journal
         # Python's own sort would keep all other threads waiting, for seconds.
         uses = np.frombuffer(self.record, f"V{DIGEST_BYTES},<u8")["f1"]
+        uses[uses >= 1 << 62] = 0  # only damage leaves a count so near its end
         by_use = uses.argsort()[size - np.count_nonzero(uses) :].tolist()
         self.pool.restore(
             (entry, ENTRY_NOTE.unpack_from(self.record, entry * ENTRY_NOTE.size)[0]) for entry in by_use

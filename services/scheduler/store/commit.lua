@@ -4,8 +4,8 @@
 local meta, lease, queue, running, request, blocks = unpack(KEYS)
 local fence, number, whole, lease_ms, life_ms, renew = unpack(ARGV)
 
-local stored = redis.call('HMGET', meta, 'fence', 'commit')
-local stored_fence, stored_number = tonumber(stored[1]) or 0, tonumber(stored[2]) or 0
+local stored = call('HMGET', meta, 'fence', 'commit')
+local stored_fence, stored_number = counter(stored[1]), counter(stored[2])
 if stored_fence > tonumber(fence) then
     return 'deposed'
 end
@@ -23,19 +23,19 @@ redis.call('DEL', lease)
 redis.call('SET', lease, fence, 'PX', lease_ms)
 redis.call('HSET', meta, 'fence', fence, 'commit', number)
 if whole == '1' then
-    for _, id in ipairs(redis.call('ZRANGE', queue, 0, -1)) do
+    for _, id in ipairs(call('ZRANGE', queue, 0, -1)) do
         redis.call('DEL', request .. id, blocks .. id)
     end
     redis.call('DEL', queue, running)
 end
 for _, command in ipairs(cmsgpack.unpack(ARGV[7])) do
-    redis.call(unpack(command))
+    call(unpack(command))
 end
 for _, key in ipairs({ meta, queue, running }) do
     redis.call('PEXPIRE', key, life_ms)
 end
 if renew == '1' then
-    for _, id in ipairs(redis.call('ZRANGE', queue, 0, -1)) do
+    for _, id in ipairs(call('ZRANGE', queue, 0, -1)) do
         redis.call('PEXPIRE', request .. id, life_ms)
         redis.call('PEXPIRE', blocks .. id, life_ms)
     end

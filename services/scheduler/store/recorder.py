@@ -1,5 +1,6 @@
 """Turns what changed in the scheduler into Redis commands, and into the progress to publish after them."""
 
+import zlib
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
@@ -33,6 +34,8 @@ class _Mark:
     allocation: Allocation | None = None
     blocks: int = 0
     step: int = 0
+    checksum: int = 0
+    blocks_checksum: int = 0
 
 
 class JournalRecorder:
@@ -86,15 +89,17 @@ class JournalRecorder:
             record.filled = 0
             if allocation:
                 record.block_size, record.block_overlap = allocation.shape
+                table = allocation.lane.encode() + pack_ids(allocation.blocks)
+                record.blocks_checksum = mark.blocks_checksum = zlib.crc32(table)
             mark.allocation, mark.blocks, mark.step = (
                 allocation,
                 len(allocation.blocks) if allocation else 0,
                 0,
             )
         elif allocation and len(allocation.blocks) > mark.blocks:
-            commands.append(
-                ("APPEND", layout.BLOCKS + sequence.id, pack_ids(allocation.blocks[mark.blocks :]))
-            )
+            table = pack_ids(allocation.blocks[mark.blocks :])
+            commands.append(("APPEND", layout.BLOCKS + sequence.id, table))
+            record.blocks_checksum = mark.blocks_checksum = zlib.crc32(table, mark.blocks_checksum)
             mark.blocks = len(allocation.blocks)
         if allocation and allocation.step != mark.step:
             record.filled, record.step, mark.step = allocation.filled, allocation.step, allocation.step
@@ -102,12 +107,14 @@ class JournalRecorder:
         advanced = not mark.finished and (sequence.generated > mark.generated or sequence.finish)
         if advanced:
             sequence.write_log(record.log, mark.generated, mark.routed)
-        if is_new:
-            commands.append(
-                ("SET", layout.REQUEST + sequence.id, record.SerializeToString(), "PX", layout.LIFE_MS)
+        if fragment := record.SerializeToString():
+            key, (fragment, mark.checksum) = (
+                layout.REQUEST + sequence.id,
+                layout.seal(fragment, mark.checksum),
             )
-        elif fragment := record.SerializeToString():
-            commands.append(("APPEND", layout.REQUEST + sequence.id, fragment))
+            commands.append(
+                ("SET", key, fragment, "PX", layout.LIFE_MS) if is_new else ("APPEND", key, fragment)
+            )
         if advanced:
             record.log.id, record.log.offset = sequence.id, mark.generated
             commit.progress.append(record.log)

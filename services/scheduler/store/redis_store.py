@@ -2,22 +2,22 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
 from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgpack
 from redis.exceptions import AuthenticationError, NoPermissionError, RedisError, ResponseError
 
 from fourstroke.common.errors import StartupError
 from fourstroke.common.redis_client import leave_if_replica, open_redis
-from fourstroke.common.tokens import unpack_ids
 from fourstroke.scheduler.policy.journal import BlockNote
 from fourstroke.scheduler.store import layout
 from fourstroke.scheduler.store.recorder import Commit
-from fourstroke.v1.identity_pb2 import Identity
-from fourstroke.v1.record_pb2 import Record
+from fourstroke.scheduler.store.stored import Stored, read_identity, read_request
+
+log = logging.getLogger(__name__)
 
 LEASE_MS = 1500
 _PATIENCE_SECONDS = 1.0
@@ -40,27 +40,14 @@ class Deposed(Exception):
     """A scheduler with a higher fence has taken over."""
 
 
-class StoredRequest(NamedTuple):
-    number: int
-    record: Record
-    lane: str | None
-    blocks: list[int]
-
-
-@dataclass(frozen=True)
-class Stored:
-    identity: Identity
-    requests: list[StoredRequest]
-    culprits: dict[bytes, float]
-
-
 class RedisStore:
     def __init__(self, url: str, password_file: str | None = None) -> None:
         self._redis: Any = open_redis(url, password_file)
-        self._commit, self._acquire = (
-            self._redis.register_script(files(__package__).joinpath(name).read_text())
-            for name in ("commit.lua", "acquire.lua")
+        shared, *scripts = (
+            files(__package__).joinpath(name).read_text()
+            for name in ("keys.lua", "commit.lua", "acquire.lua")
         )
+        self._commit, self._acquire = (self._redis.register_script(shared + script) for script in scripts)
 
     async def close(self) -> None:
         await self._redis.aclose()
@@ -68,15 +55,14 @@ class RedisStore:
     async def look(self) -> tuple[bool, bool]:
         """Whether the lease is held, and whether Redis has a record at all."""
         async with self._reaching():
-            held, version = (
-                await self._redis.pipeline().exists(layout.LEASE).hget(layout.META, "layout").execute()
-            )
-        if version is not None and version != b"%d" % layout.VERSION:
+            asked = self._redis.pipeline().pttl(layout.LEASE).hget(layout.META, "layout")
+            lease_ms, version = await _read(asked, 0, b"")
+        if version.isdigit() and len(version) < 6 and int(version) > layout.VERSION:
             raise StartupError(
-                f"Redis holds records in layout {version.decode(errors='replace')}, and this fourstroke "
+                f"Redis holds records in layout {version.decode()}, and this fourstroke "
                 f"knows layout {layout.VERSION}: upgrade it, or give it another database."
             )
-        return bool(held), version is not None
+        return 0 <= lease_ms <= layout.LIFE_MS, bool(version)
 
     async def acquire(self, fence_seen: int) -> int:
         """The fence of a new term, or 0 if another scheduler holds the lease."""
@@ -95,36 +81,36 @@ class RedisStore:
         async with self._reaching(_PATIENCE_SECONDS + len(packed) / _SLOWEST_BYTES_PER_SECOND):
             outcome = await self._commit(keys, arguments)
         if outcome != b"ok":
-            raise Deposed if outcome == b"deposed" else Stale
+            # Nothing can have overtaken a whole commit that was waited for, so only a new term helps.
+            raise Deposed if outcome == b"deposed" or commit.whole else Stale
 
     async def load(self) -> Stored:
         async with self._reaching(_READ_SECONDS):
             head = self._redis.pipeline().hget(layout.META, "identity").hgetall(layout.RUNNING)
-            head.zrange(layout.CULPRITS, 0, -1, withscores=True)
-            identity, lanes, culprits, queue = await head.zrange(
-                layout.QUEUE, 0, -1, withscores=True
-            ).execute()
+            head.zrange(layout.CULPRITS, 0, -1, withscores=True).zrange(layout.QUEUE, 0, -1)
+            identity, lanes, culprits, queue = await _read(head, b"", {}, [], [])
             body = self._redis.pipeline()
-            for name, _ in queue:
-                body.mget(layout.REQUEST + name.decode(), layout.BLOCKS + name.decode())
+            for name in queue:
+                body.mget(layout.REQUEST.encode() + name, layout.BLOCKS.encode() + name)
             contents = await body.execute()
-        requests = []
-        for (name, number), (fragments, blocks) in zip(queue, contents, strict=True):
-            record = Record.FromString(fragments or b"")
-            if record.HasField(
-                "request"
-            ):  # else it expired or was evicted, and its gateway will bring it back
-                lane = lanes[name].decode() if name in lanes and blocks else None
-                requests.append(StoredRequest(int(number), record, lane, list(unpack_ids(blocks or b""))))
-        return Stored(Identity.FromString(identity or b""), requests, dict(culprits))
+        requests = [
+            request
+            for name, (fragments, table) in zip(queue, contents, strict=True)
+            if (request := read_request(name, fragments or b"", lanes.get(name), table or b""))
+        ]
+        if lost := len(queue) - len(requests):
+            log.warning("%d requests in Redis are damaged or gone; their gateways will bring them back", lost)
+        return Stored(read_identity(identity), requests, dict(culprits))
 
     async def notes(self, lane: str) -> list[BlockNote]:
         async with self._reaching(_READ_SECONDS):
-            return layout.unpack_notes(await self._redis.hgetall(layout.CACHED + lane))
+            [notes] = await _read(self._redis.pipeline().hgetall(layout.CACHED + lane), {})
+        return layout.unpack_notes(notes)
 
     async def tier_record(self, tier: str) -> bytes:
         async with self._reaching(_READ_SECONDS):
-            return await self._redis.get(layout.TIER + tier) or b""
+            [record] = await _read(self._redis.pipeline().get(layout.TIER + tier), b"")
+        return bytes(record)
 
     async def cache_keys(self) -> list[bytes]:
         """All that say what a worker's caches hold, also of workers that are away."""
@@ -151,3 +137,13 @@ class RedisStore:
         except (RedisError, OSError) as error:
             await leave_if_replica(self._redis, error)
             raise Unreachable(str(error) or "It does not answer.") from None
+
+
+async def _read(pipeline: Any, *empty: object) -> list[Any]:
+    """A key that is missing or of a foreign type reads as empty."""
+    answers = await pipeline.execute(raise_on_error=False)
+    for answer in answers:
+        if isinstance(answer, Exception) and "WRONGTYPE" not in str(answer):
+            raise answer
+    pairs = zip(answers, empty, strict=True)
+    return [blank if answer is None or isinstance(answer, Exception) else answer for answer, blank in pairs]

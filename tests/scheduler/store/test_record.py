@@ -43,10 +43,11 @@ class Succession(Rig):
         super().__init__(shape, workers=0)
         self.store, self.client = RedisStore(redis_url), client
         self.worker, self.inbox = PaperWorker(shape), Inbox(shape)
-        self.published = {}
+        self.published, self.reads_back = {}, True
 
-    async def take_over(self):
-        self.client.delete(layout.LEASE)
+    async def take_over(self, expire_lease=True):
+        if expire_lease:
+            self.client.delete(layout.LEASE)
         settings = SchedulerSettings()
         fence = await self.store.acquire(self.inbox.fence)
         term = self.term = Term(
@@ -92,8 +93,9 @@ class Succession(Rig):
             assert progress.offset <= len(log)
             assert all(new == old for new, old in zip(progress.tokens, log[progress.offset :], strict=False))
             log += progress.tokens[len(log) - progress.offset :]
-            stored = Record.FromString(self.client.get(layout.REQUEST + progress.id)).log.tokens
-            assert len(stored) >= progress.offset + len(progress.tokens), "Published before its commit."
+            if self.reads_back:
+                stored = Record.FromString(self.client.get(layout.REQUEST + progress.id)).log.tokens
+                assert len(stored) >= progress.offset + len(progress.tokens), "Published before its commit."
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -293,8 +295,7 @@ async def test_a_newer_layout_is_refused_and_left_alone(redis_url, client):
     await store.close()
 
 
-@on_a_loop
-async def test_a_saved_record_in_layout_1_opens_whole(redis_url, client):
+def restore_sample(client):
     """The sample is what a release wrote. It is never regenerated."""
     for key, (kind, content) in json.loads(SAMPLE.read_text()).items():
         if kind == "string":
@@ -303,6 +304,11 @@ async def test_a_saved_record_in_layout_1_opens_whole(redis_url, client):
             client.hset(key, mapping={name: base64.b64decode(value) for name, value in content.items()})
         else:
             client.zadd(key, content)
+
+
+@on_a_loop
+async def test_a_saved_record_in_layout_1_opens_whole(redis_url, client):
+    restore_sample(client)
     rig = Succession(limits(blocks=40, seqs=1), redis_url, client)
     assert await rig.store.look() == (False, True)
     await rig.take_over()
