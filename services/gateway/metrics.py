@@ -4,20 +4,15 @@ They are counted here because a request has exactly one gateway, which sees each
 once, whatever crashes. So sums over gateways are right.
 """
 
-import time
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 
-from fourstroke.common.failures import LOGITS_NOT_FINITE
-from fourstroke.common.logs import log_request
-from fourstroke.gateway.tracing import Trace
 from fourstroke.v1 import request_pb2
-from fourstroke.v1.request_pb2 import Finish, Progress
 from fourstroke.v1.scheduler_pb2 import Load
 
-_REASONS = {
+FINISH_REASONS = {
     request_pb2.FINISH_END_TOKEN: "stop",
     request_pb2.FINISH_STOP_STRING: "stop",
     request_pb2.FINISH_LENGTH: "length",
@@ -38,7 +33,7 @@ class Metrics:
     def __init__(self, model_name: str) -> None:
         registry = self._registry = CollectorRegistry()
         self._reported_running = 0
-        self._model_name = model_name
+        self.model_name = model_name
 
         def counter(name: str, description: str) -> Counter:
             return Counter(f"vllm:{name}", description, ["model_name"], registry=registry).labels(model_name)
@@ -122,8 +117,11 @@ class Metrics:
         finished = Counter(
             "vllm:request_success", "Finished requests.", ["model_name", "finished_reason"], registry=registry
         )
-        self.finished = {reason: finished.labels(model_name, reason) for reason in _REASONS.values()}
+        self.finished = {reason: finished.labels(model_name, reason) for reason in FINISH_REASONS.values()}
         self.ready = Gauge("fourstroke_ready", "1 if a request would be served now.", registry=registry)
+        self.paused = Gauge(
+            "fourstroke_paused_requests", "Requests that wait for their client to read.", registry=registry
+        )
         self._cache_shape = Gauge(
             "vllm:cache_config_info",
             "The cache's shape.",
@@ -148,7 +146,7 @@ class Metrics:
         # A position that was verified shows even if it was never accepted.
         by_position = zip_longest(counts.accepted_tokens_per_pos, counts.draft_tokens_per_pos, fillvalue=0)
         for position, (accepted, _) in enumerate(by_position):
-            self._accepted_per_pos.labels(self._model_name, position).inc(accepted)
+            self._accepted_per_pos.labels(self.model_name, position).inc(accepted)
         for transfer in load.events.transfers:
             moved, seconds, sizes = self._transfers[transfer.is_load]
             moved.inc(transfer.bytes)
@@ -161,75 +159,3 @@ class Metrics:
         self._cache_shape.clear()
         if load.blocks:
             self._cache_shape.labels(load.block_size, load.blocks).set(1)
-
-
-class CallStats:
-    """The requests of one API call, one for each prompt and choice."""
-
-    def __init__(self, metrics: Metrics, trace: Trace, reply_id: str, requests: int) -> None:
-        self.metrics = metrics
-        self.trace = trace
-        self.reply_id = reply_id
-        self.submitted = time.monotonic()
-        self._unfinished = requests
-        self._longest = 0
-
-    def conclude(self, generated: int) -> None:
-        self._unfinished -= 1
-        self._longest = max(self._longest, generated)
-        if not self._unfinished:
-            self.metrics.longest_choice.observe(self._longest)
-
-
-class RequestStats:
-    """One request, from its acceptance to its end."""
-
-    def __init__(self, call: CallStats, prompt_tokens: int) -> None:
-        self._call = call
-        self._prompt_tokens = prompt_tokens
-        self._cached = self._generated = 0
-        self._first = self._last = 0.0
-
-    def advance(self, progress: Progress) -> None:
-        call, metrics, now = self._call, self._call.metrics, time.monotonic()
-        if self._first:
-            if progress.tokens:
-                metrics.between_tokens.observe(now - self._last)
-        elif progress.tokens or progress.finish == request_pb2.FINISH_LENGTH:
-            self._first, self._cached = now, progress.cached_tokens
-            metrics.prompt_tokens.inc(self._prompt_tokens)
-            metrics.cache_queries.inc(self._prompt_tokens)
-            metrics.cache_hits.inc(on_device := progress.cached_tokens - progress.restored_tokens)
-            if progress.HasField("restored_tokens"):
-                metrics.tier_queries.inc(self._prompt_tokens - on_device)
-                metrics.tier_hits.inc(progress.restored_tokens)
-            metrics.first_token.observe(now - call.trace.arrived)
-            metrics.queue_time.observe(progress.queued_seconds)
-            metrics.prefill_time.observe(max(now - call.submitted - progress.queued_seconds, 0))
-        if progress.error == LOGITS_NOT_FINITE:
-            metrics.corrupted.inc()
-        self._last = now
-        self._generated += len(progress.tokens)
-        metrics.generation_tokens.inc(len(progress.tokens))
-
-    def finish(self, finish: Finish.ValueType) -> None:
-        call, metrics, reason = self._call, self._call.metrics, _REASONS[finish]
-        seconds = time.monotonic() - call.trace.arrived
-        metrics.finished[reason].inc()
-        metrics.latency.observe(seconds)
-        metrics.prompt_size.observe(self._prompt_tokens)
-        metrics.output_size.observe(self._generated)
-        if self._first:
-            metrics.decode_time.observe(self._last - self._first)
-        if self._generated > 1:
-            metrics.per_token.observe((self._last - self._first) / (self._generated - 1))
-        call.conclude(self._generated)
-        counts = (self._prompt_tokens, self._cached, self._generated)
-        log_request(
-            call.trace.id,
-            "Ended by %s after %.2f s: %d prompt tokens, %d cached, %d generated, in %s",
-            reason,
-            seconds,
-            *counts,
-            call.reply_id,
-        )

@@ -16,7 +16,7 @@ from fourstroke.gateway.api.state import Gateway
 from fourstroke.gateway.app import build_app
 from fourstroke.gateway.http.connections import MOST_SURPLUS, GuardedConnection
 from fourstroke.gateway.inputs.model import ServedModel
-from fourstroke.gateway.listener import BACKLOG, bound_socket, listen
+from fourstroke.gateway.listener import BACKLOG, bound_socket, check_certificate, listen
 from fourstroke.gateway.settings import GatewaySettings
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class _Server(uvicorn.Server):
 
 def _most_connections(settings: GatewaySettings) -> int:
     files = raise_open_files_limit()
-    room = max(files - _OTHER_FILES - 2 * MOST_CONNECTIONS - MOST_SURPLUS, 1)
+    room = max(files - _OTHER_FILES - 3 * MOST_CONNECTIONS - MOST_SURPLUS, 1)
     if room < settings.max_connections:
         log.warning("The hard limit of %d open files leaves room for %d connections", files, room)
     return min(room, settings.max_connections)
@@ -57,11 +57,16 @@ def run(settings: GatewaySettings) -> None:
     async def pet() -> None:
         watchdog.pet()
 
+    check_certificate(settings)
     with bound_socket(settings) as listener:  # before the model's files load
         config = uvicorn.Config(
             build_app(Gateway(settings, ServedModel.load(settings)), is_loopback(listener.getsockname()[0])),
             loop="uvloop",
-            http=GuardedConnection.with_limits(_most_connections(settings), settings.read_timeout),
+            http=GuardedConnection.with_limits(
+                _most_connections(settings), settings.read_timeout, settings.send_timeout
+            ),
+            ssl_certfile=settings.ssl_certfile,
+            ssl_keyfile=settings.ssl_keyfile,
             ws="none",
             lifespan="on",
             log_config=None,

@@ -103,6 +103,9 @@ class GatewaySettings(ModelSettings, RedisSettings):
     read_timeout: float = option(
         60.0, positive_number, "seconds for a request's headers to arrive, and for each part of its body"
     )
+    send_timeout: float = option(
+        600.0, positive_number, "seconds for which a client may read none of its reply"
+    )
     max_connections: int = option(
         16384, integer(1), "most open connections; further ones get 503, but for probes"
     )
@@ -120,6 +123,12 @@ class GatewaySettings(ModelSettings, RedisSettings):
     max_sequences: int = option(1024, integer(1), "most prompts times choices in one request")
     max_expanded_bytes: int = option(
         256 << 20, integer(1, 512 << 20), "largest size of a request's prompts, grammar and tools, times n"
+    )
+    max_reply_bytes: int = option(
+        384 << 20, integer(1), "most memory that one reply's tokens and logprobs take"
+    )
+    max_held_bytes: int = option(
+        1 << 30, integer(1), "most memory that all requests hold; further ones get 503"
     )
     max_logprobs: int = option(20, integer(0), "most alternatives per scored token")
     max_stop_strings: int = option(256, integer(0), "most stop strings in a request")

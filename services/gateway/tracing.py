@@ -1,16 +1,24 @@
-"""Gives each HTTP request an id, which the logs of all four services carry."""
+"""What is noted about one HTTP request while it is answered. The logs of all four services carry its id."""
 
 import re
 import time
 import uuid
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
-
-_HEADERS = (b"x-request-id", b"request-id")  # OpenAI's SDK reads the first, and Anthropic's the second
 _USABLE = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)  # anything else could forge a line of the log
+_MOST_PHASES = 128  # so that a request of many choices cannot crowd other traces out
+
+Attributes = Mapping[str, str | int | float]
+
+
+class Phase(NamedTuple):
+    name: str
+    start: float  # by time.monotonic
+    end: float
+    attributes: Attributes
 
 
 @dataclass
@@ -19,6 +27,11 @@ class Trace:
     arrived: float = field(default_factory=time.monotonic)
     user_agent: str = ""
     is_chosen: bool = False  # by the client
+    tenant: str | None = None  # its name, once that is known
+    refusal: str = ""  # what the client was told instead of an answer
+    headers: Mapping[str, str] = field(default_factory=dict)  # that the reply gets, whatever its status
+    phases: list[Phase] = field(default_factory=list)
+    attributes: dict[str, str | int | float] = field(default_factory=dict)  # never a client's text
 
     def adopt(self, chosen: str) -> str:
         """The first usable id that the client gives holds, so the header outranks the body."""
@@ -26,31 +39,18 @@ class Trace:
             self.id, self.is_chosen = chosen, True
         return self.id
 
+    def note(self, name: str, start: float, end: float, attributes: Attributes | None = None) -> None:
+        if len(self.phases) < _MOST_PHASES:
+            self.phases.append(Phase(name, start, end, attributes or {}))
+
 
 _current: ContextVar[Trace] = ContextVar("trace")
 
 
+def begin_trace(user_agent: str) -> Trace:
+    _current.set(trace := Trace(user_agent=user_agent))
+    return trace
+
+
 def current_trace() -> Trace:
     return _current.get(None) or Trace()
-
-
-class TraceRequests:
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
-            await self._app(scope, receive, send)
-            return
-        headers = Headers(scope=scope)
-        trace = Trace(user_agent=headers.get("user-agent", ""))
-        trace.adopt(headers.get("x-request-id", ""))
-        _current.set(trace)
-
-        async def send_with_id(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                added = [(name, trace.id.encode()) for name in _HEADERS]
-                message["headers"] = [*message.get("headers", ()), *added]
-            await send(message)
-
-        await self._app(scope, receive, send_with_id)

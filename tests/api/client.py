@@ -14,9 +14,9 @@ ENDLESS = {"prompt": "Go", "max_tokens": 10**6, "ignore_eos": True}
 
 
 class Client(httpx.Client):
-    def __init__(self, server, folder, key=None):
+    def __init__(self, server, folder, key=None, **options):
         headers = {"Authorization": f"Bearer {key}"} if key else {}
-        super().__init__(base_url=server.url, headers=headers, timeout=120, trust_env=False)
+        super().__init__(base_url=server.url, headers=headers, timeout=120, trust_env=False, **options)
         self.server, self.folder, self.url = server, folder, server.url
 
     def ask(self, path, **body):

@@ -11,7 +11,7 @@ from tests.api.client import CHAT, COMPLETIONS, ENDLESS, HI, MESSAGES, RESPONSES
 from tests.gateway.toy import user
 from tests.support.server import eventually
 
-OPEN = {"/health", "/ready", "/live", "/metrics"}
+OPEN = {"/health", "/ready", "/live", "/metrics", "/ping", "/load", "/version"}
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ from tests.support.server import PROBES
 
 
 class Metrics:
-    def __init__(self, *urls):
-        pages = [PROBES.get(f"{url}/metrics", timeout=30).text for url in urls]
+    def __init__(self, *urls, client=PROBES):
+        pages = [client.get(f"{url}/metrics", timeout=30).text for url in urls]
         self.samples = [
             sample
             for page in pages

@@ -16,9 +16,10 @@ _DEMO = (
 
 def show_banner(settings: ServeSettings) -> None:
     host = reachable_host(settings)
-    url = f"http://{f'[{host}]' if ':' in host else host}:{settings.port}/v1"
+    scheme = "https" if settings.ssl_certfile else "http"
+    url = f"{scheme}://{f'[{host}]' if ':' in host else host}:{settings.port}/v1"
     body = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 100}
-    key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_key else ""
+    key = ' -H "Authorization: Bearer $API_KEY"' if settings.api_key or settings.api_keys_file else ""
     if settings.log_format == "json":
         logging.getLogger(__name__).info("Ready at %s", url)
         return

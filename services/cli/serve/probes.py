@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import ssl
 from pathlib import Path
 
 from fourstroke.cli.serve.settings import ServeSettings
@@ -15,7 +16,12 @@ def reachable_host(settings: ServeSettings) -> str:
 
 def gateway_is_ready(settings: ServeSettings) -> bool:
     place = (reachable_host(settings), settings.port)
-    with contextlib.suppress(OSError), socket.create_connection(place, _PATIENCE_SECONDS) as connection:
+    with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+        connection = stack.enter_context(socket.create_connection(place, _PATIENCE_SECONDS))
+        if settings.ssl_certfile:  # the certificate is for the gateway's public name, and no secret is sent
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+            connection = stack.enter_context(context.wrap_socket(connection))
         connection.sendall(b"GET /ready HTTP/1.0\r\n\r\n")
         return connection.recv(4096).startswith(b"HTTP/1.1 200")
     return False

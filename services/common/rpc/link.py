@@ -37,9 +37,9 @@ def secret_proof(settings: ServiceSettings) -> bytes:
     return hashlib.sha256(secret.encode()).digest() if secret else b""
 
 
-def read_pem(path: str) -> bytes:
+def read_pem(path: str, flags: str = "--rpc-tls") -> bytes:
     if "-----BEGIN " in path:  # it may be a private key, which no message must quote
-        raise StartupError("The --rpc-tls flags take the path of a PEM file, not its text.")
+        raise StartupError(f"The {flags} flags take the path of a PEM file, not its text.")
     try:
         content = Path(path).read_bytes()
     except OSError as error:

@@ -1,8 +1,10 @@
 """What completions and chat completions share: their options, and an envelope around a list of choices."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import Any, ClassVar, Self
 
+import orjson
 from pydantic import model_validator
 
 from fourstroke.gateway.api.logprobs import ScoreWriter
@@ -53,10 +55,15 @@ class ChoicesWriter(ReplyWriter):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, reply: Reply, body: ChoicesBody, model: ServedModel) -> None:
+    def __init__(
+        self, reply: Reply, body: ChoicesBody, model: ServedModel, forces_usage: bool = False
+    ) -> None:
         super().__init__(reply)
         self.scores = ScoreWriter(model.vocabulary, body.return_tokens_as_token_ids)
         self._options = body.stream_options or StreamOptions()
+        self._includes_usage = self._options.include_usage or forces_usage
+        self.repeats_prompt = body.return_token_ids or body.prompt_logprobs is not None
+        self._written_scores: tuple[object, orjson.Fragment] | None = None  # of the latest prompt
         self._stop_tokens = set(body.stop_token_ids)
         self._prompt_logprobs = body.prompt_logprobs
         self._routed_experts_start = body.routed_experts_prompt_start
@@ -66,9 +73,19 @@ class ChoicesWriter(ReplyWriter):
     @abstractmethod
     def whole_choice(self, choice: Choice) -> Json: ...
 
+    def beside_choices(self) -> Json:
+        return {"usage": _usage(self.reply.usage)}
+
     def whole(self) -> Json:
-        choices = [self.whole_choice(choice) | self._routed_experts(choice) for choice in self.reply.choices]
-        return self._envelope(self.whole_object) | {"choices": choices, "usage": _usage(self.reply.usage)}
+        choices = list(map(self._whole_entry, self.reply.choices))
+        return self._envelope(self.whole_object) | {"choices": choices} | self.beside_choices()
+
+    def whole_in_pieces(self) -> Iterator[bytes]:
+        before = dump_json(self._envelope(self.whole_object))[:-1] + b',"choices":['
+        for choice in self.reply.choices:
+            yield before + dump_json(self._whole_entry(choice))
+            before = b","
+        yield b"]," + dump_json(self.beside_choices())[1:]
 
     def opening(self) -> bytes:
         return b""
@@ -77,7 +94,7 @@ class ChoicesWriter(ReplyWriter):
         return b": keep-alive\n\n"
 
     def closing(self) -> bytes:
-        if not self._options.include_usage:
+        if not self._includes_usage:
             return _DONE
         return self._event({"choices": [], "usage": _usage(self.reply.usage)}) + _DONE
 
@@ -86,7 +103,7 @@ class ChoicesWriter(ReplyWriter):
 
     def chunk(self, choice: Choice, entry: Json, **fields: Any) -> bytes:
         fields["choices"] = [entry]
-        if self._options.include_usage and self._options.continuous_usage_stats:
+        if self._includes_usage and self._options.continuous_usage_stats:
             fields["usage"] = _usage(Usage.of([choice]))
         return self._event(fields)
 
@@ -102,7 +119,13 @@ class ChoicesWriter(ReplyWriter):
     def prompt_logprobs(self, choice: Choice) -> Json:
         if (count := self._prompt_logprobs) is None:
             return {}
-        return {"prompt_logprobs": self.scores.for_prompt(choice.prompt, choice.prompt_scores, count)}
+        if self._written_scores is None or self._written_scores[0] is not choice.prompt_scores:
+            written = dump_json(self.scores.for_prompt(choice.prompt, choice.prompt_scores, count))
+            self._written_scores = choice.prompt_scores, orjson.Fragment(written)
+        return {"prompt_logprobs": self._written_scores[1]}
+
+    def _whole_entry(self, choice: Choice) -> Json:
+        return self.whole_choice(choice) | self._routed_experts(choice)
 
     def _routed_experts(self, choice: Choice) -> Json:
         if not choice.routed_experts:

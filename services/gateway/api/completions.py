@@ -63,10 +63,13 @@ class CompletionBody(ChoicesBody):
 class CompletionWriter(ChoicesWriter):
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, reply: Reply, body: CompletionBody, model: ServedModel) -> None:
-        super().__init__(reply, body, model)
+    def __init__(
+        self, reply: Reply, body: CompletionBody, model: ServedModel, forces_usage: bool = False
+    ) -> None:
+        super().__init__(reply, body, model, forces_usage)
         self._body = body
         self._vocabulary = model.vocabulary
+        self.repeats_prompt |= body.echo
         self._offsets = [0] * len(reply.choices)
 
     def advance(self, choice: Choice, progress: Progress, events: list[ReplyEvent]) -> bytes:
@@ -118,4 +121,5 @@ class CompletionWriter(ChoicesWriter):
 async def complete(gateway: Gateway, body: CompletionBody) -> Response:
     """Continue one or more raw prompts."""
     reply = await gateway.admit(body.to_request, gateway.reply_id("cmpl-", body))
-    return gateway.answer(CompletionWriter(reply, body, gateway.model), body.stream)
+    writer = CompletionWriter(reply, body, gateway.model, gateway.settings.enable_force_include_usage)
+    return gateway.answer(writer, body.stream)

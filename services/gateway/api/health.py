@@ -1,7 +1,8 @@
-"""The probes and the list of models."""
+"""The probes, the version and load, and the list of models."""
 
 import time
 from datetime import UTC, datetime
+from importlib.metadata import version
 
 from fastapi import Request, Response
 
@@ -14,10 +15,13 @@ from fourstroke.gateway.protocol.jsontext import Json
 routes = Routes()
 
 _STARTED = int(time.time())
+_VERSION = version("fourstroke")
 
 
 @routes.get("/health")
 @routes.get("/ready")
+@routes.get("/ping")
+@routes.post("/ping")
 async def ready(request: Request) -> Response:
     """200 if a request would be served now, else 503 with the reason."""
     if obstacle := Gateway.of(request).engine.obstacle:
@@ -29,6 +33,17 @@ async def ready(request: Request) -> Response:
 async def live() -> Response:
     """200 while this gateway runs."""
     return Response()
+
+
+@routes.get("/version")
+async def show_version() -> Response:
+    return json_response({"version": _VERSION})
+
+
+@routes.get("/load")
+async def show_load(request: Request) -> Response:
+    """How many API calls this gateway is generating for."""
+    return json_response({"server_load": Gateway.of(request).engine.open_calls})
 
 
 @routes.get("/v1/models")

@@ -1,6 +1,7 @@
 """What every route works with."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from fourstroke.gateway.http.bodies import B, read_body
 from fourstroke.gateway.http.streaming import ReplyResponse, ReplyWriter
 from fourstroke.gateway.inputs.model import ServedModel
 from fourstroke.gateway.inputs.processor import InputProcessor
+from fourstroke.gateway.memory import workspace
 from fourstroke.gateway.metrics import Metrics
 from fourstroke.gateway.owners import made_private
 from fourstroke.gateway.protocol.errors import ApiError
@@ -20,6 +22,8 @@ from fourstroke.gateway.protocol.request import GenerationRequest
 from fourstroke.gateway.protocol.schema import SamplingFields
 from fourstroke.gateway.response_store import ResponseStore
 from fourstroke.gateway.settings import GatewaySettings
+from fourstroke.gateway.tenants.keyring import Keyring
+from fourstroke.gateway.tenants.quotas import Quotas
 from fourstroke.gateway.tracing import current_trace
 
 
@@ -29,6 +33,8 @@ class Gateway:
         self.model = model
         self.engine = EngineClient(settings, model.identity, Metrics(model.names[0]))
         self.responses = ResponseStore(settings)
+        self.keyring = Keyring(settings, has_redis=bool(settings.redis_url))
+        self.quotas = Quotas(settings)
         self._processor = InputProcessor(model, settings)
 
     @staticmethod
@@ -47,9 +53,10 @@ class Gateway:
 
     async def tokenize(self, translate: Callable[[], GenerationRequest]) -> Sequence[int]:
         context = self.engine.max_model_len
-        prompts = await asyncio.to_thread(
-            lambda: self._processor.tokenize(made_private(translate()), context)
-        )
+        async with workspace():
+            prompts = await asyncio.to_thread(
+                lambda: self._processor.tokenize(made_private(translate()), context)
+            )
         return prompts.ids[0]
 
     async def admit(self, translate: Callable[[], GenerationRequest], reply_id: str) -> Reply:
@@ -57,12 +64,17 @@ class Gateway:
         context = self.engine.max_model_len
         if context is None:
             raise ApiError(self.engine.obstacle or "No worker has joined yet.", status=503)
-        with STAGE_SECONDS.labels("render").time():
-            # A client may choose the reply's id, so the jobs are named after one that is surely unique.
-            reply = await asyncio.to_thread(
-                lambda: self._processor.process(made_private(translate()), new_id(""), context)
-            )
+        started = time.monotonic()
+        try:
+            async with workspace():
+                # A client may choose the reply's id, so the jobs are named after one that is surely unique.
+                reply = await asyncio.to_thread(
+                    lambda: self._processor.process(made_private(translate()), new_id(""), context)
+                )
+        finally:
+            STAGE_SECONDS.labels("render").observe((ended := time.monotonic()) - started)
+            current_trace().note("render", started, ended)
         return replace(reply, id=reply_id)
 
     def answer(self, writer: ReplyWriter, stream: bool) -> ReplyResponse:
-        return ReplyResponse(self.engine, writer, stream, self.settings.keep_alive_interval)
+        return ReplyResponse(self.engine, self.quotas, self.settings, writer, stream)

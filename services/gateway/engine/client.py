@@ -15,8 +15,10 @@ from fourstroke.gateway.engine.detok_links import DetokLinks
 from fourstroke.gateway.engine.jobs import Job, OpenJob, OutputCollector, Unavailable
 from fourstroke.gateway.engine.outage import OutageTimer
 from fourstroke.gateway.engine.scheduler_link import SchedulerLink
-from fourstroke.gateway.metrics import CallStats, Metrics, RequestStats
+from fourstroke.gateway.engine.stats import CallStats, RequestStats
+from fourstroke.gateway.metrics import Metrics
 from fourstroke.gateway.settings import GatewaySettings
+from fourstroke.gateway.tenants.quotas import Lease
 from fourstroke.gateway.tracing import current_trace
 from fourstroke.v1.detok_pb2 import Delta
 from fourstroke.v1.identity_pb2 import Identity
@@ -66,15 +68,20 @@ class EngineClient:
         return self._scheduler.max_model_len
 
     @property
+    def open_calls(self) -> int:
+        return len({opened.outputs for opened in self._jobs.values()})
+
+    @property
     def obstacle(self) -> str | None:
         """Why a request would not be served now; None if it would."""
         return self._scheduler.obstacle or self._detoks.obstacle
 
     def measure(self) -> Iterable[Metric]:
         requests = sum(1 for opened in self._jobs.values() if opened.stats)
+        self._metrics.paused.set(sum(opened.outputs.is_paused for opened in self._jobs.values()))
         return self._metrics.collect(requests, ready=self.obstacle is None)
 
-    async def start(self, jobs: Sequence[Job], reply_id: str) -> OutputCollector:
+    async def start(self, jobs: Sequence[Job], reply_id: str, lease: Lease) -> OutputCollector:
         """Have all jobs accepted, or none: raises Unavailable or Rejected. Waits out a recovery."""
         if (obstacle := self.obstacle) and self._outage.expired:
             raise Unavailable(obstacle)
@@ -82,11 +89,11 @@ class EngineClient:
             raise Unavailable(f"{_MAX_UNDECIDED} requests are waiting for the scheduler already.")
         if not obstacle:
             self._outage.reset()
-        outputs = OutputCollector(jobs, self._release)
-        call = CallStats(self._metrics, current_trace(), reply_id, len(jobs))
+        outputs = OutputCollector(jobs, self._release, self._scheduler.pause)
+        call = CallStats(self._metrics, current_trace(), reply_id, len(jobs), lease)
         for index, job in enumerate(jobs):
             job.request.trace_id = call.trace.id
-            stats = RequestStats(call, len(job.request.prompt) // 4) if job.script is None else None
+            stats = RequestStats(call, index, job.request) if job.script is None else None
             self._jobs[job.request.id] = OpenJob(job, outputs, index, stats)
         try:
             if requests := [job.request for job in jobs if job.script is None]:
@@ -97,6 +104,12 @@ class EngineClient:
             outputs.close()
             raise
         return outputs
+
+    async def reset_prefix_cache(self) -> None:
+        """Raises Unavailable."""
+        if obstacle := self._scheduler.obstacle:
+            raise Unavailable(obstacle)
+        await self._scheduler.reset_prefix_cache()
 
     def _accept(self, requests: list[Request]) -> None:
         for request in requests:

@@ -78,6 +78,8 @@ class DetokLinks:
             if link.request_ids:
                 log.warning("Lost the detok at %s; %d requests move", address, len(link.request_ids))
                 RECOVERIES.labels("detok").inc(len(link.request_ids))
+                for request_id in link.request_ids:
+                    self._jobs[request_id].interrupt("detok")
             raise
         finally:
             self._drop(link)

@@ -3,11 +3,15 @@
 import asyncio
 from array import array
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 
-from fourstroke.gateway.metrics import RequestStats
+from fourstroke.gateway.engine.stats import RequestStats
 from fourstroke.v1.detok_pb2 import Decoding, Delta
 from fourstroke.v1.request_pb2 import Progress, Request
+
+MOST_UNREAD = 256  # deltas by which a client may fall behind before its jobs are paused
+_STEPS_IN_A_TURN = 8  # whose deltas may arrive together, however fast the client reads
 
 
 class Unavailable(Exception):
@@ -28,11 +32,19 @@ class Job:
 class OutputCollector:
     """The deltas of jobs that were started together. `close` it, however reading ends."""
 
-    def __init__(self, jobs: Sequence[Job], release: Callable[[str], None]) -> None:
+    def __init__(
+        self, jobs: Sequence[Job], release: Callable[[str], None], pause: Callable[[str, bool], None]
+    ) -> None:
+        self.is_paused = False
         self._jobs = jobs
         self._release = release
+        self._pause = pause
         self._unfinished = len(jobs)
-        self._deltas: list[tuple[int, Delta]] = []  # bounded by the jobs' max_tokens
+        self._deltas: list[tuple[int, Delta]] = []
+        # By each job that has yet to score its prompt: the deltas of that prompt's other choices.
+        self._early: dict[int, list[tuple[int, Delta]]] = {
+            index: [] for index, job in enumerate(jobs) if job.request.HasField("prompt_logprobs")
+        }
         self._arrived = asyncio.Event()
         self._alarm: asyncio.TimerHandle | None = None
 
@@ -51,6 +63,8 @@ class OutputCollector:
         await self._arrived.wait()
         self._arrived.clear()
         deltas, self._deltas = self._deltas, []
+        if self.is_paused:
+            self._set_paused(False)
         return deltas
 
     def close(self) -> None:
@@ -61,9 +75,24 @@ class OutputCollector:
             self._release(job.request.id)
 
     def deliver(self, index: int, delta: Delta) -> None:
-        self._deltas.append((index, delta))
         self._unfinished -= bool(delta.progress.finish)
+        if self._early and (first := index - self._jobs[index].request.sampling.choice) in self._early:
+            if index != first:
+                self._early[first].append((index, deepcopy(delta)))
+                return
+            self._deltas += [(index, delta), *self._early.pop(first)]
+        elif len(self._deltas) < len(self._jobs) * _STEPS_IN_A_TURN:
+            self._deltas.append((index, delta))
+        else:  # the delta itself would keep its whole step's message in memory
+            self._deltas.append((index, deepcopy(delta)))
+            if len(self._deltas) > len(self._jobs) * _STEPS_IN_A_TURN + MOST_UNREAD and not self.is_paused:
+                self._set_paused(True)
         self._arrived.set()
+
+    def _set_paused(self, is_paused: bool) -> None:
+        self.is_paused = is_paused
+        for job in self._jobs:
+            self._pause(job.request.id, is_paused)
 
     def _ring(self) -> None:
         self._alarm = None
@@ -81,3 +110,7 @@ class OpenJob:
     delivered: "array[int]" = field(default_factory=lambda: array("i"))
     weights: str = ""  # the digest of those that wrote the delivered tokens
     accepted: bool = False
+
+    def interrupt(self, lost: str) -> None:
+        if self.stats and self.accepted:
+            self.stats.interrupt(lost)

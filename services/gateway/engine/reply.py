@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from google.protobuf.internal.containers import RepeatedCompositeFieldContainer
+
 from fourstroke.common.failures import NO_TOKEN_LEFT
 from fourstroke.gateway.engine.jobs import Job
 from fourstroke.gateway.protocol.errors import ApiError
@@ -16,6 +18,7 @@ from fourstroke.v1.request_pb2 import (
     FINISH_ERROR,
     FINISH_LENGTH,
     FINISH_REPETITION,
+    Progress,
     RoutedExperts,
     Score,
 )
@@ -59,9 +62,12 @@ class Choice:
     prompt: Sequence[int]
     parts: list[ReplyPart] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
-    scores: list[Score] = field(default_factory=list)
-    prompt_scores: list[Score] = field(default_factory=list)
-    routed_experts: list[RoutedExperts] = field(default_factory=list)
+    # These three copy what they are given. A part of a delta would keep its whole step's message in memory.
+    scores: RepeatedCompositeFieldContainer[Score] = field(default_factory=lambda: Progress().scores)
+    prompt_scores: RepeatedCompositeFieldContainer[Score] = field(default_factory=lambda: Progress().scores)
+    routed_experts: RepeatedCompositeFieldContainer[RoutedExperts] = field(
+        default_factory=lambda: Progress().routed_experts
+    )
     cached_tokens: int = 0
     reasoning_tokens: int = 0
     deltas: int = 0

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -30,7 +31,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class _Submission:
-    requests: list[Request]
+    requests: list[Request]  # none, to reset the prefix cache
     verdict: asyncio.Future[Verdict]
     sent_on: Outbox[SubmitRequest] | None = None
 
@@ -75,15 +76,14 @@ class SchedulerLink:
 
     async def submit(self, requests: list[Request]) -> None:
         """Wait until a leader accepts all of them. Raises Unavailable or Rejected."""
-        submission = _Submission(requests, asyncio.get_running_loop().create_future())
-        self._undecided[requests[0].id] = submission
-        self._send(submission)
-        try:
-            verdict = await submission.verdict
-        finally:
-            self._undecided.pop(requests[0].id, None)
-        if verdict.refusal:
-            raise (Rejected if verdict.refusal == REFUSAL_INVALID else Unavailable)(verdict.reason)
+        await self._ask(requests[0].id, requests)
+
+    async def reset_prefix_cache(self) -> None:
+        await self._ask(f"reset-{secrets.token_hex(16)}", [])
+
+    def pause(self, request_id: str, is_paused: bool) -> None:
+        if self._leader.outbox is not None and request_id in self._jobs:
+            self._leader.outbox.next.paused[request_id] = is_paused
 
     def release(self, request_id: str) -> None:
         if self._leader.outbox is not None:
@@ -93,12 +93,25 @@ class SchedulerLink:
         for request_id in list(self._undecided):
             self._decide(Verdict(id=request_id, refusal=REFUSAL_BUSY, reason=reason))
 
-    def _send(self, submission: _Submission) -> None:
+    async def _ask(self, name: str, requests: list[Request]) -> None:
+        submission = self._undecided[name] = _Submission(requests, asyncio.get_running_loop().create_future())
+        self._send(name, submission)
+        try:
+            verdict = await submission.verdict
+        finally:
+            self._undecided.pop(name, None)
+        if verdict.refusal:
+            raise (Rejected if verdict.refusal == REFUSAL_INVALID else Unavailable)(verdict.reason)
+
+    def _send(self, name: str, submission: _Submission) -> None:
         outbox = self._leader.outbox
         if outbox is not None and self._capacity.max_model_len and submission.sent_on is not outbox:
             submission.sent_on = outbox
-            size = sum(request.ByteSize() for request in submission.requests)
-            outbox.with_room(size).submissions.add(requests=submission.requests)
+            if requests := submission.requests:
+                size = sum(request.ByteSize() for request in requests)
+                outbox.with_room(size).submissions.add(requests=requests)
+            else:
+                outbox.next.cache_resets.append(name)
 
     async def _link(self, channel: grpc.aio.Channel, address: str) -> None:
         outbox = Outbox(SubmitRequest)
@@ -115,6 +128,8 @@ class SchedulerLink:
         finally:
             if self._leader.drop(outbox):
                 self._on_load(Load())
+                for opened in self._jobs.values():
+                    opened.interrupt("scheduler")
                 if self._jobs:
                     log.warning("Lost the scheduler at %s; %d requests wait", address, len(self._jobs))
 
@@ -126,14 +141,16 @@ class SchedulerLink:
                 outbox.with_room(request.ByteSize() + len(output)).claims.add(
                     request=request, output=output, weights=opened.weights
                 )
+                if opened.outputs.is_paused:
+                    outbox.next.paused[request.id] = True
                 RECOVERIES.labels("scheduler").inc()
 
     def _hear(self, message: SubmitResponse) -> None:
         if message.HasField("capacity"):
             self._capacity = message.capacity
             self.max_model_len = message.capacity.max_model_len or self.max_model_len
-            for submission in self._undecided.values():
-                self._send(submission)
+            for name, submission in self._undecided.items():
+                self._send(name, submission)
         if message.HasField("load"):
             self._on_load(message.load)
         for verdict in message.verdicts:

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 from starlette.requests import ClientDisconnect, Request
 
+from fourstroke.gateway.memory import expect_work, hold, workspace
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import (
     CONTAINER_WEIGHT,
@@ -22,6 +23,10 @@ B = TypeVar("B", bound=Body)
 M = TypeVar("M", bound=BaseModel)
 
 _LARGE_BODY_BYTES = 1 << 15
+_REQUEST_BYTES = 32 << 10  # of tasks, buffers and the like
+_TEXT_COPIES = 2  # that stay while a request is answered
+_VALUE_BYTES = 64  # of a parsed value, with an array or object counted as CONTAINER_WEIGHT of them
+_WORK_PER_BYTE = 64  # most of it is the tokenizer's
 
 
 async def read_body(request: Request, shape: type[B], settings: GatewaySettings) -> B:
@@ -31,15 +36,19 @@ async def read_body(request: Request, shape: type[B], settings: GatewaySettings)
     too_large = ApiError(f"The request body exceeds {limit} bytes (--max-body-bytes).", status=413)
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
+    hold(_REQUEST_BYTES)
     try:
         async for chunk in request.stream():
+            hold(len(chunk) * _TEXT_COPIES)  # not by Content-Length, which costs a client nothing to claim
             data += chunk
             if len(data) > limit:
                 raise too_large
     except ClientDisconnect:
         raise ApiError("The client left before it had sent the whole body.") from None
+    expect_work(len(data) * _WORK_PER_BYTE)
     if len(data) > _LARGE_BODY_BYTES:
-        return await asyncio.to_thread(parse_body, bytes(data), shape, settings)
+        async with workspace():
+            return await asyncio.to_thread(lambda: parse_body(bytes(data), shape, settings))
     return parse_body(bytes(data), shape, settings)
 
 

@@ -1,14 +1,17 @@
 """Limits on connections, which hold before a request reaches the application or shows a key."""
 
 import asyncio
+import math
 from typing import Any, ClassVar
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from fourstroke.gateway.http.auth import OPEN_PATHS, refuse
+from fourstroke.gateway.http.observing import NO_ROUTE, OTHER_METHOD, REPLIES, log_refusal
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import dump_json
+from fourstroke.gateway.tracing import Trace
 
 MOST_HEAD_BYTES = 64 << 10
 MOST_SURPLUS = 128  # connections past the limit, which stay just long enough for a probe or a refusal
@@ -20,16 +23,20 @@ class GuardedConnection(HttpToolsProtocol):
 
     most_connections: ClassVar[int]
     read_timeout: ClassVar[float]
+    send_timeout: ClassVar[float]
     surplus: ClassVar[dict["GuardedConnection", None]]  # oldest first
 
     @classmethod
-    def with_limits(cls, most_connections: int, read_timeout: float) -> type["GuardedConnection"]:
-        limits = {"most_connections": most_connections, "read_timeout": read_timeout, "surplus": {}}
-        return type(cls.__name__, (cls,), limits)
+    def with_limits(
+        cls, most_connections: int, read_timeout: float, send_timeout: float
+    ) -> type["GuardedConnection"]:
+        timeouts = {"read_timeout": read_timeout, "send_timeout": send_timeout}
+        return type(cls.__name__, (cls,), {"most_connections": most_connections, "surplus": {}, **timeouts})
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._timer: asyncio.TimerHandle | None = None
+        self._send_timer: asyncio.TimerHandle | None = None
         self._deadline = 0.0
         self._unparsed_bytes = 0  # in the reads since the last that ended a head or held some body
         self._has_progressed = self._is_oversized = False
@@ -49,7 +56,18 @@ class GuardedConnection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._expect_nothing()
         self.surplus.pop(self, None)
+        if self._send_timer:
+            self._send_timer.cancel()
         super().connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._expect_reading(unread=math.inf)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._send_timer:
+            self._send_timer.cancel()
 
     def data_received(self, data: bytes) -> None:
         self._has_progressed = False
@@ -86,7 +104,14 @@ class GuardedConnection(HttpToolsProtocol):
         if self._is_oversized:
             self._refuse_head()
         else:
+            _note_refusal(400, "The request is not valid HTTP.")
             super().send_400_response(msg)
+
+    def _expect_reading(self, unread: float) -> None:
+        if (still_unread := self.transport.get_write_buffer_size()) < unread:
+            self._send_timer = self.loop.call_later(self.send_timeout, self._expect_reading, still_unread)
+        else:
+            self.transport.abort()
 
     def _refuse_head(self) -> None:
         self._end(431, f"The request's URL and headers are over the limit of {MOST_HEAD_BYTES:,} bytes.")
@@ -117,6 +142,7 @@ class GuardedConnection(HttpToolsProtocol):
     def _end(self, status: int, message: str) -> None:
         is_mid_response = self.cycle and self.cycle.response_started and not self.cycle.response_complete
         if not (self.transport.is_closing() or is_mid_response):
+            _note_refusal(status, message)
             body = dump_json(ApiError(message, status=status).for_openai())
             headers = b"content-type: application/json\r\nconnection: close\r\ncontent-length: %d\r\n\r\n"
             self.transport.write(STATUS_LINE[status] + headers % len(body) + body)
@@ -135,5 +161,13 @@ class _OnlyProbes:
         async def send_and_close(message: Any) -> None:
             await send(message | {"headers": [*message.get("headers", ()), _CLOSE]})
 
-        app = self._app if scope["path"] in OPEN_PATHS else refuse(scope["path"], self._error)
+        app = self._app
+        if scope["path"] not in OPEN_PATHS:
+            _note_refusal(self._error.status, self._error.message)
+            app = refuse(scope["path"], self._error)
         await app(scope, receive, send_and_close)
+
+
+def _note_refusal(status: int, reason: str) -> None:
+    REPLIES.labels(NO_ROUTE, OTHER_METHOD, status).inc()
+    log_refusal(Trace(), "a connection", status, reason)

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import closing
 from time import monotonic
 
 from starlette.responses import Response
@@ -11,8 +13,13 @@ from starlette.types import Receive, Scope, Send
 from fourstroke.gateway.engine.client import EngineClient
 from fourstroke.gateway.engine.jobs import OutputCollector, Rejected, Unavailable
 from fourstroke.gateway.engine.reply import Choice, Reply, ReplyEvent
+from fourstroke.gateway.engine.reply_size import ReplySize
+from fourstroke.gateway.owners import current_tenant
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import Json, dump_json
+from fourstroke.gateway.settings import GatewaySettings
+from fourstroke.gateway.tenants.quotas import Lease, Quotas
+from fourstroke.gateway.tracing import current_trace
 from fourstroke.v1.request_pb2 import Progress
 
 log = logging.getLogger(__name__)
@@ -23,7 +30,9 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # nginx would otherwise hold events back
 ]
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 _LARGE_REPLY_TOKENS = 2048
+_SENT_TOGETHER = 256 << 10  # bytes; what is sent stays in memory until the client has read it
 _DELTAS_PER_TURN = 256  # a slow reader's backlog is worked off in turns, so that other streams go on
 
 
@@ -36,7 +45,10 @@ def named_event(name: str, fields: Json) -> bytes:
 
 
 class ReplyWriter(ABC):
-    """One wire format's way to write a reply. All methods but the last two give events for a stream."""
+    """One wire format's way to write a reply. The methods before `whole` give events for a stream."""
+
+    repeats_prompt = False  # then a choice's first event may be large
+    closes_with_whole = False  # then so may the last
 
     def __init__(self, reply: Reply) -> None:
         self.reply = reply
@@ -60,6 +72,10 @@ class ReplyWriter(ABC):
     @abstractmethod
     def whole(self) -> Json: ...
 
+    def whole_in_pieces(self) -> Iterator[bytes]:
+        """A large reply is sent as it is written, so that only one piece is in memory."""
+        yield dump_json(self.whole())
+
     async def conclude(self) -> None:  # noqa: B027
         """Called once the reply is complete, before the client can know that."""
 
@@ -68,13 +84,22 @@ class ReplyResponse(Response):
     """The jobs live exactly as long as this response is being sent, so a disconnect aborts them."""
 
     def __init__(
-        self, engine: EngineClient, writer: ReplyWriter, stream: bool, keep_alive_interval: float
+        self,
+        engine: EngineClient,
+        quotas: Quotas,
+        settings: GatewaySettings,
+        writer: ReplyWriter,
+        stream: bool,
     ) -> None:
         super().__init__()
         self._engine = engine
+        self._quotas = quotas
         self._writer = writer
         self._stream = stream
-        self._interval = keep_alive_interval
+        self._interval = settings.keep_alive_interval
+        self._size = ReplySize(
+            writer.reply.jobs, settings.max_reply_bytes, not stream or writer.closes_with_whole
+        )
         self._streaming = False
         self._unsent: list[bytes] = []
 
@@ -99,6 +124,7 @@ class ReplyResponse(Response):
     async def _fail(self, error: ApiError, send: Send) -> None:
         if not self._streaming:
             raise error
+        current_trace().refusal = error.message
         await self._flush(send, self._writer.failure(error))
 
     async def _flush(self, send: Send, last: bytes | None = None) -> None:
@@ -106,32 +132,56 @@ class ReplyResponse(Response):
         await send({"type": "http.response.body", "body": body, "more_body": last is None})
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        reply = self._writer.reply
+        prompts = zip(reply.jobs[:: reply.n], reply.choices[:: reply.n], strict=True)
+        prompt_tokens = sum(len(choice.prompt) for job, choice in prompts if job.script is None)
+        with closing(await self._quotas.admit(current_tenant.get(), prompt_tokens)) as lease:
+            with closing(await self._start(lease)) as outputs:
+                await (self._send_events(outputs, send) if self._stream else self._collect(outputs))
+            await self._quotas.settle(lease)
+        await self._writer.conclude()
+        if self._stream:
+            is_large = self._writer.closes_with_whole and self._is_large
+            last = await asyncio.to_thread(self._writer.closing) if is_large else self._writer.closing()
+            await self._flush(send, last)
+        elif self._is_large:
+            await self._send_in_pieces(send)
+        else:
+            await json_response(self._writer.whole())(scope, receive, send)
+
+    async def _start(self, lease: Lease) -> OutputCollector:
         try:
-            outputs = await self._engine.start(self._writer.reply.jobs, self._writer.reply.id)
+            return await self._engine.start(self._writer.reply.jobs, self._writer.reply.id, lease)
         except Unavailable as error:
             raise ApiError(str(error), status=503) from None
         except Rejected as error:
             raise ApiError(str(error)) from None
-        try:
-            if self._stream:
-                await self._send_events(outputs, send)
-            else:
-                response = await self._collect(outputs)
-                await response(scope, receive, send)
-        finally:
-            outputs.close()
 
-    async def _collect(self, outputs: OutputCollector) -> Response:
-        writer, choices = self._writer, self._writer.reply.choices
+    @property
+    def _is_large(self) -> bool:
+        repeats = self._writer.repeats_prompt
+        counts = (len(each.scores) + repeats * len(each.prompt) for each in self._writer.reply.choices)
+        return sum(counts) > _LARGE_REPLY_TOKENS or self._writer.reply.usage.output > 64 * _LARGE_REPLY_TOKENS
+
+    async def _collect(self, outputs: OutputCollector) -> None:
+        choices = self._writer.reply.choices
         while not outputs.exhausted:
             for count, (index, delta) in enumerate(await outputs.read(), 1):
+                self._size.add(delta.progress)
                 choices[index].absorb(delta)
                 if count % _DELTAS_PER_TURN == 0:
                     await asyncio.sleep(0)
-        await writer.conclude()
-        if sum(len(choice.scores) + len(choice.prompt_scores) for choice in choices) > _LARGE_REPLY_TOKENS:
-            return json_response(await asyncio.to_thread(writer.whole))
-        return json_response(writer.whole())
+
+    async def _send_in_pieces(self, send: Send) -> None:
+        pieces = self._writer.whole_in_pieces()
+        piece = await asyncio.to_thread(next, pieces, b"")  # while a failure can still get its status
+        await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
+        while piece:
+            for start in range(0, len(piece), _SENT_TOGETHER):
+                self._unsent.append(piece[start : start + _SENT_TOGETHER])
+                await self._flush(send)
+            piece = await asyncio.to_thread(next, pieces, b"")
+        await self._flush(send, b"")
 
     async def _send_events(self, outputs: OutputCollector, send: Send) -> None:
         writer, choices = self._writer, self._writer.reply.choices
@@ -146,14 +196,18 @@ class ReplyResponse(Response):
                 await self._flush(send)
                 due = monotonic() + self._interval
             for count, (index, delta) in enumerate(await outputs.read(max(due - monotonic(), 0.001)), 1):
-                choice = choices[index]
-                if chunk := writer.advance(choice, delta.progress, choice.absorb(delta)):
+                choice, progress = choices[index], delta.progress
+                self._size.add(progress)
+                events = choice.absorb(delta)
+                if writer.repeats_prompt and choice.deltas == 1:
+                    chunk = await asyncio.to_thread(writer.advance, choice, progress, events)
+                else:
+                    chunk = writer.advance(choice, progress, events)
+                if chunk:
                     self._unsent.append(chunk)
-                if count % _DELTAS_PER_TURN == 0:
+                if count % _DELTAS_PER_TURN == 0 or len(chunk) > _SENT_TOGETHER:
                     await self._flush(send)
                     await asyncio.sleep(0)
-        await writer.conclude()
-        await self._flush(send, writer.closing())
 
 
 async def _disconnect(receive: Receive) -> None:

@@ -22,12 +22,15 @@ from fourstroke.gateway.inputs.stopping import (
 )
 from fourstroke.gateway.inputs.thinking_budget import thinking_budget
 from fourstroke.gateway.inputs.tokenizing import TokenizedPrompts, fit_conversation, tokenize_prompts
+from fourstroke.gateway.memory import hold
+from fourstroke.gateway.owners import current_tenant
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.request import Conversation, GenerationRequest
 from fourstroke.gateway.settings import GatewaySettings
 from fourstroke.v1.request_pb2 import Request
 
 _CONTEXT_TOKENS = 8  # enough of a prompt to finish a character that it begins
+_JOB_BYTES = 8 << 10  # of the objects around one choice
 _ENTRY_BYTES = 64  # that an end token, a bias or a bad word takes in each service's copy of a choice
 
 
@@ -56,8 +59,11 @@ class InputProcessor:
 
         shared = sum(part.ByteSize() for part in (sampling, decoding, script) if part)
         shared += _ENTRY_BYTES * (len(answer_ends) + len(sampling.logit_bias) + len(sampling.bad_words))
-        check_expansion(request.n * sum(shared + 4 * len(ids) for ids in prompts.ids), settings)
+        expanded = request.n * sum(shared + 4 * len(ids) for ids in prompts.ids)
+        check_expansion(expanded, settings)
+        hold(expanded * 3 // 2 + request.n * len(prompts.ids) * _JOB_BYTES)  # some of it is also on its way
 
+        tenant = current_tenant.get()
         jobs: list[Job] = []
         for ids, own_ends in zip(prompts.ids, ends, strict=True):
             first = Request(
@@ -69,6 +75,8 @@ class InputProcessor:
                 routed_experts_start=_routed_experts_start(request, len(ids)),
                 priority=request.sampling.priority,
                 cache_salt=request.sampling.cache_salt,
+                tenant=tenant.owner,
+                weight=tenant.weight,
             )
             least, most = output_bounds(model, request, len(ids))
             if not script:
@@ -85,12 +93,16 @@ class InputProcessor:
             decoding.min_tokens = least
             for choice in range(request.n):
                 job = Job(deepcopy(first), decoding, deepcopy(script))
+                if choice:  # the prompt is scored once
+                    job.request.ClearField("prompt_logprobs")
                 job.request.id = f"{reply_id}-{len(jobs)}"
                 job.request.sampling.choice = choice
                 if job.script:
                     job.script.id = job.request.id
                 jobs.append(job)
         choices = [Choice(index, prompts.ids[index // request.n]) for index in range(len(jobs))]
+        for each in choices:
+            each.prompt_scores = choices[each.index - each.index % request.n].prompt_scores
         return Reply(reply_id, model.resolve(request.sampling.model), jobs, choices, request.n)
 
     def tokenize(self, request: GenerationRequest, context: int | None = None) -> TokenizedPrompts:

@@ -18,18 +18,22 @@ from fourstroke.gateway.http.connections import MOST_HEAD_BYTES, MOST_SURPLUS, G
 from tests.support.server import eventually
 
 TIMEOUT = 0.3
+LARGE = 32 << 20  # more than a socket's buffers hold
 CHUNKED = b"POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
 
 
 async def echo_length(scope, receive, send):
     body = await Request(scope, receive).body()
+    if scope["path"] == "/large":
+        await Response(bytes(LARGE))(scope, receive, send)
+        return
     await asyncio.sleep(2 * TIMEOUT if scope["path"] == "/slow" else 0)
     await Response(str(len(body)))(scope, receive, send)
 
 
 @contextlib.contextmanager
-def serving(most_connections=100, read_timeout=60):
-    http = GuardedConnection.with_limits(most_connections, read_timeout)
+def serving(most_connections=100, read_timeout=60, send_timeout=60):
+    http = GuardedConnection.with_limits(most_connections, read_timeout, send_timeout)
     server = uvicorn.Server(uvicorn.Config(echo_length, http=http, lifespan="off", log_config=None))
     with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener, contextlib.ExitStack() as stack:
         thread = threading.Thread(target=server.run, args=[[listener]])
@@ -85,6 +89,17 @@ def test_a_client_that_stalls_is_cut_off_and_a_slow_answer_is_not():
         served.sendall(b"\r\n")
         for connection in (*stalled, served):
             assert reply(connection)[0] == 408 and connection.recv(1) == b""
+
+
+def test_a_client_that_never_reads_is_cut_off():
+    with serving(send_timeout=TIMEOUT) as connect:
+        reader = connect(get(b"/large"))
+        assert reply(reader) == (200, bytes(LARGE))
+        deaf = connect(get(b"/large"))
+        assert deaf.recv(1)
+        eventually(lambda: connect.open() == 1)
+        reader.sendall(get(b"/"))
+        assert reply(reader) == (200, b"0")
 
 
 def test_a_head_may_not_trickle():

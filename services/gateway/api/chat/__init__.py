@@ -14,7 +14,8 @@ routes = Routes()
 async def chat(gateway: Gateway, body: ChatBody) -> Response:
     """Write the next assistant message."""
     reply = await gateway.admit(body.to_request, gateway.reply_id("chatcmpl-", body))
-    return gateway.answer(ChatWriter(reply, body, gateway.model), body.stream)
+    writer = ChatWriter(reply, body, gateway.model, gateway.settings.enable_force_include_usage)
+    return gateway.answer(writer, body.stream)
 
 
 @routes.takes("/v1/chat/completions/replay", ReplayBody)

@@ -14,10 +14,11 @@ class ChatWriter(ChoicesWriter):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, reply: Reply, body: ChatBody, model: ServedModel) -> None:
-        super().__init__(reply, body, model)
+    def __init__(self, reply: Reply, body: ChatBody, model: ServedModel, forces_usage: bool = False) -> None:
+        super().__init__(reply, body, model, forces_usage)
         self._body = body
         self._vocabulary = model.vocabulary
+        self.repeats_prompt |= body.return_prompt_text
         self._custom = {tool.custom.name for tool in body.all_tools if isinstance(tool, ChatCustomTool)}
         self._readers: dict[ReplyPart, InputReader] = {}
         self._tokens_sent = [0] * len(reply.choices)
@@ -35,9 +36,9 @@ class ChatWriter(ChoicesWriter):
             chunks.append(self.chunk(choice, entry))
         return b"".join(chunks)
 
-    def whole(self) -> Json:
+    def beside_choices(self) -> Json:
         first = self.reply.choices[0]
-        return super().whole() | self._prompt_fields(first) | self.prompt_logprobs(first)
+        return super().beside_choices() | self._prompt_fields(first) | self.prompt_logprobs(first)
 
     def whole_choice(self, choice: Choice) -> Json:
         reasoning, calls = choice.text("reasoning"), choice.calls

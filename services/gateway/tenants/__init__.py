@@ -1,0 +1,1 @@
+"""The API keys, the tenants that they stand for, and those tenants' quotas."""
