@@ -8,15 +8,24 @@ from fourstroke.common.settings import flag_name
 from fourstroke.gateway.app import FORMATS
 from fourstroke.gateway.settings import GatewaySettings
 
-MANUAL = "".join(
-    (Path(__file__).parents[3] / "docs" / name).read_text("utf-8") for name in ("api.md", "tools.md")
-)
+DOCS = Path(__file__).parents[3] / "docs"
 
 
-def test_every_route_field_and_limit_is_documented():
+def names_in(text):
+    return set(re.findall(r"[` ]([\w/{}-]+)(?=`)", text))
+
+
+def test_every_route_and_field_is_documented():
     paths = {route.path_format for routes in FORMATS for route in routes.routes}
     fields = {
         f.alias or name for routes in FORMATS for s in routes.shapes for name, f in s.model_fields.items()
     }
+    manual = "".join((DOCS / name).read_text("utf-8") for name in ("api.md", "tools.md"))
+    assert paths | fields <= names_in(manual)
+
+
+def test_every_limit_is_in_the_table_that_the_api_page_links_to():
     limits = {flag_name(f.name) for f in dataclasses.fields(GatewaySettings) if f.name.startswith("max_")}
-    assert paths | fields | limits <= set(re.findall(r"[` ]([\w/{}-]+)(?=`)", MANUAL))
+    page = (DOCS / "configuration.md").read_text("utf-8")
+    section = page.partition("### Request limits")[2].partition("\n#")[0]
+    assert limits <= names_in(section)
