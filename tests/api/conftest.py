@@ -63,7 +63,15 @@ def guarded(tmp_path_factory):
         *("--api-key", "first-key", "second-key", "--allowed-origins", '["https://app.example"]'),
         *("--max-num-seqs", "1", "--max-queued-requests", "4", "--keep-alive-interval", "0.01"),
         *("--max-num-batched-tokens", "32"),  # so that a prefill outlasts many keep-alive intervals
-        *("--max-body-bytes", "100000", "--no-store-responses", "--log-level", "debug"),
+        *(
+            "--max-body-bytes",
+            "100000",
+            "--max-reply-bytes",
+            "2000000",
+            "--no-store-responses",
+            "--log-level",
+            "debug",
+        ),
         *("--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "glm45"),
     )
     with serving(models.write_random(tmp_path_factory.mktemp("guarded")), *flags, key="first-key") as client:

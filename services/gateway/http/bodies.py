@@ -12,7 +12,7 @@ from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import (
     CONTAINER_WEIGHT,
     Json,
-    has_more_values,
+    count_values,
     nests_deeper,
     parse_json,
 )
@@ -24,8 +24,8 @@ M = TypeVar("M", bound=BaseModel)
 
 _LARGE_BODY_BYTES = 1 << 15
 _REQUEST_BYTES = 32 << 10  # of tasks, buffers and the like
-_TEXT_COPIES = 2  # that stay while a request is answered
-_VALUE_BYTES = 64  # of a parsed value, with an array or object counted as CONTAINER_WEIGHT of them
+_TEXT_BYTES = 4  # for each of the body's, since one emoji makes Python keep four for every character
+_VALUE_BYTES = 48  # of a parsed value, with an array or object counted as CONTAINER_WEIGHT of them
 _WORK_PER_BYTE = 64  # most of it is the tokenizer's
 
 
@@ -39,7 +39,7 @@ async def read_body(request: Request, shape: type[B], settings: GatewaySettings)
     hold(_REQUEST_BYTES)
     try:
         async for chunk in request.stream():
-            hold(len(chunk) * _TEXT_COPIES)  # not by Content-Length, which costs a client nothing to claim
+            hold(len(chunk) * _TEXT_BYTES)  # not by Content-Length, which costs a client nothing to claim
             data += chunk
             if len(data) > limit:
                 raise too_large
@@ -56,7 +56,9 @@ def parse_body(data: bytes, shape: type[B], settings: GatewaySettings) -> B:
     max_depth, max_values = settings.max_json_depth, settings.max_json_values
     too_deep = ApiError(f"The JSON body nests deeper than {max_depth} levels (--max-json-depth).")
     # Of a body with too many values only the beginning is parsed, which shows whether they are nested.
-    is_cut = has_more_values(data, max_values)
+    values = count_values(data, max_values)
+    if not (is_cut := values > max_values):
+        hold(values * _VALUE_BYTES)
     try:
         fields = parse_json((data[:_LARGE_BODY_BYTES] if is_cut else data).removeprefix(b"\xef\xbb\xbf"))
     except ValueError as error:
