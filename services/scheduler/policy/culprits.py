@@ -21,7 +21,8 @@ class Culprits:
 
     def restore(self, until: Mapping[bytes, float]) -> None:
         latest = sorted(until, key=until.__getitem__)[-MOST_CULPRITS:]
-        self.until = {digest: until[digest] for digest in latest if until[digest] > time.time()}
+        now = time.time()
+        self.until = {each: min(until[each], now + MEMORY_SECONDS) for each in latest if until[each] > now}
 
     def forget_old(self) -> None:
         self.restore(self.until)
@@ -35,6 +36,6 @@ def retry_digest(request: Request) -> bytes:
     """It covers all that a retry repeats. An unseeded retry gets a new seed, so seeds are left out."""
     same = Request.FromString(request.SerializeToString())
     same.cache_salt = same.cache_salt.removesuffix(same.id)  # which is added if prefixes are not shared
-    same.id = same.trace_id = ""
-    same.priority = same.sampling.seed = same.sampling.choice = 0
+    same.id = same.trace_id = same.tenant = ""  # the salt already tells tenants apart
+    same.weight = same.priority = same.sampling.seed = same.sampling.choice = 0
     return hashlib.blake2b(same.SerializeToString(deterministic=True), digest_size=16).digest()
