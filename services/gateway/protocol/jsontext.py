@@ -39,10 +39,6 @@ def dump_json(value: Any) -> bytes:
         return pydantic_core.to_json(value, inf_nan_mode="null")
 
 
-def has_more_values(data: bytes, limit: int) -> bool:
-    return _weigh(data) > limit and count_values(data, limit) > limit  # the first counts inside strings too
-
-
 def count_values(data: bytes, limit: int) -> int:
     """Without parsing: the values that follow a comma, and the weighted keys, arrays and objects.
 

@@ -44,7 +44,7 @@ def test_what_is_inside_strings_is_not_counted(seed, monkeypatch):
     texts = ["".join(draw.choices('[{,"\\é', k=draw.randrange(12))) for _ in range(30)]
     data = json.dumps([{text: text} for text in texts], ensure_ascii=bool(seed % 2)).encode()
     weight = 29 + 30 * jsontext.KEY_WEIGHT + 31 * jsontext.CONTAINER_WEIGHT
-    assert [jsontext.has_more_values(data, limit) for limit in (weight - 1, weight)] == [True, False]
+    assert jsontext.count_values(data, weight) == weight
 
 
 @pytest.mark.parametrize("field", ["stop_token_ids", "logit_bias"])
@@ -105,6 +105,11 @@ def test_a_tool_is_described_once_however_often_it_is_added(front, monkeypatch):
     additions = [{"type": "tool_addition", "tool": {"name": "f"}}] * 50
     assert front.jobs(MessagesBody, messages=[user(additions)], tools=[{"name": "f"}], max_tokens=1)
     assert len(described) == 1
+
+
+def test_system_messages_may_not_multiply_their_own_length(front):
+    with pytest.raises(ApiError, match="9000 system messages times their 2700000 characters"):
+        front.jobs(messages=[{"role": "system", "content": "a" * 300}] * 9000)
 
 
 def test_a_table_of_wrong_values_makes_few_errors(front):

@@ -24,6 +24,7 @@ from fourstroke.gateway.protocol.request import Conversation, FunctionCall, Mess
 from fourstroke.gateway.settings import GatewaySettings
 from fourstroke.v1.detok_pb2 import THINKING_OPEN, THINKING_OPTIONAL, THINKING_UNSPECIFIED, Thinking
 
+MOST_SYSTEM_COPYING = 1 << 34  # DeepSeek's templates copy all earlier system messages to add one
 MOST_TOOL_LOOKUPS = 1 << 20  # a template goes through all tools for each reference to one
 
 
@@ -141,6 +142,10 @@ def _check_size(messages: Sequence[Message], tools: Sequence[Json], reveals_tool
     arguments = [call.arguments for message in messages for call in message.calls]
     if count_characters([shown, arguments, [message.content for message in messages]]) > MOST_CHARACTERS:
         raise TextTooLong("messages")
+    system = [len(message.content) for message in messages if message.role == "system"]
+    if len(system) * sum(system) > MOST_SYSTEM_COPYING:
+        product = f"{len(system)} system messages times their {sum(system)} characters"
+        raise ApiError(f"{product} is over {MOST_SYSTEM_COPYING}.", "messages")
     references = sum(len(message.revealed_tools) for message in messages)
     if reveals_tools and references * len(tools) > MOST_TOOL_LOOKUPS:
         problem = f"{references} tool references times {len(tools)} tools is over {MOST_TOOL_LOOKUPS}."
