@@ -18,6 +18,7 @@ PARTS = [
     {"type": "document", "source": {"type": "content", "content": [text("2")]}},
     {"type": "tool_reference", "tool_name": "found"},
     {"type": "novel", "read": 3},
+    {"type": "redacted_thinking", "data": "AAAA"},
 ]
 ITEMS = [
     user(PARTS),

@@ -250,6 +250,8 @@ def _stored_part(part: AnyPart, is_answer: bool = False) -> Json:
     text = part.read()
     if text is None and part.type in ("input_image", "input_file"):
         return {"type": part.type, "detail": "auto"}
+    if part.type == "redacted_thinking":  # in an answer, it gets no notice
+        return {"type": part.type}
     if text is not None and not isinstance(part, TextPart):
         return part.model_dump(exclude_none=True)
     text = notice(part.type) if text is None else text
