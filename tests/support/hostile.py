@@ -392,3 +392,8 @@ def unclosed_classes():
 @_hostile(CHAT, 400)
 def blank_lines_in_a_grammar():
     return {"messages": HI, "structured_outputs": {"grammar": "\n" * 500_000 + "?"}}
+
+
+@_hostile(CHAT, 400)
+def huge_divisor():
+    return _answer({"type": "integer", "multipleOf": 2**31})

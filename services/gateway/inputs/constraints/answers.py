@@ -9,6 +9,7 @@ from typing import Any
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from fourstroke.gateway.inputs.constraints.budget import spend
+from fourstroke.gateway.inputs.constraints.divisors import check_divisors, divisors_in
 from fourstroke.gateway.inputs.constraints.errors import ConstraintError, Unenforceable, blame
 from fourstroke.gateway.inputs.constraints.lark import LEAF, MAX_DEPTH, Grammar, either, literal, regex
 from fourstroke.gateway.inputs.constraints.loops import with_loops
@@ -99,6 +100,7 @@ def _write_grammar(grammar: Grammar, source: Any) -> str:
     source = source if _LARK.search(source) else _from_gbnf(source)
     if not _is_shallow(source):
         raise Unenforceable(f"it has more than {MAX_DEPTH} rules and groups")
+    check_divisors(divisors_in(source))
     trial = Grammar()
     trial.finish(trial.embed(source))
     looped = with_loops(source)

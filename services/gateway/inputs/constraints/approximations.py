@@ -12,6 +12,7 @@ from fourstroke.gateway.inputs.constraints.string_formats import FORMATS
 
 _LARGEST_BOUND = 2**63 - 1024  # the last double that fits llguidance's integers
 _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+_LARGEST_NUDGED = 10**6  # a double keeps nine decimals of it
 _MOST_PERMUTED = 4  # values, which make 65 lists
 _LONGEST_PERMUTED = 100  # characters
 _MOST_OPTIONS = 256
@@ -31,6 +32,7 @@ def approximate(schema: Schema, root: Any) -> Schema:
     _restate_one_of(draft)
     _restate_uniqueness(draft, root)
     _restate_bounds(draft)
+    _restate_narrow_range(draft)
     if draft.get("not") in ({}, True):  # zod's never and undefined
         del draft["not"]
         _demand(draft, False)
@@ -97,6 +99,17 @@ def _restate_bounds(draft: Draft) -> None:
             del draft[keyword]
             if draft.get("type") == "integer":
                 draft[keyword] = sign * _LARGEST_BOUND
+
+
+def _restate_narrow_range(draft: Draft) -> None:
+    """llguidance lets a whole exclusive bound through, if the other bound is less than 1 away."""
+    bounds = {key: bound for key in _BOUNDS if isinstance(bound := draft.get(key), int | float)}
+    for exclusive, inclusive in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
+        bound, sign = bounds.get(exclusive), _BOUNDS[exclusive]
+        if bound is None or bound % 1 or abs(bound) > _LARGEST_NUDGED:
+            continue
+        if any(bound - 1 < other < bound + 1 for key, other in bounds.items() if _BOUNDS[key] != sign):
+            _demand(draft, {inclusive: round(bound - sign * 1e-9, 9)})
 
 
 def _restate_names(draft: Draft, root: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from fourstroke.common.schema_types import follow_ref
 from fourstroke.gateway.inputs.constraints.approximations import approximate
 from fourstroke.gateway.inputs.constraints.budget import spend
+from fourstroke.gateway.inputs.constraints.divisors import check_divisors
 from fourstroke.gateway.inputs.constraints.errors import Unenforceable
 from fourstroke.gateway.inputs.constraints.lark import MAX_CHARACTERS, MAX_DEPTH, Grammar
 from fourstroke.gateway.inputs.constraints.string_formats import FORMATS
@@ -20,6 +21,7 @@ UNREACHABLE_LENGTH = 1 << 31  # characters; llguidance counts in 32 bits
 _HOLD_SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"}
 _NAME_SCHEMAS = {"properties", "patternProperties"}
 _UNUSED = {"$defs", "definitions", "$id", "$schema", "$anchor", "x-guidance", "discriminator"}
+COMBINERS = {"$ref", "allOf", "anyOf"}
 ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment"}
 
 
@@ -30,6 +32,7 @@ def json_rule(grammar: Grammar, schema: Any, root: Any, lenient: bool = False) -
     bundler = _Bundler(root)
     bundled = bundler.bundle(schema if isinstance(schema, Mapping) else {"allOf": [schema]})
     bundled["x-guidance"] = {"whitespace_pattern": WHITESPACE, "lenient": lenient}
+    check_divisors(bundler.combined_divisors)
     for pattern in bundler.patterns:
         grammar.count_optional_parts(pattern)
     return grammar.rule(f"%json {json.dumps(bundled)}")
@@ -48,6 +51,7 @@ class _Bundler:
 
     def __init__(self, root: Any) -> None:
         self.patterns: set[str] = set()
+        self.combined_divisors: list[Any] = []  # of the parts that may apply to one value with others
         self._root = root
         self._targets: list[Any] = []
         self._numbers: dict[int, int] = {}  # of the targets, by identity
@@ -62,23 +66,27 @@ class _Bundler:
             depth, self._deepest_ref = depth + self._deepest_ref, 0
             if depth > MAX_DEPTH:
                 raise Unenforceable("too many of its definitions refer to one another")
-            bundled["$defs"][str(number)] = self._copy(target, 1)
+            bundled["$defs"][str(number)] = self._copy(target, 1, is_combined=True)
         return bundled
 
-    def _copy(self, schema: Any, level: int) -> Any:
+    def _copy(self, schema: Any, level: int, is_combined: bool = False) -> Any:
         self._count(10)
         if isinstance(schema, list):
-            return [self._copy(each, level) for each in schema]
+            return [self._copy(each, level, is_combined) for each in schema]
         if not isinstance(schema, Mapping):
             return schema
         schema = approximate(schema, self._root)
         if _count_optional_properties(schema) > MAX_OPTIONAL_PROPERTIES:
             raise Unenforceable(f"an object has more than {MAX_OPTIONAL_PROPERTIES} optional properties")
         self.patterns.update(_patterns_of(schema))
+        if "multipleOf" in schema:
+            check_divisors([schema["multipleOf"]])
+            if is_combined or schema.keys() & COMBINERS:
+                self.combined_divisors.append(schema["multipleOf"])
         copy = {}
         for keyword, value in schema.items():
             if keyword in _HOLD_SCHEMAS:
-                copy[keyword] = self._copy(value, level + 1)
+                copy[keyword] = self._copy(value, level + 1, keyword in COMBINERS)
             elif keyword in _NAME_SCHEMAS and isinstance(value, Mapping):
                 self._count(sum(map(len, value)))
                 copy[keyword] = {name: self._copy(each, level + 1) for name, each in value.items()}

@@ -26,6 +26,7 @@ from fourstroke.gateway.inputs.constraints.lark import (
 from fourstroke.gateway.inputs.constraints.patterns import alternatives_of
 from fourstroke.gateway.inputs.constraints.schemas import (
     ANNOTATIONS,
+    COMBINERS,
     UNREACHABLE_LENGTH,
     json_rule,
     resolve,
@@ -37,7 +38,6 @@ Branch = list[Schema]  # a value must satisfy all of these, leaving aside their 
 _MAX_BRANCHES = 256
 _MAX_VISITS = 50_000
 _MAX_MIN_LENGTH = 20_000  # llguidance spells out a shortest string, to see that one without the tag exists
-_COMBINERS = {"$ref", "allOf", "anyOf"}
 _UNWRITABLE = ("patternProperties", "minProperties", "maxProperties", "enum", "const")
 _NUMBER_LIMITS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf", "enum", "const"}
 _STRING_LIMITS = ("enum", "const", "pattern", "format", "minLength", "maxLength")
@@ -120,7 +120,7 @@ class TagArguments:
         return f"({either(options)} {markup(tags.between)})" if options else ""
 
     def _unmarked_value(self, schemas: list[Any], branches: list[Branch], types: Types) -> str:
-        if any(all(each.keys() <= ANNOTATIONS | _COMBINERS for each in branch) for branch in branches):
+        if any(all(each.keys() <= ANNOTATIONS | COMBINERS for each in branch) for branch in branches):
             return self._bare(text_without(self._tags.after_value))
         if "string" not in types or types == ANY_TYPE:
             return self._json(schemas)
@@ -260,10 +260,12 @@ def _containing(pattern: str) -> str:
     """Each alternative of a schema's pattern may match anywhere in a string, unless it is anchored."""
     # A flag holds for the later alternatives too.
     is_divisible = {"^", "$"}.intersection(_syntax_of(pattern)) and not _FLAGS.search(pattern)
-    return either(
-        f"{ANY_BYTES * ('^' not in _syntax_of(each))} {regex(each)} {ANY_BYTES * ('$' not in _syntax_of(each))}"
-        for each in (alternatives_of(pattern) if is_divisible else [pattern])
-    )
+    return either(map(_padded, alternatives_of(pattern) if is_divisible else [pattern]))
+
+
+def _padded(pattern: str) -> str:
+    syntax = _syntax_of(pattern)
+    return f"{ANY_BYTES * ('^' not in syntax)} {regex(pattern)} {ANY_BYTES * ('$' not in syntax)}"
 
 
 def _syntax_of(pattern: str) -> str:

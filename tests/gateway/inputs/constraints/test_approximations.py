@@ -106,6 +106,9 @@ VALUES = {
     "a set": (unique(INTEGER), [[1, 2]], [["a"]]),
     "a small set": (unique({"enum": ["a", "b", "c"]}), [[], ["c", "a"]], [["a", "a"]]),
     "undefined": ({"anyOf": [{"not": {}}, INTEGER]}, [1], [[]]),
+    "just above 0": ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, [0.001, 0.5], [0]),
+    "just below -1": ({"type": "number", "minimum": -1.5, "exclusiveMaximum": -1}, [-1.25], [-1]),
+    "round numbers": (INTEGER | {"multipleOf": 10**7}, [2 * 10**7], [10**6]),
     "int64": (INTEGER | {"minimum": -(2**63), "maximum": 2**63 - 1}, [-(2**62)], [2**63]),
     "float64": ({"type": "number", "minimum": -1.7e308, "maximum": 1.7e308}, [6.02e23], [[]]),
 }
@@ -192,3 +195,23 @@ def test_a_schema_on_which_llguidance_panics_is_refused():
     """It cuts a malformed part short for its message, here inside a character."""
     with pytest.raises(ConstraintError, match="cannot be enforced"):
         build_grammar(response_format=schema_format({"required": {"a" + "é" * 100: 0}}))
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        {"json": INTEGER | {"multipleOf": 2**31}},
+        {"json": {"multipleOf": 214748.3648}},
+        {"json": {"multipleOf": 2**20, "allOf": [{"$ref": "#/$defs/a"}], "$defs": {"a": {"multipleOf": 25}}}},
+        {"grammar": r'start: %json {"multipl\u0065Of": 16777216}'},
+    ],
+)
+def test_a_divisor_that_would_fill_the_workers_memory_is_refused(asked):
+    with pytest.raises(ConstraintError, match="multipleOf is over 1048576"):
+        build_grammar(structured_outputs=asked)
+
+
+def test_the_divisors_of_different_values_do_not_multiply():
+    assert build_grammar(
+        structured_outputs={"json": closed({f"{n}": {"multipleOf": n} for n in range(1, 30)})}
+    )
