@@ -29,6 +29,9 @@ class SchedulerSettings(RedisSettings):
     )
     max_queued_requests: int = option(16384, integer(1), "most requests held at once, waiting or running")
     max_queued_tokens: int = option(1 << 25, integer(1), "most prompt tokens held at once")
+    max_queued_bytes: int = option(
+        1 << 30, integer(1), "most bytes of prompts, grammars and lists held at once"
+    )
     decode_pace: float | Literal["auto", "off"] = option(
         "auto", _pace, "seconds between a stream's tokens while prompts are read, or auto, or off"
     )

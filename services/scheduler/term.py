@@ -12,8 +12,9 @@ from fourstroke.scheduler.links.groups import Groups
 from fourstroke.scheduler.links.intake import GatewayLink, Intake
 from fourstroke.scheduler.links.loads import report_loads
 from fourstroke.scheduler.links.readers import Readers
+from fourstroke.scheduler.policy.digests import BlockShape
 from fourstroke.scheduler.policy.scheduler import Scheduler
-from fourstroke.scheduler.policy.sequence import BlockShape, Sequence
+from fourstroke.scheduler.policy.sequence import Sequence
 from fourstroke.scheduler.settings import SchedulerSettings
 from fourstroke.scheduler.store.committer import Committer
 from fourstroke.scheduler.store.redis_store import RedisStore
@@ -60,8 +61,8 @@ class Term:
         self.committer.identity = stored.identity
         self._identity = self.identity
         self.scheduler.culprits.restore(stored.culprits)
-        for number, (record, lane, blocks) in enumerate(stored.requests):
-            sequence = Sequence(record.request, number)
+        for record, lane, blocks in stored.requests:
+            sequence = Sequence(record.request)
             sequence.read_log(record.log)
             sequence.weights = sequence.weights or stored.identity.weights
             self.scheduler.recover(sequence)

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -12,6 +11,7 @@ from fourstroke.common.logs import log_request
 from fourstroke.common.rpc.link import Outbox
 from fourstroke.scheduler.links.groups import Groups
 from fourstroke.scheduler.policy.scheduler import Scheduler
+from fourstroke.scheduler.policy.sequence import Sequence
 from fourstroke.scheduler.settings import SchedulerSettings
 from fourstroke.scheduler.store.committer import Committer
 from fourstroke.v1.request_pb2 import Request
@@ -19,6 +19,7 @@ from fourstroke.v1.scheduler_pb2 import (
     REFUSAL_BUSY,
     REFUSAL_INVALID,
     Load,
+    Submission,
     SubmitRequest,
     SubmitResponse,
     Verdict,
@@ -32,6 +33,8 @@ MOST_PROMPT_EXPERTS_BYTES = 256 << 20  # of one submission, whose choices may al
 class GatewayLink:
     outbox: Outbox[SubmitResponse] = field(default_factory=lambda: Outbox(SubmitResponse))
     load: Load | None = None  # as last reported
+    arriving: list[Sequence] = field(default_factory=list)  # of a submission that is to be continued
+    grammars: set[str] = field(default_factory=set)  # of those
 
     def tell(self, verdict: Verdict) -> None:
         self.outbox.next.verdicts.append(verdict)
@@ -54,9 +57,9 @@ class Intake:
     def handle(self, link: GatewayLink, message: SubmitRequest) -> None:
         for claim in message.claims:
             self._own(link, claim.request.id)
-            self._scheduler.submit(self._adopt(claim.request), claim.output, claim.weights)
+            self._scheduler.enqueue(self._adopt(claim.request), claim.output, claim.weights)
         for submission in message.submissions:
-            self._consider(link, [self._adopt(request) for request in submission.requests])
+            self._consider(link, submission)
         for request_id in message.released:
             self._release(link, request_id)
         for request_id, paused in message.paused.items():
@@ -74,12 +77,10 @@ class Intake:
             self._release(link, request_id)
         self._groups.pump()
 
-    def _adopt(self, request: Request) -> Request:
-        """A copy, because a part of a message keeps all of it in memory."""
-        copy = Request.FromString(request.SerializeToString())
+    def _adopt(self, request: Request) -> Sequence:
         if not self._settings.enable_prefix_caching:
-            copy.cache_salt += copy.id
-        return copy
+            request.cache_salt += request.id
+        return Sequence(request)
 
     def _own(self, link: GatewayLink, request_id: str) -> None:
         if self.owners.get(request_id) is not link:
@@ -91,93 +92,112 @@ class Intake:
             del self.owners[request_id]
             self._scheduler.release(request_id)
 
-    def _consider(self, link: GatewayLink, requests: list[Request]) -> None:
-        if not requests:
-            return
-        for request in requests:
+    def _consider(self, link: GatewayLink, submission: Submission) -> None:
+        for request in submission.requests:
             self._own(link, request.id)
-        if grammars := {request.sampling.grammar for request in requests} - {""}:
-            task = asyncio.create_task(self._prepare(link, requests, grammars))
+            link.arriving.append(self._adopt(request))
+            link.grammars.add(request.sampling.grammar)
+        if submission.continued or not link.arriving:
+            return
+        sequences, grammars = link.arriving, link.grammars - {""}
+        link.arriving, link.grammars = [], set()
+        if grammars:
+            task = asyncio.create_task(self._prepare(link, sequences, grammars))
             self._preparing.add(task)
             task.add_done_callback(self._preparing.discard)
         else:
-            self._decide(link, requests)
+            self._decide(link, sequences)
 
-    async def _prepare(self, link: GatewayLink, requests: list[Request], grammars: set[str]) -> None:
+    async def _prepare(self, link: GatewayLink, sequences: list[Sequence], grammars: set[str]) -> None:
         errors = [error for grammar in grammars if (error := await self._groups.prepare(grammar))]
-        if all(self.owners.get(request.id) is link for request in requests):
-            self._decide(link, requests, *errors[:1])
+        if all(self.owners.get(sequence.id) is link for sequence in sequences):
+            self._decide(link, sequences, *errors[:1])
             self._groups.pump()
 
-    def _decide(self, link: GatewayLink, requests: list[Request], fault: str = "") -> None:
-        verdict = Verdict(id=requests[0].id)
+    def _decide(self, link: GatewayLink, sequences: list[Sequence], fault: str = "") -> None:
+        verdict = Verdict(id=sequences[0].id)
         repeated = verdict.id in self._scheduler.sequences  # its verdict was lost with a link
-        if not repeated and (fault := fault or self._fault(requests)):
+        if not repeated and (fault := fault or self._fault(sequences)):
             verdict.refusal, verdict.reason = REFUSAL_INVALID, fault
-        elif not repeated and (shortage := self._shortage(requests)):
+        elif not repeated and (shortage := self._shortage(sequences)):
             verdict.refusal, verdict.reason = REFUSAL_BUSY, shortage
         if verdict.refusal:
-            for request in requests:
-                self._release(link, request.id)
+            for sequence in sequences:
+                self._release(link, sequence.id)
             link.tell(verdict)
             return
-        for request in requests:
-            self._scheduler.submit(request)
-        log_request(requests[0].trace_id, "Queued; %d requests are waiting", len(self._scheduler.waiting))
-        self._committer.room -= self._record_bytes(requests)
-        self._committer.then(partial(link.tell, verdict))
+        for sequence in sequences:
+            self._scheduler.enqueue(sequence)
+        log_request(sequences[0].trace_id, "Queued; %d requests are waiting", len(self._scheduler.waiting))
+        self._committer.room -= self._record_bytes(sequences)
+        self._committer.then(partial(link.tell, verdict), [sequence.id for sequence in sequences])
 
-    def _fault(self, requests: Sequence[Request]) -> str:
-        if (tokens := _prompt_tokens(requests)) > (most := self._settings.max_queued_tokens):
+    def _fault(self, sequences: list[Sequence]) -> str:
+        if (tokens := _prompt_tokens(sequences)) > (most := self._settings.max_queued_tokens):
             return f"All choices' prompts have {tokens} tokens; the limit is {most} (--max-queued-tokens)."
-        if len(requests) > (most := self._settings.max_queued_requests):
-            return f"The request has {len(requests)} choices; the limit is {most} (--max-queued-requests)."
-        if (size := self._prompt_experts_bytes(requests)) > MOST_PROMPT_EXPERTS_BYTES:
+        if len(sequences) > (most := self._settings.max_queued_requests):
+            return f"The request has {len(sequences)} choices; the limit is {most} (--max-queued-requests)."
+        if (size := _size(sequences)) > (most := self._settings.max_queued_bytes):
+            return f"All choices together take {size} bytes; the limit is {most} (--max-queued-bytes)."
+        if (size := self._prompt_experts_bytes(sequences)) > MOST_PROMPT_EXPERTS_BYTES:
             return (
                 f"The routed experts of all choices' prompts would take {size >> 20} MiB; the limit is "
                 f"{MOST_PROMPT_EXPERTS_BYTES >> 20}. Leave some out with routed_experts_prompt_start."
             )
-        if seconds := max(map(self._scheduler.culprits.seconds_left, requests)):
+        if seconds := self._seconds_barred(sequences):
             return (
                 "A worker crashed on this same request a short while ago, so it is refused for "
                 f"{math.ceil(seconds)} more seconds."
             )
         if not self.max_model_len:
             return ""
-        for prompt, max_tokens in {(request.prompt, request.max_tokens) for request in requests}:
-            if not prompt or len(prompt) % 4:
+        for sequence in sequences:
+            if not sequence.tokens:
                 return "The prompt must have at least one whole token."
             # The gateway may have reckoned max_tokens for a roomier worker, which has left since.
-            if (length := len(prompt) // 4 + min(max_tokens, 1)) > self.max_model_len:
+            if (length := sequence.prompt_length + min(sequence.max_tokens, 1)) > self.max_model_len:
                 return f"The request needs {length} tokens of context; the limit is {self.max_model_len}."
-            if np.frombuffer(prompt, "<u4").max() >= self.vocab_size:  # unsigned, so negative ids count too
+            if (
+                np.frombuffer(sequence.tokens, np.uint32).max() >= self.vocab_size
+            ):  # so negative ids count too
                 return f"The prompt has a token outside the model's vocabulary of {self.vocab_size}."
         return ""
 
-    def _shortage(self, requests: Sequence[Request]) -> str:
+    def _seconds_barred(self, sequences: list[Sequence]) -> float:
+        culprits = self._scheduler.culprits
+        unlike = [each for each in sequences if each.choice < 2 and culprits.until]  # the rest repeat these
+        return max((culprits.seconds_left(each.request) for each in unlike), default=0)
+
+    def _shortage(self, sequences: list[Sequence]) -> str:
         if not self.max_model_len:
             return "No worker has joined yet."
         total, settings = self._scheduler.tenants.total, self._settings
-        has_room = partial(self._scheduler.tenants.has_room, requests[0].tenant)
-        if not has_room("requests", len(requests), settings.max_queued_requests):
+        has_room = partial(self._scheduler.tenants.has_room, sequences[0].tenant)
+        if not has_room("requests", len(sequences), settings.max_queued_requests):
             return f"The queue is full: it holds {total.requests} requests (--max-queued-requests)."
-        if not has_room("tokens", _prompt_tokens(requests), settings.max_queued_tokens):
+        if not has_room("tokens", _prompt_tokens(sequences), settings.max_queued_tokens):
             return f"The queue is full: it holds {total.tokens} tokens (--max-queued-tokens)."
-        if self._record_bytes(requests) > self._committer.room:
+        if not has_room("size", _size(sequences), settings.max_queued_bytes):
+            return f"The queue is full: it holds {total.size} bytes (--max-queued-bytes)."
+        if self._record_bytes(sequences) > self._committer.room:
             return "Redis is near its maxmemory."
         return ""
 
-    def _record_bytes(self, requests: Sequence[Request]) -> int:
-        settings = sum(request.ByteSize() + _RECORD_OVERHEAD_BYTES for request in requests)
-        return settings + self._prompt_experts_bytes(requests)
+    def _record_bytes(self, sequences: list[Sequence]) -> int:
+        return (
+            _size(sequences) + _RECORD_OVERHEAD_BYTES * len(sequences) + self._prompt_experts_bytes(sequences)
+        )
 
-    def _prompt_experts_bytes(self, requests: Sequence[Request]) -> int:
-        if not self.routed_experts_bytes:
-            return 0
-        asking = [request for request in requests if request.HasField("routed_experts_start")]
-        left_out = sum(request.routed_experts_start for request in asking)
-        return self.routed_experts_bytes * (_prompt_tokens(asking) - left_out)
+    def _prompt_experts_bytes(self, sequences: list[Sequence]) -> int:
+        asked = (
+            each.prompt_length - each.routed_start for each in sequences if each.routed_start is not None
+        )
+        return self.routed_experts_bytes * sum(asked)
 
 
-def _prompt_tokens(requests: Sequence[Request]) -> int:
-    return sum(len(request.prompt) for request in requests) // 4
+def _prompt_tokens(sequences: list[Sequence]) -> int:
+    return sum(sequence.prompt_length for sequence in sequences)
+
+
+def _size(sequences: list[Sequence]) -> int:
+    return sum(sequence.size for sequence in sequences)

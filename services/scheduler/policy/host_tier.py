@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fourstroke.scheduler.policy.block_pool import BlockPool
+from fourstroke.scheduler.policy.digests import DIGEST_BYTES
 from fourstroke.scheduler.policy.journal import Journal
-from fourstroke.scheduler.policy.sequence import DIGEST_BYTES, Allocation, Sequence
+from fourstroke.scheduler.policy.sequence import Allocation, Sequence
 from fourstroke.v1.worker_pb2 import Transfer
 
 ENTRY_NOTE = struct.Struct(f"<{DIGEST_BYTES}sQ")  # a digest and its last use, counted from 1; 0 if empty
@@ -101,6 +102,7 @@ class HostTier:
         self._unwritten.difference_update(entries)
         self.forget(entries[whole:])
         leaving, self.leaving = self.leaving, []
+        self._note(entries)
         for table in (entries, *leaving):
             self.release(table)
         return transfer
@@ -118,7 +120,8 @@ class HostTier:
     def release(self, entries: list[int]) -> None:
         """All go together, or those that were written last would outlast the start of their prefix."""
         if self._unwritten.isdisjoint(entries):
-            self._note(entries)
+            holders = self.pool.holders
+            self._note([entry for entry in entries if holders[entry] == 1])  # the last holder notes the rest
             self.pool.release(entries)
         else:
             self.leaving.append(entries)

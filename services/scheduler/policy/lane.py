@@ -11,9 +11,10 @@ from typing import NamedTuple
 from fourstroke.common.failures import LOGITS_NOT_FINITE
 from fourstroke.common.tokens import pack_ids
 from fourstroke.scheduler.policy.block_pool import BlockPool
+from fourstroke.scheduler.policy.digests import BlockShape
 from fourstroke.scheduler.policy.host_tier import HostTier
 from fourstroke.scheduler.policy.journal import BlockNote, Journal
-from fourstroke.scheduler.policy.sequence import Allocation, BlockShape, Sequence
+from fourstroke.scheduler.policy.sequence import Allocation, Sequence
 from fourstroke.scheduler.policy.step_cost import StepWork, count_pairs
 from fourstroke.v1.request_pb2 import FINISH_LENGTH, Speculation
 from fourstroke.v1.scheduler_pb2 import Events
@@ -281,7 +282,7 @@ class Lane:
             self._store(sequence, allocation, LEAST_STORED_BLOCKS)
             if sequence.crashes and done >= sequence.crash_site.stop:
                 sequence.crashes = 0
-            if done >= allocation.limit and not sequence.finish and not sequence.request.max_tokens:
+            if done >= allocation.limit and not sequence.finish and not sequence.max_tokens:
                 sequence.finish = FINISH_LENGTH  # it only wanted its prompt read
             self._journal.changed.add(sequence.id)
             outgrown = sequence.generated and len(sequence.tokens) >= allocation.limit

@@ -1,6 +1,7 @@
 """All scheduling state and policy. It does no I/O, and notes each change in its journal."""
 
 from collections.abc import Iterable
+from itertools import count
 
 from fourstroke.scheduler.policy.admission import WaitingQueue
 from fourstroke.scheduler.policy.culprits import Culprits
@@ -29,7 +30,7 @@ class Scheduler:
         self.culprits = Culprits()
         self._weights = ""  # the digest of those that all lanes have
         self._parked: set[Sequence] = set()  # paused, and in no lane or queue
-        self._next_number = 0
+        self._numbers = count()
         self._pace = pace
         self._planners: dict[Lane, StepPlanner] = {}  # by each group's first lane
 
@@ -37,12 +38,15 @@ class Scheduler:
         self.unclaimed.add(self._add(sequence).id)
 
     def submit(self, request: Request, output: bytes = b"", weights: str = "") -> None:
+        self.enqueue(Sequence(request), output, weights)
+
+    def enqueue(self, arrival: Sequence, output: bytes = b"", weights: str = "") -> None:
         """Queue a request, or go on with a known one. Its client has been sent `output`, by `weights`."""
-        sequence = self.sequences.get(request.id)
-        if sequence is not None and request.id not in self.unclaimed:
+        sequence = self.sequences.get(arrival.id)
+        if sequence is not None and arrival.id not in self.unclaimed:
             return  # this scheduler produced whatever was delivered
-        self.unclaimed.discard(request.id)
-        sequence = sequence or self._add(Sequence(request, self._next_number))
+        self.unclaimed.discard(arrival.id)
+        sequence = sequence or self._add(arrival)
         sequence.catch_up(output, weights)
         if self.lanes:
             sequence.adopt_weights(self._weights)
@@ -160,9 +164,9 @@ class Scheduler:
     def _convict(self, culprit: Sequence) -> None:
         """Its other choices, and retries that are queued already, would each crash workers anew."""
         self.culprits.remember(culprit.request)
-        prompt = culprit.request.prompt
+        prompt = culprit.prompt
         for twin in [each for each in self.waiting.sequences if not each.generated]:
-            if twin.request.prompt == prompt and self.culprits.seconds_left(twin.request):
+            if twin.prompt == prompt and self.culprits.seconds_left(twin.request):
                 twin.fail(culprit.error)
                 self._drop_if_finished(twin)
 
@@ -172,7 +176,7 @@ class Scheduler:
             self.journal.changed.add(sequence.id)
 
     def _add(self, sequence: Sequence) -> Sequence:
-        self._next_number = max(self._next_number, sequence.number + 1)
+        sequence.priority_key = sequence.priority_key[0], next(self._numbers)
         self.tenants.add(sequence)
         self.sequences[sequence.id] = sequence
         self.journal.changed.add(sequence.id)

@@ -1,11 +1,12 @@
 """A request in the scheduler: its token log, and where the log's cache entries are."""
 
-import hashlib
 import time
+from array import array
+from bisect import bisect_left
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from fourstroke.common.tokens import pack_ids, unpack_ids
+from fourstroke.scheduler.policy.digests import BlockShape, extend_digests, first_digests
 from fourstroke.v1.request_pb2 import (
     FINISH_END_TOKEN,
     FINISH_ERROR,
@@ -18,16 +19,9 @@ from fourstroke.v1.request_pb2 import (
     Score,
 )
 
-DIGEST_BYTES = 16
 CRASHES_BEFORE_ISOLATION = 2
 CRASHES_BEFORE_FAILURE = CRASHES_BEFORE_ISOLATION + 1
 MOST_ROUTED_BYTES = 384 << 20  # a record must fit one Redis string, of 512 MiB
-_BLOCKS, _SALTS = (hashlib.blake2b(digest_size=DIGEST_BYTES, person=person) for person in (b"", b"salt"))
-
-
-class BlockShape(NamedTuple):
-    size: int
-    overlap: int = 0  # later tokens that a block's contents depend on
 
 
 @dataclass(eq=False, slots=True)
@@ -62,14 +56,24 @@ class Allocation:
 
 
 class Sequence:
-    def __init__(self, request: Request, number: int) -> None:
-        self.request = request
+    def __init__(self, request: Request) -> None:
+        prompt, rest = request.prompt, Request()
+        rest.CopyFrom(request)
+        rest.ClearField("prompt")
+        self._rest = rest.SerializeToString()  # parsed, its lists and maps would take ten times the memory
         self.id = request.id
         self.tenant = request.tenant
-        self.size = request.ByteSize()
-        self.number = number  # in order of arrival
-        self.priority_key = (request.priority, number)  # among its tenant's, lower runs first
-        self.tokens = unpack_ids(request.prompt)
+        self.weight = request.weight
+        self.trace_id = request.trace_id
+        self.cache_salt = request.cache_salt
+        self.choice = request.sampling.choice
+        self.max_tokens = request.max_tokens
+        self.scores_output = request.HasField("logprobs")
+        self.scores_prompt = request.HasField("prompt_logprobs")
+        self.routed_start = request.routed_experts_start if request.HasField("routed_experts_start") else None
+        self.size = len(prompt) + len(self._rest)
+        self.priority_key = (request.priority, 0)  # the scheduler puts in its place in order of arrival
+        self.tokens = unpack_ids(b"" if len(prompt) % 4 else prompt)  # an empty one is refused
         self.prompt_length = len(self.tokens)
         self.max_length = self.prompt_length + request.max_tokens
         self.scores: list[Score] = []
@@ -89,8 +93,23 @@ class Sequence:
         self.crashes = 0  # of workers, in a row, while they computed `crash_site`
         self.crash_site = range(0)
         self._queued_at = time.monotonic()
-        self._end_tokens = frozenset(request.end_tokens)
+        self._end_tokens = array("I", sorted(request.end_tokens))  # a set takes twenty times the memory
         self._digests: dict[BlockShape, list[bytes]] = {}
+
+    @property
+    def request(self) -> Request:
+        """Made anew each time."""
+        request = Request.FromString(self._rest)
+        request.prompt = pack_ids(self.prompt)
+        return request
+
+    @property
+    def prompt(self) -> "array[int]":
+        return self.tokens[: self.prompt_length]
+
+    @property
+    def number(self) -> int:
+        return self.priority_key[1]
 
     @property
     def generated(self) -> int:
@@ -99,7 +118,7 @@ class Sequence:
     @property
     def reusable(self) -> int:
         """Leading positions that need not be computed again: the later ones' logits are still needed."""
-        if self.request.HasField("prompt_logprobs") and not self.generated:
+        if self.scores_prompt and not self.generated:
             return len(self.prompt_scores)
         return len(self.tokens) - 1
 
@@ -118,13 +137,10 @@ class Sequence:
 
     def digests(self, shape: BlockShape) -> list[bytes]:
         """One for each full block of the log. Each covers the salt and all that the block depends on."""
-        digests, (size, overlap) = self._digests.setdefault(shape, []), shape
-        if len(digests) < (full := (len(self.tokens) - overlap) // size):
-            parent = digests[-1] if digests else _digest(self.request.cache_salt.encode(), _SALTS)
-            data = pack_ids(self.tokens[len(digests) * size :])
-            for offset in range(0, 4 * size * (full - len(digests)), 4 * size):
-                parent = _digest(parent + data[offset : offset + 4 * (size + overlap)], _BLOCKS)
-                digests.append(parent)
+        if (digests := self._digests.get(shape)) is None:
+            digests = self._digests[shape] = first_digests(self.cache_salt, shape, self.prompt)
+        if len(digests) < (len(self.tokens) - shape.overlap) // shape.size:
+            extend_digests(digests, self.cache_salt, shape, self.tokens)
         return digests
 
     def count_hit(self, positions: int, restored: int | None) -> None:
@@ -150,14 +166,15 @@ class Sequence:
 
     def append(self, token: int) -> None:
         self.tokens.append(token)
-        if token in self._end_tokens:
+        ends = self._end_tokens
+        if ends and token <= ends[-1] and ends[bisect_left(ends, token)] == token:
             self.finish = FINISH_END_TOKEN
             del self.scores[self.generated :]  # of accepted drafts that went past the end
         elif len(self.tokens) >= self.max_length:
             self.finish = FINISH_LENGTH
 
     def add_routed_experts(self, stretch: RoutedExperts) -> None:
-        positions = stretch.first_position + stretch.positions - self.request.routed_experts_start
+        positions = stretch.first_position + stretch.positions - (self.routed_start or 0)
         if positions * stretch.layers * stretch.chosen * stretch.id_bytes > MOST_ROUTED_BYTES:
             self.fail(f"The routed experts of this answer exceed {MOST_ROUTED_BYTES >> 20} MiB.")
         elif not self.finish:
@@ -170,7 +187,7 @@ class Sequence:
             self.weights = weights
         for token in unpack_ids(output)[self.generated :]:
             self.append(token)
-            if self.request.HasField("logprobs"):
+            if self.scores_output:
                 self.scores.append(Score())
 
     def fail(self, error: str) -> None:
@@ -217,9 +234,3 @@ class Sequence:
             self.cached_tokens, self.queued_seconds = progress.cached_tokens, progress.queued_seconds
             self.restored_tokens = progress.restored_tokens if progress.HasField("restored_tokens") else None
             self.finish, self.error, self.weights = progress.finish, progress.error, progress.weights
-
-
-def _digest(data: bytes, blank: hashlib.blake2b) -> bytes:
-    hasher = blank.copy()  # faster than making one
-    hasher.update(data)
-    return hasher.digest()

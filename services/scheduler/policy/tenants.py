@@ -57,7 +57,7 @@ class Tenants:
 
     def add(self, sequence: Sequence) -> None:
         """A tenant has the weight of its latest request."""
-        account, weight = self.accounts.setdefault(sequence.tenant, Account()), sequence.request.weight
+        account, weight = self.accounts.setdefault(sequence.tenant, Account()), sequence.weight
         account.weight = weight if 0 < weight < inf else 1.0
         self._count(sequence, 1)
 

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from fourstroke.common.metrics import RECOVERIES, STAGE_SECONDS
 from fourstroke.scheduler.policy.scheduler import Scheduler
@@ -44,7 +44,7 @@ class Committer:
         self._recorder = JournalRecorder(scheduler)
         self._due = asyncio.Event()
         self._extra: list[Command] = []
-        self._callbacks: list[Callable[[], None]] = []
+        self._callbacks: list[tuple[Callable[[], None], Collection[str]]] = []
         self._resend: set[str] = set()
         self._steps_ahead = 0
         self._number = 0
@@ -60,9 +60,9 @@ class Committer:
         self._steps_ahead += steps
         self._due.set()
 
-    def then(self, callback: Callable[[], None]) -> None:
-        """Call back once the scheduler, as it is now, is in Redis."""
-        self._callbacks.append(callback)
+    def then(self, callback: Callable[[], None], requests: Collection[str] = ()) -> None:
+        """Call back once these new requests are in Redis, and all else as it is now."""
+        self._callbacks.append((callback, requests))
         self.soon()
 
     async def committed(self) -> None:
@@ -124,8 +124,13 @@ class Committer:
 
         self._publish(commit.progress)
         ready, self._callbacks = self._callbacks[:callbacks], self._callbacks[callbacks:]
-        for callback in ready:
-            callback()
+        for callback, requests in ready:
+            if commit.deferred.isdisjoint(requests):
+                callback()
+            else:
+                self.then(callback, requests)
+        if commit.deferred:
+            self.soon()
         was_behind = not self.keeps_up
         self._steps_ahead -= steps
         self._set_trouble(None)
@@ -139,7 +144,7 @@ class Committer:
             identity = self.identity.SerializeToString()
             commit.commands.append(("HSET", layout.META, "layout", layout.VERSION, "identity", identity))
         else:
-            commit.progress += filter(None, map(self._whole_log, self._resend))
+            commit.progress += filter(None, map(self._whole_log, self._resend - commit.deferred))
         if renew:
             for lane in self._scheduler.lanes.values():
                 commit.commands.append(("PEXPIRE", layout.CACHED + lane.name, layout.LIFE_MS))

@@ -4,8 +4,8 @@ import struct
 import zlib
 from collections.abc import Mapping
 
+from fourstroke.scheduler.policy.digests import DIGEST_BYTES
 from fourstroke.scheduler.policy.journal import BlockNote, Notes
-from fourstroke.scheduler.policy.sequence import DIGEST_BYTES
 from fourstroke.v1.record_pb2 import Record
 
 VERSION = 1

@@ -1,8 +1,10 @@
 """Turns what changed in the scheduler into Redis commands, and into the progress to publish after them."""
 
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain, islice
+from operator import attrgetter
 
 from fourstroke.common.tokens import pack_ids
 from fourstroke.scheduler.policy.journal import Notes
@@ -15,6 +17,7 @@ from fourstroke.v1.request_pb2 import Progress
 Command = tuple[str | bytes | int, ...]
 
 _NOTES_PER_COMMAND = 1024  # Lua passes only some thousands of arguments
+MOST_NEW_BYTES = 4 << 20  # of requests in one commit, which copies them several times while tokens wait
 
 
 @dataclass
@@ -22,6 +25,7 @@ class Commit:
     whole: bool  # it replaces all requests in Redis, instead of adding to them
     commands: list[Command] = field(default_factory=list)
     progress: list[Progress] = field(default_factory=list)
+    deferred: set[str] = field(default_factory=set)  # requests that Redis gets only with a later one
 
 
 @dataclass(slots=True)
@@ -53,9 +57,7 @@ class JournalRecorder:
                     ("ZREM", layout.QUEUE, request_id),
                     ("HDEL", layout.RUNNING, request_id),
                 ]
-        for request_id in journal.changed:
-            if sequence := self._scheduler.sequences.get(request_id):
-                self._record(sequence, commit)
+        self._record_all(filter(None, map(self._scheduler.sequences.get, journal.changed)), commit)
         for lane, notes in journal.notes.items():
             _record_notes(lane, notes, commit)
         _record_patches(journal.patches, commit)
@@ -64,8 +66,7 @@ class JournalRecorder:
     def everything(self) -> Commit:
         commit, journal = Commit(whole=True), self._scheduler.journal.take()
         self._marks.clear()
-        for sequence in self._scheduler.sequences.values():
-            self._record(sequence, commit)
+        self._record_all(self._scheduler.sequences.values(), commit)
         for name, notes in journal.notes.items():
             _record_notes(name, notes, commit)
         for name, lane in self._scheduler.lanes.items():
@@ -73,6 +74,22 @@ class JournalRecorder:
         tiers = [lane.tier for lane in self._scheduler.lanes.values() if lane.tier]
         _record_patches(journal.patches + [(tier.name, 0, bytes(tier.record)) for tier in tiers], commit)
         return commit
+
+    def _record_all(self, sequences: Iterable[Sequence], commit: Commit) -> None:
+        """Small new requests go first, so that they never wait for a large one."""
+        new, room = [], MOST_NEW_BYTES
+        for sequence in sequences:
+            if sequence.id in self._marks:
+                self._record(sequence, commit)
+            else:
+                new.append(sequence)
+        for sequence in sorted(new, key=attrgetter("size", "number")):
+            if room > 0:
+                room -= sequence.size
+                self._record(sequence, commit)
+            else:
+                commit.deferred.add(sequence.id)
+        self._scheduler.journal.changed |= commit.deferred
 
     def _record(self, sequence: Sequence, commit: Commit) -> None:
         commands, record, allocation = commit.commands, Record(), sequence.allocation

@@ -79,7 +79,7 @@ async def test_only_its_own_link_pauses_a_request_and_only_while_it_lasts(redis_
 
 
 def test_routed_experts_never_outgrow_a_redis_string():
-    growing = sequence.Sequence(request("a", [1], 1 << 20, routed_experts_start=0), 0)
+    growing = sequence.Sequence(request("a", [1], 1 << 20, routed_experts_start=0))
     for position in (600_000, 700_000):
         assert not growing.finish
         growing.add_routed_experts(
