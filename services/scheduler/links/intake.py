@@ -77,10 +77,10 @@ class Intake:
             self._release(link, request_id)
         self._groups.pump()
 
-    def _adopt(self, request: Request) -> Sequence:
+    def _adopt(self, request: Request, neighbour: Sequence | None = None) -> Sequence:
         if not self._settings.enable_prefix_caching:
             request.cache_salt += request.id
-        return Sequence(request)
+        return Sequence(request, neighbour)
 
     def _own(self, link: GatewayLink, request_id: str) -> None:
         if self.owners.get(request_id) is not link:
@@ -95,7 +95,7 @@ class Intake:
     def _consider(self, link: GatewayLink, submission: Submission) -> None:
         for request in submission.requests:
             self._own(link, request.id)
-            link.arriving.append(self._adopt(request))
+            link.arriving.append(self._adopt(request, *link.arriving[-1:]))
             link.grammars.add(request.sampling.grammar)
         if submission.continued or not link.arriving:
             return

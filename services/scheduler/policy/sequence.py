@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from fourstroke.common.tokens import pack_ids, unpack_ids
 from fourstroke.scheduler.policy.digests import BlockShape, extend_digests, first_digests
+from fourstroke.scheduler.policy.packed_settings import PackedSettings, pack_settings
 from fourstroke.v1.request_pb2 import (
     FINISH_END_TOKEN,
     FINISH_ERROR,
@@ -56,11 +57,9 @@ class Allocation:
 
 
 class Sequence:
-    def __init__(self, request: Request) -> None:
-        prompt, rest = request.prompt, Request()
-        rest.CopyFrom(request)
-        rest.ClearField("prompt")
-        self._rest = rest.SerializeToString()  # parsed, its lists and maps would take ten times the memory
+    def __init__(self, request: Request, neighbour: "Sequence | None" = None) -> None:
+        prompt = request.prompt
+        self._settings: PackedSettings = pack_settings(request, neighbour._settings if neighbour else None)
         self.id = request.id
         self.tenant = request.tenant
         self.weight = request.weight
@@ -71,7 +70,7 @@ class Sequence:
         self.scores_output = request.HasField("logprobs")
         self.scores_prompt = request.HasField("prompt_logprobs")
         self.routed_start = request.routed_experts_start if request.HasField("routed_experts_start") else None
-        self.size = len(prompt) + len(self._rest)
+        self.size = len(prompt) + sum(map(len, self._settings))
         self.priority_key = (request.priority, 0)  # the scheduler puts in its place in order of arrival
         self.tokens = unpack_ids(b"" if len(prompt) % 4 else prompt)  # an empty one is refused
         self.prompt_length = len(self.tokens)
@@ -99,7 +98,7 @@ class Sequence:
     @property
     def request(self) -> Request:
         """Made anew each time."""
-        request = Request.FromString(self._rest)
+        request = self._settings.unpack()
         request.prompt = pack_ids(self.prompt)
         return request
 

@@ -76,14 +76,16 @@ def test_a_released_follower_is_not_kept_while_its_leader_reads_on():
     assert not leader.allocation.followers
 
 
-def test_long_lists_are_held_at_about_their_size_on_the_wire():
+def test_long_lists_are_held_once_at_about_their_size_on_the_wire():
     tokens = range(1000, 21000)
     made = request("a", [1], 9, end_tokens=tokens, sampling=Sampling(logit_bias=dict.fromkeys(tokens, 1)))
     tracemalloc.start()
     sequence = Sequence(made)
+    made.id, made.sampling.seed, made.sampling.choice = "b", 5, 1
+    second = Sequence(made, sequence)
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert made.ByteSize() < held < 2 * made.ByteSize() and sequence.request == made
+    assert made.ByteSize() < held < 2 * made.ByteSize() and second.request == made
 
 
 @pytest.mark.parametrize("last_token", [1, 50])
