@@ -26,7 +26,8 @@ _NOTE = struct.Struct(f"<{DIGEST_BYTES}sQI")
 # A note's last word has this flag, 19 bits of depth and 12 of a checksum. Older notes have only a depth.
 _CHECKED, _MOST_DEPTH, _CHECK_BITS = 1 << 31, (1 << 19) - 1, 12
 _PLACE = struct.Struct("<qQ")
-_SEAL_BYTES = Record(checksum=0).ByteSize()
+# A Record with only a checksum, which struct writes many times faster than protobuf.
+_SEAL, _SEAL_TAG = struct.Struct("<BI"), Record(checksum=0).SerializeToString()[0]
 
 
 def pack_notes(notes: Notes) -> list[bytes | int]:
@@ -54,13 +55,13 @@ def unpack_notes(stored: Mapping[bytes, bytes]) -> list[BlockNote]:
 def seal(fragment: bytes, checksum: int) -> tuple[bytes, int]:
     """A fragment as it is appended to a record with this `checksum`, and the checksum of both."""
     checksum = zlib.crc32(fragment, checksum)
-    ending = Record(checksum=checksum).SerializeToString()
+    ending = _SEAL.pack(_SEAL_TAG, checksum)
     return fragment + ending, zlib.crc32(ending, checksum)
 
 
 def is_whole(record: Record, stored: bytes) -> bool:
     """Whether the bytes that it was parsed from are those that were written, as far as it can tell."""
-    return not record.HasField("checksum") or record.checksum == zlib.crc32(memoryview(stored)[:-_SEAL_BYTES])
+    return not record.HasField("checksum") or record.checksum == zlib.crc32(memoryview(stored)[: -_SEAL.size])
 
 
 def _check(block: int, digest: bytes, step: int) -> int:

@@ -8,6 +8,10 @@ from fourstroke.v1.request_pb2 import FINISH_ERROR, Sampling
 from tests.scheduler.paper import Rig, expected_output, limits, output_of
 
 
+def seeds(quick, total):
+    return [*range(quick), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, total))]
+
+
 def submit_random(rig, rng, name, **fields):
     """Prompts branch off a few stems, so that they share prefixes of all lengths."""
     context = rig.limits.max_model_len
@@ -68,7 +72,7 @@ def test_whatever_steps_are_said_to_take_the_logs_stay_right(seed):
     play_any_mix(random_rig(rng, pace=rng.choice(["auto", 1e-6, 0.1]), timer=timer), rng)
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(quick=16, total=60))
 def test_any_mix_of_tenants_pauses_and_cache_resets_gives_right_logs_and_frees_everything(seed):
     rng = random.Random(seed)
     rig = random_rig(rng, rng.choice([0, 0, 30]), timer=lambda batch: 10 ** rng.uniform(-2, 1))

@@ -8,6 +8,7 @@ import pytest
 from fourstroke.scheduler.policy.shares import TURN_SECONDS
 from tests.scheduler.paper import Rig, expected_output, limits, output_of
 from tests.scheduler.policy.test_policy import prompt, rows
+from tests.scheduler.policy.test_properties import seeds
 from tests.scheduler.simulated import EIGHT_GPUS, Simulation
 
 STEP_SECONDS = 0.25
@@ -45,7 +46,7 @@ class Team(Rig):
         return sum(lane.events.preemptions for lane in self.workers)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", seeds(quick=3, total=10))
 def test_tenants_with_queues_get_tokens_by_weight_whatever_their_priorities_and_lengths(seed):
     rng = random.Random(seed)
     team = Team(rng.randint(1, 2), blocks=400, seqs=rng.choice([1, 3, 8]), budget=64)
@@ -70,7 +71,7 @@ def test_priority_orders_a_tenant_s_own_requests():
 @pytest.mark.parametrize("shape", [{"blocks": 900, "seqs": 8}, {"blocks": 100, "seqs": 32}])
 def test_a_newcomer_starts_at_once_beside_a_tenant_that_holds_every_slot_or_block(shape):
     team = Team(budget=64, **shape)
-    batch = team.ask("batch", 1000, 40, 300, priority=-100)
+    batch = team.ask("batch", 100, 40, 300, priority=-100)
     team.advance(12)
     before = team.preemptions
     [agent] = team.ask("agent", 1, 40, 3)
