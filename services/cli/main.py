@@ -11,7 +11,7 @@ from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from fourstroke.cli.model_argument import check_model_is_meant, take_model
-from fourstroke.cli.variables import adopt_vllm_key, drop_unread
+from fourstroke.cli.variables import SERVICE_OPTIONS, adopt_vllm_key, drop_unread
 from fourstroke.cli.vllm_flags import translate
 from fourstroke.common.errors import StartupError
 from fourstroke.common.logs import configure_logging
@@ -74,7 +74,8 @@ def read_settings(arguments: Sequence[str], environment: MutableMapping[str, str
     """Flags go into `environment`, for `serve`'s children to inherit."""
     words, notices = arguments, list[str]()
     if arguments and arguments[0] in COMMANDS:
-        words, notices = translate(arguments, dataclasses.fields(settings_class(arguments[0])))
+        options = dataclasses.fields(settings_class(arguments[0]))
+        words, notices = translate(arguments, options, SERVICE_OPTIONS)
     name, flags = _parse(words)
     fields = dataclasses.fields(settings_class(name))
     environment.update(as_environment(flags, fields))

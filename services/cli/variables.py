@@ -16,19 +16,17 @@ from fourstroke.worker.config.settings import WorkerSettings
 
 _VLLM_KEY = "VLLM_API_KEY"
 # The services share one environment, so each meets the variables of the others.
-_SHARED = {
-    *("cache_dir", "rank_store"),
-    *(
-        field.name
-        for service in (GatewaySettings, SchedulerSettings, WorkerSettings, DetokSettings)
-        for field in fields(service)
-    ),
+SERVICE_OPTIONS = {
+    field.name
+    for service in (GatewaySettings, SchedulerSettings, WorkerSettings, DetokSettings)
+    for field in fields(service)
 }
-_SECRETS = ("API_KEY", "RPC_SECRET")
+_SHARED = {"cache_dir", "rank_store", "rank_parent", "rank_ready", *SERVICE_OPTIONS}
+_GUARDS = ("API_KEY", "RPC_SECRET", "HF_TOKEN", "API_KEYS_FILE", "SSL_CERTFILE", "SSL_KEYFILE")
 # TOKEN alone says little, since many of vLLM's variables count the model's.
 _SECRET_WORDS = re.compile(
     r"(^|_|API)KEYS?(_|\d|$)|SECRET|PASSW|CREDENTIAL|(^|_)AUTH$"
-    r"|^TOKENS?$|(API|AUTH|ACCESS|BEARER|HF|RPC)_?TOKEN|^(REDIS_)?PASS$"
+    r"|^TOKENS?$|(API|AUTH|ACCESS|BEARER|HF|RPC)_?TOKEN|^(REDIS_)?PASS$|KEYS?FILE|^(SSL|TLS)_?(CERT|KEY)"
 )
 
 
@@ -52,8 +50,8 @@ def drop_unread(environment: MutableMapping[str, str], options: Sequence[Field[A
     for name in sorted(environment.keys() - known):
         if (setting := _after_prefix(name)) is None:
             continue
-        if _SECRET_WORDS.search(setting) or get_close_matches(setting, _SECRETS, cutoff=0.8):
-            [meant] = get_close_matches(setting, _SECRETS, 1, cutoff=0.6) or _SECRETS[:1]
+        if _SECRET_WORDS.search(setting) or get_close_matches(setting, _GUARDS, cutoff=0.8):
+            [meant] = get_close_matches(setting, _GUARDS, 1, cutoff=0.6) or _GUARDS[:1]
             raise StartupError(
                 f"{name} looks like a secret, but nothing reads it, so it would protect nothing. "
                 f"Unset it; did you mean {variable_name(meant)}?"

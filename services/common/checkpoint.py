@@ -3,7 +3,8 @@
 import logging
 import time
 from codecs import BOM_UTF8
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ import orjson
 
 from fourstroke.common import hub
 from fourstroke.common.errors import StartupError
+from fourstroke.common.overrides import apply_overrides
 from fourstroke.common.settings import ModelSettings, cache_folder
 from fourstroke.common.tokenizer_files import TokenizerFiles
 
@@ -30,15 +32,18 @@ TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 MODELOPT_CONFIG = "hf_quant_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-SMALL_FILES = (
-    "config.json",
-    "generation_config.json",
+TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
     TOOL_TEMPLATE,
+)
+SMALL_FILES = (
+    *TOKENIZER_FILES,
+    "config.json",
+    "generation_config.json",
     WEIGHT_INDEX,
     MODELOPT_CONFIG,
     ADAPTER_CONFIG,
@@ -54,38 +59,61 @@ def demo_folder() -> Path:
 class Checkpoint:
     name: str
     folder: Path
-    on_hub: bool = False
+    on_hub: hub.Repository | None = None
     revision: str | None = None
+    overrides: Mapping[str, Any] | None = None  # of config.json
+    tokenizer: "Checkpoint | None" = None  # holds the TOKENIZER_FILES instead
 
     @classmethod
     def open(cls, settings: ModelSettings) -> "Checkpoint":
         """Find the model's small files, fetching them if need be. Weights wait for `weight_files`."""
-        model = settings.model
-        if model is None:
+        if settings.model is None:
             _wait_for_demo()
-            return cls(DEMO_NAME, demo_folder())
-        if Path(model).expanduser().is_dir():
-            checkpoint = cls(model, Path(model).expanduser())
-        elif model.startswith(("/", ".", "~")) or Path(model).exists():
-            raise StartupError(f"The model {model} is not a folder.")
+            checkpoint = cls(DEMO_NAME, demo_folder())
         else:
-            folder = hub.fetch_snapshot(model, settings.revision, SMALL_FILES)
-            checkpoint = cls(model, folder, on_hub=True, revision=settings.revision)
-        checkpoint._refuse_adapter()
-        checkpoint.require("config.json")
-        return checkpoint
+            checkpoint = cls._find("model", settings.model, settings.revision, settings)
+            checkpoint._refuse_adapter()
+            checkpoint.require("config.json")
+        return replace(checkpoint, overrides=settings.hf_overrides, tokenizer=cls._find_tokenizer(settings))
+
+    @classmethod
+    def _find_tokenizer(cls, settings: ModelSettings) -> "Checkpoint | None":
+        """None if it is the model's own."""
+        name, revision = settings.tokenizer or settings.model, settings.tokenizer_revision
+        if name is None or (name == settings.model and revision in (None, settings.revision)):
+            found = None
+        else:
+            found = cls._find("tokenizer", name, revision, settings)
+        if revision and (name is None or (found and not found.on_hub)):
+            raise StartupError("--tokenizer-revision needs a tokenizer on the Hugging Face Hub.")
+        return found
+
+    @classmethod
+    def _find(cls, role: str, name: str, revision: str | None, settings: ModelSettings) -> "Checkpoint":
+        if Path(name).expanduser().is_dir():
+            return cls(name, Path(name).expanduser())
+        if name.startswith(("/", ".", "~")) or Path(name).exists():
+            raise StartupError(f"The {role} {name} is not a folder.")
+        cache_dir = Path(settings.download_dir).expanduser().absolute() if settings.download_dir else None
+        source = hub.Repository(name, role, cache_dir, settings.hf_token)
+        return cls(name, hub.fetch_snapshot(source, revision, SMALL_FILES), source, revision)
+
+    def path(self, name: str) -> Path:
+        return self._holder(name).folder / name
 
     def require(self, name: str) -> Path:
-        if not (self.folder / name).is_file():
+        if not self.path(name).is_file():
+            holder = self._holder(name)
             offline = (
-                " on this machine, and HF_HUB_OFFLINE is set" if self.on_hub and hub.is_offline() else ""
+                " on this machine, and HF_HUB_OFFLINE is set" if holder.on_hub and hub.is_offline() else ""
             )
-            raise StartupError(f"The model {self.name} has no {name}{offline}.")
-        return self.folder / name
+            role = "model" if holder is self else "tokenizer"
+            raise StartupError(f"The {role} {holder.name} has no {name}{offline}.")
+        return self.path(name)
 
     def read_json(self, name: str) -> dict[str, Any]:
         """The file's object, or an empty one if the checkpoint has no such file."""
-        path = self.folder / name
+        path = self.path(name)
         try:
             content = orjson.loads(path.read_bytes().removeprefix(BOM_UTF8)) if path.exists() else {}
         except (OSError, ValueError) as error:
@@ -96,7 +124,7 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return self.read_json("config.json")
+        return apply_overrides(self.read_json("config.json"), self.overrides or {})
 
     @property
     def generation_file(self) -> str:
@@ -107,7 +135,10 @@ class Checkpoint:
     def generation_config(self) -> dict[str, Any]:
         # Applied here, the demo's defaults also reach a folder that an earlier release built.
         is_demo = self.folder.resolve() == demo_folder().resolve()
-        return (DEMO_SAMPLING if is_demo else {}) | self.read_json(self.generation_file)
+        stated = (
+            self.config if self.generation_file == "config.json" else self.read_json(self.generation_file)
+        )
+        return (DEMO_SAMPLING if is_demo else {}) | stated
 
     @cached_property
     def tokenizer_config(self) -> dict[str, Any]:
@@ -151,7 +182,7 @@ class Checkpoint:
     @property
     def has_weights(self) -> bool:
         """A folder with only a config is enough for planning."""
-        return self.on_hub or any(self.folder.glob("*.safetensors"))
+        return bool(self.on_hub) or any(self.folder.glob("*.safetensors"))
 
     def weight_files(self) -> list[Path]:
         """Tools that save again in the other form leave the earlier file or index behind."""
@@ -161,7 +192,7 @@ class Checkpoint:
         shards = [] if chosen == WEIGHT_FILE else self._list_shards()
         if self.on_hub and not (self._has(WEIGHT_FILE) or (shards and all(map(self._has, shards)))):
             # A snapshot's folder is named after its commit, so the weights match the config.
-            hub.fetch_weights(self.name, self.folder, list(dict.fromkeys([WEIGHT_FILE, *shards])))
+            hub.fetch_weights(self.on_hub, self.folder, list(dict.fromkeys([WEIGHT_FILE, *shards])))
         if self._has(WEIGHT_FILE) and WEIGHT_FILE not in shards and chosen != WEIGHT_INDEX:
             if any(map(self._has, shards)):
                 raise StartupError(
@@ -185,12 +216,15 @@ class Checkpoint:
         if not self._has(ADAPTER_CONFIG):
             return
         if self.on_hub:
-            hub.fetch_weights(self.name, self.folder, ADAPTER_WEIGHTS)
+            hub.fetch_weights(self.on_hub, self.folder, ADAPTER_WEIGHTS)
         if found := next(filter(self._has, ADAPTER_WEIGHTS), None):
             raise StartupError(
                 f"The model {self.name} has an adapter ({ADAPTER_CONFIG} and {found}), which is not applied; "
                 f"merge it into {WEIGHT_FILE} or its shards, and remove those two files."
             )
+
+    def _holder(self, name: str) -> "Checkpoint":
+        return self.tokenizer if self.tokenizer and name in TOKENIZER_FILES else self
 
     def _has(self, name: str) -> bool:
         return (self.folder / name).exists()

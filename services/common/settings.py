@@ -8,9 +8,12 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
+
+import orjson
 
 from fourstroke.common.errors import StartupError
 
@@ -39,6 +42,17 @@ def integer(least: int, most: int | None = None) -> Callable[[str], int]:
         return int(text)
 
     return parse
+
+
+def size(text: str) -> int:
+    """As in vLLM, k, m, g and t are powers of 1000, and K, M, G and T powers of 1024."""
+    if match := re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?)([kmgtKMGT])", text.strip()):
+        unit = (1000 if match[2].islower() else 1024) ** " kmgt".index(match[2].lower())
+        text = str(int(Decimal(match[1]) * unit))
+    try:
+        return integer(1)(text)
+    except ValueError:
+        raise ValueError("expected a whole number of at least 1, or a size such as 8k or 10G") from None
 
 
 def positive_number(text: str) -> float:
@@ -78,6 +92,21 @@ def keys(text: str) -> tuple[str, ...]:
     if not found or not all(isinstance(key, str) and key.strip() for key in found):
         raise ValueError("expected keys of which none is empty")
     return tuple(key.strip() for key in found)
+
+
+def json_fields(text: str) -> dict[str, Any]:
+    """Strict JSON, as in a checkpoint's files: it has no NaN."""
+    with contextlib.suppress(ValueError):
+        if isinstance(fields := orjson.loads(text), dict):
+            return fields
+    raise ValueError("expected a JSON object")
+
+
+def hub_token(text: str) -> str | bool:
+    """True stands for the stored token. The HTTP client would quote one that no header can carry."""
+    if not re.fullmatch(r"[!-~]+", token := text.strip()):
+        raise ValueError("expected a token of ASCII letters, digits and signs, with no spaces")
+    return {"true": True, "false": False}.get(token.lower(), token)
 
 
 def is_list(field: dataclasses.Field[Any]) -> bool:
@@ -161,6 +190,17 @@ class ModelSettings(ServiceSettings):
         None, _model, f"a checkpoint folder or a Hugging Face id; the demo model if absent or {DEMO_NAME}"
     )
     revision: str | None = option(None, str, "branch, tag or commit of a Hugging Face model")
+    tokenizer: str | None = option(
+        None, str, "a folder or Hugging Face id whose tokenizer and chat template replace the model's"
+    )
+    tokenizer_revision: str | None = option(None, str, "branch, tag or commit of the tokenizer")
+    hf_overrides: Mapping[str, Any] | None = option(
+        None, json_fields, "fields, as JSON, laid over the model's config.json"
+    )
+    download_dir: str | None = option(None, str, "where downloads are kept; the Hub's usual cache if absent")
+    hf_token: str | bool | None = option(
+        None, hub_token, "for the Hugging Face Hub; with no value, that of `hf auth login`", secret=True
+    )
 
 
 def flag_name(name: str) -> str:
@@ -183,6 +223,8 @@ def add_flags(parser: argparse.ArgumentParser, fields: Iterable[dataclasses.Fiel
             style = {"action": argparse.BooleanOptionalAction}
         elif is_list(field):
             style["nargs"] = "+"
+        elif parse is hub_token:
+            style |= {"nargs": "?", "const": "true"}
         parser.add_argument(flag_name(field.name), help=help_text, default=argparse.SUPPRESS, **style)
 
 

@@ -28,7 +28,8 @@ class TokenizerFiles:
         self._config = checkpoint.tokenizer_config
         # transformers reads the two older files only when the config has no list of added tokens.
         self._is_older = "added_tokens_decoder" not in self._config
-        named = self._config.get("tokenizer_class") or checkpoint.config.get("tokenizer_class")
+        beside = (checkpoint.tokenizer or checkpoint).config
+        named = self._config.get("tokenizer_class") or beside.get("tokenizer_class")
         self.kind = str(named).removesuffix("Fast")
 
     @cached_property

@@ -11,7 +11,6 @@ import grpc
 
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.metrics import export_metrics
-from fourstroke.common.rpc.identity import fingerprint_weights, identify
 from fourstroke.common.rpc.server import SERVER_OPTIONS, RpcServer
 from fourstroke.v1.identity_pb2 import Identity
 from fourstroke.v1.worker_pb2 import (
@@ -23,7 +22,7 @@ from fourstroke.v1.worker_pb2 import (
     RunResponse,
 )
 from fourstroke.v1.worker_pb2_grpc import WorkerServiceServicer, add_WorkerServiceServicer_to_server
-from fourstroke.worker.checkpoint import open_checkpoint
+from fourstroke.worker.checkpoint import identify_with_weights, open_checkpoint
 from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.settings import WorkerSettings
 from fourstroke.worker.distributed.launch import Seat
@@ -138,9 +137,7 @@ def _open_inbox(
 
 
 def _identify(checkpoint: Checkpoint, settings: WorkerSettings) -> Identity:
-    identity = identify(checkpoint)
-    dummy = settings.load_format == "dummy"
-    identity.weights = "dummy" if dummy else fingerprint_weights(checkpoint.weight_files())
+    identity = identify_with_weights(checkpoint, settings)
     dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
     identity.cache_layout = dtype if settings.kv_cache_dtype == "auto" else f"{dtype} with FP8 latents"
     if settings.speculative_config and settings.speculative_config.method == "mtp":

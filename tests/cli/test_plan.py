@@ -34,6 +34,14 @@ def report(glm, capsys):
     return report
 
 
+def test_overrides_and_machines_reach_the_plan(report):
+    assert (
+        report(*RECIPE, "--gpu=h200", "--hf-overrides.max_position_embeddings=8K")["longest_context"] == 8192
+    )
+    spread = report("-tp", "8", "-pp", "2", "--nnodes", "2", "--gpu", "h200")
+    assert spread["fits"] and spread == report("-tp", "8", "-pp", "2", "--gpu", "h200")
+
+
 def test_glm_on_eight_h200(report):
     found = report(*RECIPE, "--gpu", "h200")
     assert (found["parameters"], found["cache_bytes_per_token"]) == (753_329_940_480, 54_728)

@@ -49,7 +49,7 @@ def test_keys_on_the_command_line_reach_serve_s_children_whole(keys):
 )
 def test_our_variable_holds_a_list_of_keys(text, keys):
     settings = read("gateway", FOURSTROKE_API_KEY=text).settings
-    assert settings.api_key == keys and "api_key" not in repr(settings)
+    assert settings.api_key == keys and "api_key=" not in repr(settings)
 
 
 @pytest.mark.parametrize("text", [",", f"{SECRET},", f",{SECRET}", "[]", f'["{SECRET}", ""]'])
@@ -68,7 +68,7 @@ def test_no_flag_may_be_empty_whatever_its_variable_holds(command):
 
 def test_an_empty_variable_is_unset_unless_it_guards_something():
     guards = {"api_key", "rpc_secret", "rpc_tls_cert", "rpc_tls_key", "rpc_tls_ca"}
-    guards |= {"rpc_secret_file", "redis_password_file"}
+    guards |= {"rpc_secret_file", "redis_password_file", "api_keys_file", "ssl_certfile", "ssl_keyfile"}
     for field in dataclasses.fields(settings_class("serve")):
         empty = {variable_name(field.name): ""}
         if field.name in guards:
@@ -86,12 +86,22 @@ def test_an_empty_variable_is_unset_unless_it_guards_something():
         ),
         *(f"FOURSTROKE_{end}" for end in ("RPC_SECERT", "SECRET", "REDIS_PASSWORD", "TOKEN", "_API_KEY")),
         *("VLLM_APIKEY", "VLLM_API_KEYS", "VLLM_AUTH_TOKEN", "vllm_api_key", "fourstroke_api_key"),
+        *(f"FOURSTROKE_{end}" for end in ("APIKEYSFILE", "SSL_CERT", "SSL_CERT_FILE", "TLS_CERT", "HFTOKEN")),
+        *("VLLM_SSL_CERTFILE", "VLLM_SSL_KEYFILE"),
         *("FOURSTOKE_API_KEY", "FOUR_STROKE_API_KEY", "FOURSTROKE-API-KEY"),
     ],
 )
 def test_a_misspelt_secret_stops_the_start(name):
     for command in ("serve", "gateway", "scheduler", "worker", "detok"):
         assert refusal(command, **{name: SECRET}).startswith(f"{name} looks like a secret")
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"),
+    [("API_KEY_FILE", "API_KEYS_FILE"), ("SSL_KEY_FILE", "SSL_KEYFILE"), ("APIKEY", "API_KEY")],
+)
+def test_the_secret_that_was_meant_is_named(name, meant):
+    assert refusal("serve", **{f"FOURSTROKE_{name}": SECRET}).endswith(f"mean FOURSTROKE_{meant}?")
 
 
 def test_other_unread_variables_are_named_once_and_without_their_values():
@@ -146,6 +156,10 @@ def test_a_flag_whose_value_vanished_does_not_swallow_the_model(flag, tmp_path):
         (f"serve m --api-key a -{SECRET}", {}, "write --api-key=VALUE"),
         (f"serve m --rpc-secret --{SECRET}", {}, "write --rpc-secret=VALUE"),
         (f"serve m --rpc-secret two {SECRET}", {}, "No flag takes 1 of these words"),
+        (f"serve m --hf-token '{SECRET} x'", {}, "--hf-token (or FOURSTROKE_HF_TOKEN) cannot be used"),
+        (f"serve m --hf-token -{SECRET}", {}, "write --hf-token=VALUE"),
+        ("serve --hf-token zai-org/GLM-5.2", {}, "--hf-token has swallowed"),
+        ("serve --cudagraph-capture-sizes 1 2 zai-org/GLM-5.2", {}, "has swallowed 'zai-org/GLM-5.2'"),
         (f"serve '--api-key {SECRET}'", {}, "--api-key and its value must be separate words"),
         (f"serve m --api-key {SECRET} --enable-lora", {}, "--enable-lora is not supported"),
     ],

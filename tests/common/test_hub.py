@@ -107,12 +107,55 @@ def test_a_stale_index_is_ignored(hub):
     assert weights() == {WEIGHT_FILE: b"whole"}
 
 
+def test_the_download_dir_holds_everything(hub, tmp_path, tmp_path_factory, monkeypatch):
+    chosen = tmp_path_factory.mktemp("downloads") / "new"
+    assert weights(download_dir=str(chosen)) == SHARDS
+    assert list(tmp_path.iterdir()) == []
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert {path.parents[3] for path in opened(download_dir=str(chosen)).weight_files()} == {chosen}
+
+
+@pytest.mark.parametrize(("given", "sent"), [("hf_given", "hf_given"), (True, "hf_stored")])
+def test_the_token_goes_with_every_request_and_nowhere_else(hub, monkeypatch, caplog, given, sent):
+    seen, handler = set(), hub.RequestHandlerClass
+    monkeypatch.setattr(handler, "log_message", lambda self, *_: seen.add(self.headers["Authorization"]))
+    monkeypatch.setenv("HF_TOKEN", "hf_stored")
+    caplog.set_level("DEBUG")
+    hub.outages["b.safetensors"] = 1
+    assert weights(hf_token=given) == SHARDS and seen == {f"Bearer {sent}"}
+    assert sent not in caplog.text + repr(opened(hf_token=given)) + repr(ModelSettings(hf_token=given))
+
+
+def test_a_bare_token_flag_needs_a_stored_token(hub, tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "none"))
+    with pytest.raises(StartupError, match="--hf-token has no value, and none is stored"):
+        opened(hf_token=True)
+
+
+def test_a_tokenizer_has_its_own_revision_and_needs_no_config(hub, tmp_path, monkeypatch):
+    def tokenizer(*model, **flags):
+        return opened(*model, **flags).read_json("tokenizer.json")
+
+    old = hub.commit({"tokenizer.json": b'{"age": "old"}'})
+    hub.commit(FILES | {"tokenizer.json": b'{"age": "new"}'})
+    (tmp_path / "config.json").write_text("{}")
+    for offline in (False, True):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        assert tokenizer(str(tmp_path), tokenizer=MODEL) == tokenizer() == {"age": "new"}
+        assert tokenizer(tokenizer_revision=old) == {"age": "old"}
+    assert not SHARDS.keys() & hub.downloads
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
         ({"model": "someone/else"}, "is neither a folder nor a model"),
         ({"model": "not/a/name"}, "is neither a folder nor a model"),
         ({"revision": "v9"}, "has no revision v9"),
+        ({"tokenizer": "someone/else"}, "The tokenizer someone/else is neither"),
+        ({"tokenizer": "./missing"}, "The tokenizer ./missing is not a folder"),
+        ({"tokenizer": "/", "tokenizer_revision": "v1"}, "--tokenizer-revision needs a tokenizer on the"),
     ],
 )
 def test_refusals_are_named(hub, flags, words):

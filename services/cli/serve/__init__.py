@@ -8,12 +8,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from fourstroke.cli.serve import redis_server
-from fourstroke.cli.serve.checks import check_model, check_port
+from fourstroke.cli.serve.checks import check_machine, check_model, check_port
 from fourstroke.cli.serve.child_group import ChildGroup
+from fourstroke.cli.serve.headless import READY_FILE, HeadlessSupervisor
 from fourstroke.cli.serve.settings import ServeSettings
 from fourstroke.cli.serve.supervisor import Child, Supervisor
 from fourstroke.common.errors import StartupError
 from fourstroke.common.settings import variable_name
+from fourstroke.worker.distributed.launch import READY_VARIABLE
 
 SERVICES = ("worker", "scheduler", "detok", "gateway")  # the slowest to start comes first
 RECORDS, RESPONSES = "redis", "response-redis"
@@ -21,6 +23,18 @@ _URL_SETTINGS = {RECORDS: "redis_url", RESPONSES: "response_redis_url"}
 
 
 def run(settings: ServeSettings) -> None:
+    check_machine(settings)
+    (_run_headless if settings.headless else _run_all)(settings)
+
+
+def _run_headless(settings: ServeSettings) -> None:
+    check_model(settings)
+    with _tier_variables(settings) as tier, ChildGroup() as group:
+        environment = dict(os.environ) | tier | {READY_VARIABLE: str(group.folder / READY_FILE)}
+        HeadlessSupervisor(group, [_service("worker", group.folder, environment)], settings).run()
+
+
+def _run_all(settings: ServeSettings) -> None:
     check_port(settings)
     check_model(settings)
     stores = _missing_stores(settings)

@@ -72,7 +72,7 @@ class Supervisor:
                 and all(
                     child.process and self._responds(child, child.process.pid) for child in self._children
                 )
-                and gateway_is_ready(self._settings)
+                and self._is_ready()
             ):
                 self._note_ready()
             if time.monotonic() - probed_at > PROBE_SECONDS:
@@ -80,11 +80,17 @@ class Supervisor:
                 probed_at = time.monotonic()
             time.sleep(POLL_SECONDS)
 
+    def _is_ready(self) -> bool:
+        return gateway_is_ready(self._settings)
+
+    def _announce(self) -> None:
+        show_banner(self._settings)
+
     def _note_ready(self) -> None:
         if self._was_ready:
             log.info("Serving again")
         else:
-            show_banner(self._settings)
+            self._announce()
         self._was_ready = True
         for child in self._children:
             child.failures = 0

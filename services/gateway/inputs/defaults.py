@@ -1,6 +1,9 @@
-"""What a checkpoint's generation config asks of requests that leave a field out."""
+"""What a generation config, the checkpoint's or the operator's, asks of requests that leave a field out."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 from pydantic import Field, ValidationError
@@ -8,6 +11,7 @@ from pydantic import Field, ValidationError
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.errors import StartupError
 from fourstroke.gateway.protocol.schema import Count, Many, Positive, SamplingFields, Shape
+from fourstroke.gateway.settings import GatewaySettings
 
 _NEUTRAL = {
     "temperature": 1.0,
@@ -29,6 +33,8 @@ _UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id")),
     **dict.fromkeys(("top_h", "dola_layers", "watermarking_config", "max_time")),
 }
+_IDLE = ("bos_token_id", "pad_token_id", "use_cache", "transformers_version", "_from_model_config")
+_OVERRIDE_FLAG = "--override-generation-config"
 _PLACEHOLDER_LENGTH = 20  # the max_length that older transformers wrote when nobody had set one
 
 
@@ -45,21 +51,40 @@ class _Stated(Shape):
 class GenerationDefaults:
     sampling: dict[str, Any]  # by the names of SamplingFields
     stated: _Stated
+    end_tokens: Any  # eos_token_id, as the config has it
+    ceiling: int | None  # as in vLLM, no request may exceed a max_new_tokens that the operator has chosen
 
     @classmethod
-    def read(cls, checkpoint: Checkpoint) -> "GenerationDefaults":
-        config, file = checkpoint.generation_config, checkpoint.generation_file
+    def read(cls, checkpoint: Checkpoint, settings: GatewaySettings) -> "GenerationDefaults":
+        base, file = _base_config(checkpoint, settings.generation_config)
+        overrides = settings.override_generation_config or {}
+        _check_overrides(overrides, checkpoint)
+        if overrides.get("temperature") is not None:
+            base = base | {"do_sample": True}
+        config = {name: value for name, value in {**base, **overrides}.items() if value is not None}
+
+        def source(name: object) -> str:
+            return _OVERRIDE_FLAG if name in overrides else file
+
         for name, neutral in _UNSUPPORTED.items():
             if config.get(name) not in (None, [], {}, neutral):
-                raise StartupError(f"{file} has {name} {config[name]!r}, which is not supported; remove it.")
-        given = _NEUTRAL | {name: config[name] for name in _NEUTRAL if config.get(name) is not None}
+                problem = f"has {name} {config[name]!r}, which is not supported; remove it"
+                raise StartupError(f"{source(name)} {problem}.")
+        given = _NEUTRAL | {name: config[name] for name in _NEUTRAL if name in config}
         try:
             fields, stated = SamplingFields.model_validate(given), _Stated.model_validate(config)
         except ValidationError as error:
             mistake = error.errors()[0]
-            raise StartupError(f"{mistake['loc'][0]} in {file}: {mistake['msg']}.") from None
+            field = mistake["loc"][0]
+            raise StartupError(f"{field} in {source(field)}: {mistake['msg']}.") from None
         sampling = {name: getattr(fields, name) for name in _NEUTRAL} | {"stop": stated.stop_strings}
-        return cls(sampling if stated.do_sample else sampling | {"temperature": 0}, stated)
+        is_chosen = "max_new_tokens" in overrides or settings.generation_config != "auto"
+        return cls(
+            sampling if stated.do_sample else sampling | {"temperature": 0},
+            stated,
+            config.get("eos_token_id"),
+            stated.max_new_tokens if is_chosen else None,
+        )
 
     def complete(self, fields: SamplingFields) -> SamplingFields:
         absent = {name: value for name, value in self.sampling.items() if name not in fields.model_fields_set}
@@ -79,3 +104,32 @@ class GenerationDefaults:
             if stated.min_new_tokens is None
             else stated.min_new_tokens
         )
+
+
+def _base_config(checkpoint: Checkpoint, choice: str) -> tuple[dict[str, Any], str]:
+    """The config that --generation-config chooses, and its file. Turns still end at the model's tokens."""
+    if choice == "auto":
+        return checkpoint.generation_config, checkpoint.generation_file
+    ends = {"eos_token_id": checkpoint.generation_config.get("eos_token_id")}
+    if choice == "vllm":
+        return ends, checkpoint.generation_file
+    path = Path(choice).expanduser() / "generation_config.json"
+    if not path.is_file():
+        raise StartupError(
+            f"--generation-config cannot be {choice!r}: expected auto, vllm, or a folder with {path.name}."
+        )
+    return ends | Checkpoint(choice, path.parent).read_json(path.name), str(path)
+
+
+def _check_overrides(overrides: Mapping[str, Any], checkpoint: Checkpoint) -> None:
+    """A file may hold anything, but what an operator types is meant to count."""
+    honoured = [*_NEUTRAL, *_Stated.model_fields, "eos_token_id"]
+    for name in overrides:
+        if name not in (*honoured, *_UNSUPPORTED, *_IDLE):
+            near = get_close_matches(name, honoured, 1)
+            advice = f"did you mean {near[0]}?" if near else f"it takes {', '.join(honoured)}."
+            raise StartupError(f"{_OVERRIDE_FLAG} has no field {name!r}; {advice}")
+    if (ends := overrides.get("eos_token_id")) is not None:
+        ids = range(checkpoint.count_text_tokens())
+        if not all(type(end) is int and end in ids for end in (ends if isinstance(ends, list) else [ends])):
+            raise StartupError(f"eos_token_id in {_OVERRIDE_FLAG}: expected token ids below {len(ids)}.")

@@ -27,6 +27,7 @@ class ServedModel:
     @classmethod
     def load(cls, settings: GatewaySettings) -> "ServedModel":
         checkpoint = Checkpoint.open(settings)
+        defaults = GenerationDefaults.read(checkpoint, settings)
         vocabulary = PromptVocabulary(checkpoint)
         template, for_tools = _load_templates(checkpoint, vocabulary, settings)
         return cls(
@@ -34,9 +35,9 @@ class ServedModel:
             vocabulary=vocabulary,
             template=template,
             tool_template=for_tools if for_tools and for_tools.knows_tools else None,
-            end_tokens=_end_tokens(checkpoint, vocabulary),
+            end_tokens=_end_tokens(checkpoint, defaults, vocabulary),
             turns=TurnMarkers.find(template, vocabulary) if template else TurnMarkers(),
-            defaults=GenerationDefaults.read(checkpoint),
+            defaults=defaults,
             identity=identify(checkpoint),
         )
 
@@ -70,11 +71,12 @@ def _load_templates(
     return load()
 
 
-def _end_tokens(checkpoint: Checkpoint, vocabulary: PromptVocabulary) -> tuple[int, ...]:
+def _end_tokens(
+    checkpoint: Checkpoint, defaults: GenerationDefaults, vocabulary: PromptVocabulary
+) -> tuple[int, ...]:
     """Each file may name only some: GLM-5.2's tokenizer config has one of three."""
     found: list[int | None] = []
-    for config in (checkpoint.generation_config, checkpoint.config):
-        named = config.get("eos_token_id")
+    for named in (defaults.end_tokens, checkpoint.config.get("eos_token_id")):
         found += named if isinstance(named, list) else [named]
     found.append(vocabulary.find(checkpoint.tokenizer_files.named_tokens.get("eos_token", "")))
     return tuple(dict.fromkeys(t for t in found if isinstance(t, int) and 0 <= t < vocabulary.size))

@@ -6,6 +6,7 @@ from fourstroke.common.checkpoint import MODELOPT_CONFIG, Checkpoint
 from fourstroke.common.errors import StartupError
 from fourstroke.worker.config.architectures import Architecture, find_architecture
 from fourstroke.worker.config.backend import Backend, Workload, choose_backend
+from fourstroke.worker.config.fields import UnsupportedCheckpoint
 from fourstroke.worker.config.formats import Formats
 from fourstroke.worker.config.memory import CacheSize, gpu_room_for_cache, host_room_for_cache, size_cache
 from fourstroke.worker.config.model import GroupedConfig, ModelConfig
@@ -67,8 +68,7 @@ def choose_formats(settings: StepSettings, config: ModelConfig) -> Formats:
 
 def read_model(checkpoint: Checkpoint, settings: StepSettings) -> tuple[Architecture, ModelConfig]:
     """The config has the draft layer only if speculation uses it."""
-    architecture = find_architecture(checkpoint.config)
-    config = architecture.read_config(stated_config(checkpoint.config, checkpoint.read_json(MODELOPT_CONFIG)))
+    architecture, config = _read_config(checkpoint)
     if isinstance(config.attention, GroupedConfig) and choose_formats(settings, config).fp8_latents:
         raise StartupError("--kv-cache-dtype fp8 needs latent attention; this model has grouped-query heads.")
     if settings.enable_return_routed_experts:
@@ -77,6 +77,17 @@ def read_model(checkpoint: Checkpoint, settings: StepSettings) -> tuple[Architec
         config = replace(config, returns_experts=True)
     drafting = settings.speculative_config and settings.speculative_config.method == "mtp"
     return architecture, config.with_draft_layer() if drafting else config
+
+
+def _read_config(checkpoint: Checkpoint) -> tuple[Architecture, ModelConfig]:
+    try:
+        architecture = find_architecture(checkpoint.config)
+        stated = stated_config(checkpoint.config, checkpoint.read_json(MODELOPT_CONFIG))
+        return architecture, architecture.read_config(stated)
+    except UnsupportedCheckpoint as error:
+        if not checkpoint.overrides:
+            raise
+        raise UnsupportedCheckpoint(f"{error} That is with --hf-overrides applied.") from None
 
 
 def make_engine_config(

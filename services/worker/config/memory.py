@@ -99,7 +99,7 @@ def gpu_room_for_cache(
     if parallel.local_ranks > gpu.visible:
         raise StartupError(
             f"Too few GPUs: {parallel.local_ranks} ranks on this machine need one each, and it shows "
-            f"{gpu.visible}. Lower the parallel sizes, or start the worker on several machines with torchrun."
+            f"{gpu.visible}. Lower the parallel sizes, or start the worker on several machines with --nnodes."
         )
     needed = rank_weight_bytes(config, tensors, formats, parallel, on_gpu=True)
     share = gpu_share(settings, gpu)
@@ -116,7 +116,10 @@ def gpu_room_for_cache(
 def wanted_context(config: ModelConfig, settings: StepSettings) -> int:
     context = settings.max_model_len or config.max_positions
     if context > config.max_positions:
-        raise StartupError(f"--max-model-len {context} exceeds the model's {config.max_positions} positions.")
+        raise StartupError(
+            f"--max-model-len {context} exceeds the model's {config.max_positions} positions. If its RoPE is "
+            "scaled for more, say so with --hf-overrides.max_position_embeddings."
+        )
     return context
 
 

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fourstroke.common.errors import StartupError
+from fourstroke.worker.config.machines import Machine, find_machine
 from fourstroke.worker.config.model import GroupedConfig, ModelConfig
-from fourstroke.worker.config.settings import StepSettings
+from fourstroke.worker.config.settings import StepSettings, WorkerSettings
 
 
 class RankPosition(NamedTuple):
@@ -26,6 +27,8 @@ class ParallelConfig:
     context: int = 1  # of the tensor-parallel ranks, this many share one cache
     expert_parallel: bool = False
     least_split_rows: int = StepSettings.sequence_parallel_rows
+    # This one, if the flags name several. It is left out of what ranks compare.
+    machine: Machine | None = field(default=None, repr=False, compare=False)
 
     @classmethod
     def of(cls, settings: StepSettings) -> "ParallelConfig":
@@ -36,6 +39,7 @@ class ParallelConfig:
             settings.decode_context_parallel_size,
             settings.enable_expert_parallel,
             settings.sequence_parallel_rows,
+            find_machine(settings) if isinstance(settings, WorkerSettings) else None,
         )
 
     @property
@@ -48,11 +52,15 @@ class ParallelConfig:
 
     @property
     def local_ranks(self) -> int:
-        """This machine runs all ranks, unless torchrun says otherwise."""
+        """This machine runs all ranks, unless the flags or torchrun say otherwise."""
+        if self.machine:
+            return len(self.machine.ranks)
         return min(int(os.environ.get("LOCAL_WORLD_SIZE", self.ranks)), self.ranks)
 
     def machine_of(self, own_rank: int) -> range:
         """The ranks on this process's machine."""
+        if self.machine:
+            return self.machine.ranks
         first = own_rank - int(os.environ.get("LOCAL_RANK", own_rank)) if self.ranks > 1 else 0
         return range(first, first + self.local_ranks)
 

@@ -3,9 +3,9 @@
 import contextlib
 import re
 from dataclasses import dataclass
-from decimal import Decimal
 
-from fourstroke.common.settings import ModelSettings, integer, one_of, option, positive_number, switch
+from fourstroke.common.hosts import ip_address
+from fourstroke.common.settings import ModelSettings, integer, one_of, option, positive_number, size, switch
 from fourstroke.worker.config.speculative import SpeculativeConfig, read_speculative_config
 
 
@@ -25,21 +25,19 @@ def _gibibytes(text: str) -> float:
     raise ValueError("expected 0, or a number of GiB from 0.000001 to 1000000")
 
 
-def _tokens(text: str) -> int:
-    """As in vLLM, k and m are powers of ten, and K and M powers of two."""
-    units = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
-    if match := re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?)([kmKM])", text):
-        text = str(int(Decimal(match[1]) * units[match[2]]))
-    return integer(1)(text)
-
-
 def _context(text: str) -> int | None:
     if text in ("auto", "-1"):
         return None
     with contextlib.suppress(ValueError):
-        if (tokens := _tokens(text)) > 1:
+        if (tokens := size(text)) > 1:
             return tokens
     raise ValueError("expected auto, or a number of at least 2 such as 131072 or 128K")
+
+
+def _host(text: str) -> str:
+    if not (ip_address(text) or re.fullmatch(r"\w[\w-]{0,62}(\.[\w-]{1,63})*\.?", text, re.ASCII)):
+        raise ValueError("expected a host name or an IP address, with no port")
+    return text.strip("[]")
 
 
 def _dtype(text: str) -> str:
@@ -67,7 +65,7 @@ class StepSettings(ModelSettings):
     )
     max_num_seqs: int = option(256, integer(1), "most requests that run at once")
     max_num_batched_tokens: int | None = option(
-        None, _tokens, "most token rows in one step; if absent, 8192 on a GPU and 512 on a CPU"
+        None, size, "most token rows in one step; if absent, 8192 on a GPU and 512 on a CPU"
     )
     block_size: int = option(16, integer(16, 128), "tokens per cache block")
     score_budget_mb: int | None = option(
@@ -124,8 +122,22 @@ class WorkerSettings(StepSettings):
     num_gpu_blocks_override: int | None = option(
         None, integer(1), "size of the cache in blocks, on any device"
     )
-    kv_cache_memory_bytes: int | None = option(None, integer(1), "size of the cache in bytes")
+    kv_cache_memory_bytes: int | None = option(None, size, "size of each rank's cache in bytes, such as 10G")
     kv_offloading_size: float = option(
         0.0, _gibibytes, "GiB of each machine's memory that keep copies of cache blocks; 0 keeps none"
     )
     kv_offloading_path: str = option("/dev/shm", str, "folder of that memory's file, on a tmpfs")
+
+    nnodes: int = option(1, integer(1), "machines that share out the ranks evenly")
+    node_rank: int = option(0, integer(0), "this machine's number among them, from 0")
+    master_addr: str = option("127.0.0.1", _host, "address at which the others reach the first machine")
+    master_port: int = option(29501, integer(1, 65535), "port at which the machines of --nnodes meet")
+    headless: bool = option(False, switch, "run only this machine's ranks, which join the first machine")
+    data_parallel_size_local: int | None = option(
+        None, integer(0), "data-parallel ranks that this machine runs; all of them if absent"
+    )
+    data_parallel_start_rank: int | None = option(None, integer(0), "the first of those; 0 if absent")
+    data_parallel_address: str | None = option(None, _host, "the same as --master-addr")
+    data_parallel_rpc_port: int = option(
+        29550, integer(1, 65535), "port at which the machines meet, without --nnodes"
+    )

@@ -1,8 +1,10 @@
 """What all ranks must see alike before they step together. Each call waits for them all."""
 
 import zlib
+from collections.abc import Mapping
 
 from fourstroke.common.errors import StartupError
+from fourstroke.v1.identity_pb2 import Identity
 from fourstroke.worker.config.engine import EngineConfig
 from fourstroke.worker.config.memory import CacheSize
 from fourstroke.worker.config.parallel import ParallelConfig
@@ -11,7 +13,7 @@ from fourstroke.worker.distributed.parallel_groups import ParallelGroups
 
 
 def check_alike(engine_config: EngineConfig, parallel: ParallelConfig, everyone: GroupCoordinator) -> None:
-    """Under torchrun each machine has its own command line. Ranks that differ would hang, or be wrong."""
+    """Each machine has its own command line. Ranks that differ would hang, or be wrong."""
     parts = {
         "parallel sizes": parallel,
         "model config": engine_config.config,
@@ -22,6 +24,15 @@ def check_alike(engine_config: EngineConfig, parallel: ParallelConfig, everyone:
         "--allreduce-use-symm-mem": engine_config.symmetric_memory,
         "use of --kv-offloading-size": engine_config.offloads,
     }
+    _compare(parts, everyone)
+
+
+def check_same_files(identity: Identity, everyone: GroupCoordinator) -> None:
+    """Each machine has its own copy of the model, which may be of another revision."""
+    _compare({"tokenizer": identity.tokenizer, "weights": identity.weights}, everyone)
+
+
+def _compare(parts: Mapping[str, object], everyone: GroupCoordinator) -> None:
     digests = everyone.compare(*(zlib.crc32(repr(part).encode()) for part in parts.values()))
     for rank, own in enumerate(digests):
         for name, theirs, first in zip(parts, own, digests[0], strict=True):

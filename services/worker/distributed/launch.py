@@ -1,4 +1,4 @@
-"""The processes of a group: those that torchrun has started, or else children of rank 0. Needs no torch."""
+"""The processes of a group: torchrun's, or else children of each machine's first rank. Needs no torch."""
 
 import ctypes
 import os
@@ -13,7 +13,10 @@ from dataclasses import dataclass
 from fourstroke.common.errors import StartupError
 from fourstroke.worker.config.parallel import ParallelConfig
 
-STORE_VARIABLE = "FOURSTROKE_RANK_STORE"  # set by rank 0 for its children
+# A machine's first rank sets these two for its children.
+STORE_VARIABLE = "FOURSTROKE_RANK_STORE"
+PARENT_VARIABLE = "FOURSTROKE_RANK_PARENT"
+READY_VARIABLE = "FOURSTROKE_RANK_READY"  # a file that `serve --headless` waits for
 PR_SET_PDEATHSIG = 1
 DYING_SECONDS = 60  # a process that is stuck in a driver may never end
 
@@ -25,43 +28,47 @@ class Seat:
     parallel: ParallelConfig
     rank: int = 0
     local_rank: int = 0
-    given: bool = False  # something else has started all the ranks
+    given: bool = False  # something else has started this machine's ranks
 
     @classmethod
     def take(cls, parallel: ParallelConfig) -> "Seat":
         """Must come before torch loads, which reads the number of threads."""
         if not {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"} <= os.environ.keys():
             if parallel.ranks > 1:
-                os.environ.setdefault("OMP_NUM_THREADS", str(max(_count_cores() // parallel.ranks, 1)))
-            return cls(parallel)
+                os.environ.setdefault("OMP_NUM_THREADS", str(max(_count_cores() // parallel.local_ranks, 1)))
+            return cls(parallel, parallel.machine.ranks[0] if parallel.machine else 0)
         if (started := int(os.environ["WORLD_SIZE"])) != parallel.ranks:
             raise StartupError(
                 f"torchrun started {started} ranks, but the tensor-, pipeline- and data-parallel sizes "
                 f"multiply to {parallel.ranks}."
             )
-        if STORE_VARIABLE in os.environ:
+        if PARENT_VARIABLE in os.environ:
             _depend_on_parent()
+        elif parallel.machine:
+            raise StartupError(
+                "torchrun has placed the ranks already: leave out either it, or fourstroke's own --nnodes "
+                "and --data-parallel-size-local."
+            )
         return cls(parallel, int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"]), given=True)
 
 
 class Children:
-    """Ranks from 1 on. They find their flags in the environment, and each other through a private file."""
+    """A machine's ranks after its first. They find their flags in the environment."""
 
-    def __init__(self, ranks: int) -> None:
+    def __init__(self, seat: Seat, store: str | None = None) -> None:
+        """Without the `store` of several machines, they find each other through a private file."""
         self._files = ExitStack()
-        if sys.platform == "linux":  # a file with no name cannot be left behind
-            file = self._files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-            self.store = f"/proc/{os.getpid()}/fd/{file.fileno()}"
-        else:
-            self.store = self._files.enter_context(tempfile.NamedTemporaryFile()).name  # noqa: SIM115
-        common = {STORE_VARIABLE: self.store, "WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
+        self.store = store or self._private_file()
+        count = seat.parallel.local_ranks
+        common = {STORE_VARIABLE: self.store, PARENT_VARIABLE: str(os.getpid())}
+        common |= {"WORLD_SIZE": str(seat.parallel.ranks), "LOCAL_WORLD_SIZE": str(count)}
         self.processes = {
             rank: subprocess.Popen(
                 [sys.executable, "-m", "fourstroke", "worker"],
-                env={**os.environ, **common, "RANK": str(rank), "LOCAL_RANK": str(rank)},
+                env={**os.environ, **common, "RANK": str(rank), "LOCAL_RANK": str(rank - seat.rank)},
                 stdin=subprocess.DEVNULL,
             )
-            for rank in range(1, ranks)
+            for rank in range(seat.rank + 1, seat.rank + count)
         }
 
     def fate(self, rank: int) -> str:
@@ -81,15 +88,21 @@ class Children:
                 process.wait(max(deadline - time.monotonic(), 0))
         self._files.close()
 
+    def _private_file(self) -> str:
+        if sys.platform == "linux":  # a file with no name cannot be left behind
+            file = self._files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+            return f"/proc/{os.getpid()}/fd/{file.fileno()}"
+        return self._files.enter_context(tempfile.NamedTemporaryFile()).name
+
 
 def _count_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def _depend_on_parent() -> None:
-    """Rank 0 alone answers Ctrl-C. Linux ends this process with it, even one that is stuck or suspended."""
+    """It alone answers Ctrl-C. Linux ends this process with it, even one that is stuck or suspended."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-        if not os.environ[STORE_VARIABLE].startswith(f"/proc/{os.getppid()}/"):  # it has gone already
+        if os.environ[PARENT_VARIABLE] != str(os.getppid()):  # it has gone already
             sys.exit(1)

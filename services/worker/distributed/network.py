@@ -1,20 +1,22 @@
 """Makes torch.distributed's process groups: NCCL for tensors on GPUs, gloo for the rest."""
 
 import os
-import sys
+import socket
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
+from fourstroke.common.hosts import split_address
 from fourstroke.worker.distributed.collectives import TorchCollectives
 from fourstroke.worker.distributed.group_coordinator import GroupCoordinator
+from fourstroke.worker.distributed.interfaces import use_loopback
 from fourstroke.worker.distributed.parallel_groups import group_of
 
 # Ranks may wait for each other through a whole download. Links and the watchdogs notice a lost one.
 FOR_EVER = timedelta(days=365)
 MEETING_TIME = timedelta(minutes=10)
-LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+TCP = "tcp://"
 
 
 class Network:
@@ -26,12 +28,11 @@ class Network:
         self._connected: dict[tuple[range, bool], TorchCollectives] = {}
 
     @classmethod
-    def join(cls, store_path: str | None, rank: int, ranks: int, one_machine: bool) -> "Network":
+    def join(cls, store_place: str | None, rank: int, ranks: int, one_machine: bool) -> "Network":
         """Waits for the other ranks. A process can join only one network."""
         if one_machine:
-            os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", LOOPBACK)
-        store = _open_store(store_path, ranks)
+            use_loopback()
+        store = _open_store(store_place, ranks)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=MEETING_TIME)
         return cls(rank, ranks)
 
@@ -53,11 +54,26 @@ class Network:
         return groups[members]
 
 
-def _open_store(path: str | None, ranks: int) -> Any:
-    """Where ranks leave their addresses: a private file, or else torchrun's store."""
+def host_store(address: str) -> Any:
+    """The store of several machines, on a free port. Left to itself, it would listen on every address."""
+    stores: Any = dist
+    listener = socket.create_server(
+        (address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET
+    )
+    port = listener.getsockname()[1]
+    return stores.TCPStore(
+        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+def _open_store(place: str | None, ranks: int) -> Any:
+    """Where ranks leave their addresses: tcp://HOST:PORT, a private file, or else torchrun's store."""
     stores: Any = dist  # its annotations lack them
-    if path:
-        store = stores.FileStore(path, ranks)
+    if place and place.startswith(TCP):
+        host, port = split_address(place.removeprefix(TCP))
+        return stores.TCPStore(host, int(port), timeout=MEETING_TIME)
+    if place:
+        store = stores.FileStore(place, ranks)
         store.set_timeout(MEETING_TIME)
         return store
     store, _, _ = next(stores.rendezvous("env://", timeout=MEETING_TIME))

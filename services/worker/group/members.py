@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
@@ -16,13 +17,16 @@ from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.errors import StartupError
 from fourstroke.v1.group_pb2 import RankMessage, Report
 from fourstroke.v1.worker_pb2 import Batch, BatchResult, DescribeResponse, TransferResult
-from fourstroke.worker.checkpoint import open_checkpoint
+from fourstroke.worker.checkpoint import identify_with_weights, open_checkpoint
 from fourstroke.worker.config import probe
 from fourstroke.worker.config.engine import make_engine_config
+from fourstroke.worker.config.machines import Machine
 from fourstroke.worker.config.settings import WorkerSettings
-from fourstroke.worker.distributed.launch import STORE_VARIABLE, Children, Seat
+from fourstroke.worker.distributed.agreement import check_same_files
+from fourstroke.worker.distributed.launch import READY_VARIABLE, STORE_VARIABLE, Children, Seat
 from fourstroke.worker.distributed.links import Links
-from fourstroke.worker.distributed.network import Network
+from fourstroke.worker.distributed.meeting import Attendance, Meeting
+from fourstroke.worker.distributed.network import TCP, Network, host_store
 from fourstroke.worker.distributed.step_broadcast import StepBroadcast
 from fourstroke.worker.inbox import Answer
 from fourstroke.worker.runner.model_runner import ModelRunner
@@ -65,10 +69,9 @@ class Member:
             self._end(1)
         self._end(0)
 
-    def _start(
-        self, store: str | None, others: range, patience: float
-    ) -> tuple[Checkpoint, DescribeResponse]:
+    def _start(self, others: range, patience: float) -> tuple[Checkpoint, DescribeResponse]:
         seat, ranks = self._seat, range(self._parallel.ranks)
+        store = os.environ.get(STORE_VARIABLE) if seat.given else self._launch()
         watchdog = StartupWatchdog(self._settings.startup_stall_timeout)
         network = Network.join(store, seat.rank, len(ranks), self._parallel.local_ranks == len(ranks))
         with watchdog.watching():
@@ -83,11 +86,26 @@ class Member:
                 checkpoint.weight_files()
         everyone.barrier()  # the others wait for it
         checkpoint = Checkpoint.open(self._settings)
+        if self._parallel.local_ranks < len(ranks):
+            check_same_files(identify_with_weights(checkpoint, self._settings), everyone)
         compiler = precompile if seat.local_rank == 0 else None  # a machine's ranks share Triton's cache
         self.runner, description = start_runner(checkpoint, self._settings, network, watchdog, compiler)
         if self.runner.offloader:
             self.runner.offloader.report = lambda result: self._tell_leader(RankMessage(transfer=result))
         return checkpoint, description
+
+    def _launch(self) -> str:
+        """Starts this machine's other ranks, and gives the place of the group's store."""
+        self._check_model()  # a refusal should cost no processes
+        machine = self._parallel.machine
+        store = f"{TCP}{machine.host}:{self._meet(machine)}" if machine else None
+        self._children = children = Children(self._seat, store)
+        for rank in children.processes:
+            threading.Thread(target=self._outlive, args=(children, rank), daemon=True).start()
+        return children.store
+
+    def _outlive(self, children: Children, rank: int) -> None:
+        self._lose(rank, children.fate(rank))
 
     def _check_model(self) -> Checkpoint:
         checkpoint = open_checkpoint(self._settings)
@@ -107,6 +125,10 @@ class Member:
             sys.stderr.flush()
             os._exit(status)
 
+    def _meet(self, machine: Machine) -> int:
+        """Waits for the other machines, and gives the port of the group's store."""
+        raise NotImplementedError
+
     def _tell_leader(self, message: RankMessage) -> None:
         raise NotImplementedError
 
@@ -114,10 +136,13 @@ class Member:
         raise NotImplementedError
 
     def _lose(self, rank: int, fate: str) -> None:
-        raise NotImplementedError
+        self._end(1, lambda: log.error("Rank %d %s, which ends the worker group", rank, fate))
 
     def _refuse(self, error: str) -> None:
-        raise NotImplementedError
+        self._end(StartupError.EXIT_STATUS, lambda: self._say_refusal(error))
+
+    def _say_refusal(self, error: str) -> None:
+        print(f"fourstroke worker: {error}", file=sys.stderr)
 
 
 class Leader(Member):
@@ -128,16 +153,11 @@ class Leader(Member):
         self._results: list[deque[BatchResult]] = [deque() for _ in range(self._parallel.data)]
         self._transfers: list[deque[TransferResult]] = [deque() for _ in range(self._parallel.ranks)]
         self._gathering = threading.Lock()
+        self._meeting: Meeting | None = None
         self.end_transfer: Callable[[TransferResult], None] = lambda _: None
 
     def start(self) -> tuple[Checkpoint, DescribeResponse]:
-        if not self._seat.given:
-            self._check_model()  # a refusal should cost no processes
-            self._children = children = Children(self._parallel.ranks)
-            for rank in children.processes:
-                threading.Thread(target=self._outlive, args=(children, rank), daemon=True).start()
-        store = self._children.store if self._children else None
-        return self._start(store, range(1, self._parallel.ranks), self._settings.hang_timeout)
+        return self._start(range(1, self._parallel.ranks), self._settings.hang_timeout)
 
     def hand_out(self, batches: Sequence[Batch], answer: Answer) -> Step:
         """Sends the other ranks the step, and returns this one's part of it."""
@@ -189,14 +209,17 @@ class Leader(Member):
                 seconds = max(part.seconds for part in parts)
                 self.end_transfer(TransferResult(pool=pool, whole=whole, bytes=moved, seconds=seconds))
 
-    def _outlive(self, children: Children, rank: int) -> None:
-        self._lose(rank, children.fate(rank))
+    def _meet(self, machine: Machine) -> int:
+        meeting = Meeting(machine, self._parallel.ranks, self._settings, self._lose)
+        self._store = host_store(meeting.open())
+        self._meeting = meeting
+        meeting.gather(port := int(self._store.port))
+        return port
 
-    def _lose(self, rank: int, fate: str) -> None:
-        self._end(1, lambda: log.error("Rank %d %s, which ends the worker group", rank, fate))
-
-    def _refuse(self, error: str) -> None:
-        self._end(StartupError.EXIT_STATUS, lambda: print(f"fourstroke worker: {error}", file=sys.stderr))
+    def _say_refusal(self, error: str) -> None:
+        super()._say_refusal(error)
+        if self._meeting:
+            self._meeting.refuse(error)
 
 
 class Follower(Member):
@@ -204,14 +227,17 @@ class Follower(Member):
         super().__init__(seat, settings)
         self._steps: SimpleQueue[Step | None] = SimpleQueue()
         self._compilers = ThreadPoolExecutor(4)
+        self._has_met = seat.given
 
     def follow(self) -> None:
         """Never returns."""
-        if self._settings.log_level != "debug":
+        if self._seat.given and self._settings.log_level != "debug":  # one rank speaks for each machine
             logging.disable(logging.INFO)
         with self.to_the_end():
             # More patient than rank 0, whose pulse stops while it waits for a frozen rank.
-            self._start(os.environ.get(STORE_VARIABLE), range(1), 2 * self._settings.hang_timeout)
+            self._start(range(1), 2 * self._settings.hang_timeout)
+            if not self._seat.given and (ready := os.environ.get(READY_VARIABLE)):
+                Path(ready).touch()
             threading.Thread(target=self._read_steps, daemon=True).start()
             self.runner.run(self._steps)
 
@@ -220,6 +246,17 @@ class Follower(Member):
             for batch in self._broadcast.read(self._parallel.place(self._seat.rank).dp_rank):
                 self._steps.put(Step(batch, self._report))
             raise ConnectionError("The broadcast of steps has broken off.")
+
+    def _meet(self, machine: Machine) -> int:
+        attendance = Attendance(machine, self._settings)
+        port, self._has_met = attendance.join(), True
+        threading.Thread(target=self._attend, args=(attendance,), daemon=True).start()
+        return port
+
+    def _attend(self, attendance: Attendance) -> None:
+        if refusal := attendance.await_end():
+            super()._refuse(refusal)
+        self._lose(0, "has ended, or its machine is out of reach")
 
     def _tell_leader(self, message: RankMessage) -> None:
         self._links.send([0], message)
@@ -232,9 +269,13 @@ class Follower(Member):
                 self._compilers.submit(lambda: self.runner.logits_processors.prepare(message.grammar))
 
     def _lose(self, rank: int, fate: str) -> None:
-        """Rank 0 has said why, or whatever started it will."""
-        self._end(1, lambda: log.debug("Rank 0 %s", fate))
+        if self._seat.given:  # another rank has said why, or whatever started it will
+            self._end(1, lambda: log.debug("Rank 0 %s", fate))
+        time.sleep(BLAME_SECONDS / 2)  # a refusal that is on its way from rank 0 says more
+        super()._lose(rank, fate)
 
     def _refuse(self, error: str) -> None:
+        if not self._has_met:
+            super()._refuse(error)
         self._tell_leader(RankMessage(refusal=error))
         threading.Event().wait()  # until rank 0 has passed it on, and ends the group

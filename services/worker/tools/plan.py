@@ -9,6 +9,7 @@ from fourstroke.common.errors import StartupError
 from fourstroke.worker.config import memory
 from fourstroke.worker.config.backend import Workload, choose_backend
 from fourstroke.worker.config.engine import choose_formats, read_model
+from fourstroke.worker.config.machines import ONE_MACHINE
 from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.probe import Gpu
 from fourstroke.worker.config.settings import WorkerSettings
@@ -100,7 +101,8 @@ class Planner:
         return {length: min(fit.cache_tokens // length, most) * self.parallel.data for length in lengths}
 
     def tier_tokens(self) -> int:
-        machine_ranks = GPUS_PER_MACHINE if self.backend.gpu else self.parallel.ranks
+        is_told = self.parallel.machine or not self.backend.gpu
+        machine_ranks = self.parallel.local_ranks if is_told else GPUS_PER_MACHINE
         return memory.tier_tokens(self.config, self.formats, self._settings, machine_ranks)
 
     def decode_bound(self) -> float | None:
@@ -183,4 +185,5 @@ def _with_parallel(settings: WorkerSettings, parallel: ParallelConfig) -> Worker
         data_parallel_size=parallel.data,
         decode_context_parallel_size=parallel.context,
         enable_expert_parallel=parallel.expert_parallel,
+        **ONE_MACHINE,
     )

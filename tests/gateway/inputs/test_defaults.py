@@ -101,6 +101,69 @@ def test_what_cannot_be_honoured_is_named(tmp_path, config):
     assert next(iter(config)) in str(refusal.value)
 
 
+OWN = {"temperature": 0.5, "top_k": 7, "max_new_tokens": 5, "eos_token_id": 200}
+
+
+def chosen_front(tmp_path, own=OWN, choice="auto", **overrides):
+    """The choice may also be the fields of a folder's generation_config.json."""
+    edit_json(write_bytes_tokenizer(tmp_path) / "generation_config.json", **own)
+    if isinstance(choice, dict):
+        (tmp_path / "other").mkdir()
+        edit_json(tmp_path / "other/generation_config.json", **choice)
+        choice = str(tmp_path / "other")
+    return Front(tmp_path, generation_config=choice, override_generation_config=overrides)
+
+
+@pytest.mark.parametrize(
+    ("choice", "overrides", "expected"),
+    [
+        ("auto", {}, (0.5, 7, 5, 9)),
+        ("auto", {"temperature": 0.25, "top_k": None}, (0.25, 0, 5, 9)),
+        ("auto", {"max_new_tokens": 6}, (0.5, 7, 6, 6)),
+        ("vllm", {}, (1, 0, CONTEXT - PROMPT, 9)),
+        ("vllm", {"top_k": 3}, (1, 3, CONTEXT - PROMPT, 9)),
+        ({"top_k": 2, "max_new_tokens": 8}, {}, (1, 2, 8, 8)),
+        ({"top_k": 2, "max_new_tokens": 8}, {"max_new_tokens": 30}, (1, 2, 30, 9)),
+    ],
+    ids=str,
+)
+def test_the_operator_chooses_defaults_and_a_ceiling(tmp_path, choice, overrides, expected):
+    front = chosen_front(tmp_path, OWN, choice, **overrides)
+    plain, asking = job_of(front).request, job_of(front, max_tokens=9).request
+    assert (plain.sampling.temperature, plain.sampling.top_k, plain.max_tokens, asking.max_tokens) == expected
+    assert 200 in plain.end_tokens
+
+
+@pytest.mark.parametrize("shape", BODIES)
+def test_no_field_gets_past_the_ceiling(tmp_path, shape):
+    request = job_of(chosen_front(tmp_path, max_new_tokens=3), shape, min_tokens=10).request
+    assert (request.sampling.min_tokens, request.max_tokens) == (3, 3)
+
+
+def test_an_override_outranks_what_the_checkpoint_says_in_other_words(tmp_path):
+    own = {"do_sample": False, "num_beams": 4}
+    request = job_of(chosen_front(tmp_path, own, temperature=0.5, num_beams=None, eos_token_id=[9])).request
+    assert request.sampling.temperature == 0.5 and 9 in request.end_tokens
+
+
+@pytest.mark.parametrize(
+    ("choice", "overrides", "words"),
+    [
+        ("auto", {"temperature": -1}, "temperature in --override-generation-config"),
+        ("vllm", {"max_new_tokens": "many"}, "max_new_tokens in --override-generation-config"),
+        ("auto", {"max_tokens": 5}, "no field 'max_tokens'; did you mean max_new_tokens"),
+        ("auto", {"num_beams": 2}, "--override-generation-config has num_beams 2"),
+        ("auto", {"eos_token_id": [1, 10**6]}, "eos_token_id in --override-generation-config"),
+        ("vlm", {}, "--generation-config cannot be 'vlm'"),
+        ({"top_p": 3}, {}, "top_p in .*/other/generation_config.json"),
+    ],
+    ids=str,
+)
+def test_a_bad_choice_is_named(tmp_path, choice, overrides, words):
+    with pytest.raises(StartupError, match=words):
+        chosen_front(tmp_path, OWN, choice, **overrides)
+
+
 def test_every_default_of_transformers_may_be_written_out(tmp_path):
     from transformers import GenerationConfig
 

@@ -8,6 +8,7 @@ import torch
 
 from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.errors import StartupError
+from fourstroke.common.hub import Repository
 from fourstroke.worker.config import probe
 from fourstroke.worker.config.settings import WorkerSettings
 from fourstroke.worker.runner.startup import start_runner
@@ -41,7 +42,7 @@ def headers(tmp_path, monkeypatch):
 
 @pytest.fixture
 def checkpoint(tmp_path):
-    return Checkpoint("model", write_checkpoint(tmp_path / "model", num_hidden_layers=1), on_hub=True)
+    return Checkpoint("model", write_checkpoint(tmp_path / "model", num_hidden_layers=1), Repository("model"))
 
 
 def test_missing_headers_are_named_before_the_download(checkpoint, headers, monkeypatch):

@@ -8,7 +8,7 @@ import subprocess
 import psutil
 import pytest
 
-from fourstroke.worker.distributed.network import LOOPBACK
+from fourstroke.worker.distributed.interfaces import LOOPBACK
 from tests.support.checkpoints import read_tensors, write_checkpoint, write_tensors
 from tests.support.server import FOURSTROKE, clean_environment, eventually, free_port, running_server
 from tests.support.streams import Stream, results, sixteen_bodies, start_streams

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from fourstroke.worker.config import probe
-from fourstroke.worker.distributed.network import LOOPBACK
+from fourstroke.worker.distributed.interfaces import LOOPBACK
 from tests.support.checkpoints import CONFIG, random_tokens, write_checkpoint
 from tests.support.cluster import Cluster
 from tests.support.metrics import Metrics

@@ -5,6 +5,7 @@ import sys
 import threading
 
 from fourstroke.common.checkpoint import Checkpoint
+from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.settings import WorkerSettings
 from fourstroke.worker.distributed import launch
 from fourstroke.worker.distributed.collectives import TorchCollectives
@@ -56,6 +57,6 @@ def test_ranks_connect_before_loading_and_wait_for_the_slowest_after(tmp_path, m
 def test_killed_ranks_are_gone_before_rank_0_is(monkeypatch):
     popen, idle = subprocess.Popen, [sys.executable, "-c", "import time; time.sleep(600)"]
     monkeypatch.setattr(subprocess, "Popen", lambda _, **options: popen(idle, **options))
-    children = launch.Children(3)
+    children = launch.Children(launch.Seat(ParallelConfig(tensor=3)))
     children.kill()
     assert [process.returncode for process in children.processes.values()] == [-9, -9]

@@ -13,7 +13,7 @@ from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.worker.config.settings import WorkerSettings
 from fourstroke.worker.config.tensors import glm_tensors
 from fourstroke.worker.distributed.group_coordinator import GroupCoordinator
-from fourstroke.worker.distributed.network import LOOPBACK
+from fourstroke.worker.distributed.interfaces import LOOPBACK
 from fourstroke.worker.runner import startup_watchdog
 from fourstroke.worker.runner.startup import start_runner
 from fourstroke.worker.runner.startup_watchdog import StartupWatchdog

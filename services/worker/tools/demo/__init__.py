@@ -12,8 +12,10 @@ from fourstroke.common.settings import ModelSettings
 
 log = logging.getLogger(__name__)
 
+_NO_FLAGS = ModelSettings()
 
-def ensure_demo() -> Path:
+
+def ensure_demo(settings: ModelSettings = _NO_FLAGS) -> Path:
     """Build the demo model unless it is there. Its folder appears whole or not at all."""
     folder = demo_folder()
     if folder.exists():
@@ -22,7 +24,7 @@ def ensure_demo() -> Path:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if not folder.exists():
-                _build(folder)
+                _build(folder, settings)
     except OSError as error:
         raise StartupError(
             f"Cannot build the demo model in {folder}: {error}. FOURSTROKE_CACHE_DIR names another place."
@@ -30,9 +32,11 @@ def ensure_demo() -> Path:
     return folder
 
 
-def fetch_source() -> Checkpoint:
+def fetch_source(settings: ModelSettings = _NO_FLAGS) -> Checkpoint:
+    """Only the flags for downloads count, since all later starts share what is built."""
+    wanted = ModelSettings(model=DEMO_SOURCE, download_dir=settings.download_dir, hf_token=settings.hf_token)
     try:
-        source = Checkpoint.open(ModelSettings(model=DEMO_SOURCE))
+        source = Checkpoint.open(wanted)
         source.require("tokenizer.json")
         source.weight_files()
     except StartupError as error:
@@ -40,9 +44,9 @@ def fetch_source() -> Checkpoint:
     return source
 
 
-def _build(folder: Path) -> None:
+def _build(folder: Path, settings: ModelSettings) -> None:
     log.info("Building the demo model from %s, once, in %s", DEMO_SOURCE, folder)
-    source = fetch_source()
+    source = fetch_source(settings)
 
     from fourstroke.worker.tools.demo.files import write_demo
 
