@@ -135,9 +135,8 @@ class Checkpoint:
     def generation_config(self) -> dict[str, Any]:
         # Applied here, the demo's defaults also reach a folder that an earlier release built.
         is_demo = self.folder.resolve() == demo_folder().resolve()
-        stated = (
-            self.config if self.generation_file == "config.json" else self.read_json(self.generation_file)
-        )
+        file = self.generation_file
+        stated = self.config if file == "config.json" else self.read_json(file)
         return (DEMO_SAMPLING if is_demo else {}) | stated
 
     @cached_property

@@ -10,7 +10,7 @@ from fourstroke.common.overrides import apply_overrides
 from fourstroke.common.rpc.identity import identify
 from fourstroke.common.settings import ModelSettings
 from fourstroke.common.spellings import read_spellings
-from fourstroke.worker.config.engine import read_model
+from fourstroke.worker.config.engine import idle_overrides, read_model
 from fourstroke.worker.config.fields import Fields, read_rope
 from fourstroke.worker.config.settings import WorkerSettings
 from tests.gateway.toy import Front, from_chat, user
@@ -74,6 +74,11 @@ def test_an_identity_without_overrides_is_the_one_that_earlier_releases_stored(t
 def test_a_bad_override_is_named(folder):
     with pytest.raises(StartupError, match=r"needs index_topk, .* --hf-overrides"):
         read_model(opened(folder, hf_overrides={"index_topk": "all"}), WorkerSettings())
+
+
+def test_an_override_that_changes_nothing_is_found(folder):
+    overrides = {"index_top_k": 8, "index_topk": 8, "rope_theta": 7}
+    assert idle_overrides(opened(folder, hf_overrides=overrides)) == ["index_top_k"]
 
 
 def test_another_tokenizer_brings_its_tokens_and_template(folder, tmp_path):

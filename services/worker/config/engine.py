@@ -1,5 +1,6 @@
 """What can be decided before any weight loads. `serve` does this too, to refuse before it starts anything."""
 
+import contextlib
 from dataclasses import dataclass, replace
 
 from fourstroke.common.checkpoint import MODELOPT_CONFIG, Checkpoint
@@ -77,6 +78,18 @@ def read_model(checkpoint: Checkpoint, settings: StepSettings) -> tuple[Architec
         config = replace(config, returns_experts=True)
     drafting = settings.speculative_config and settings.speculative_config.method == "mtp"
     return architecture, config.with_draft_layer() if drafting else config
+
+
+def idle_overrides(checkpoint: Checkpoint) -> list[str]:
+    """The fields that --hf-overrides adds to config.json to no effect on the model, as a slip would."""
+    overrides, built = checkpoint.overrides or {}, _read_config(checkpoint)
+    idle = []
+    for name in sorted(overrides.keys() - checkpoint.read_json("config.json").keys()):
+        others = {other: value for other, value in overrides.items() if other != name}
+        with contextlib.suppress(UnsupportedCheckpoint):
+            if _read_config(replace(checkpoint, overrides=others)) == built:
+                idle.append(name)
+    return idle
 
 
 def _read_config(checkpoint: Checkpoint) -> tuple[Architecture, ModelConfig]:

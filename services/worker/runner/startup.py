@@ -14,7 +14,7 @@ from fourstroke.common.checkpoint import Checkpoint
 from fourstroke.common.tokens import pack_ids
 from fourstroke.v1.request_pb2 import Request, Sampling
 from fourstroke.v1.worker_pb2 import Arrival, Batch, DescribeResponse
-from fourstroke.worker.config.engine import EngineConfig, make_engine_config
+from fourstroke.worker.config.engine import EngineConfig, idle_overrides, make_engine_config
 from fourstroke.worker.config.memory import CacheSize
 from fourstroke.worker.config.parallel import ParallelConfig
 from fourstroke.worker.config.settings import WorkerSettings
@@ -54,6 +54,8 @@ def start_runner(
         groups = _connect(engine_config, ParallelConfig.of(settings), network)
         engine_config = replace(engine_config, cache=smallest_cache(engine_config.cache, groups))
         config, size = engine_config.config, engine_config.cache
+        if groups.rank == 0 and (idle := idle_overrides(checkpoint)):
+            log.warning("--hf-overrides adds %s, which changes nothing in this model", ", ".join(idle))
         with watchdog.paused():  # hundreds of GiB take minutes
             tier = reserve_tier(engine_config, settings, groups) if engine_config.offloads else None
         text_tokens = checkpoint.count_text_tokens()

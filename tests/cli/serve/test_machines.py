@@ -54,7 +54,7 @@ def test_two_nodes_answer_as_one_process_and_outlive_a_rank_of_either(folder, al
         first.wait_until_ready()
         assert complete(first, PROMPT, 12).tokens == alone
         assert second.pids().keys() == {"worker"}
-        bodies = sixteen_bodies(150)[3:7]
+        bodies = sixteen_bodies(100)[:4]
         undisturbed = results([Stream(first.url, body) for body in bodies])
         for restarts, server in enumerate((second, first), 1):
             streams = start_streams(first.url, bodies)

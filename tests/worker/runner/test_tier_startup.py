@@ -179,7 +179,7 @@ def test_twins_keep_one_copy_as_the_plan_says(folder, start):
     assert found[0] == found[1] and not found[0][1][0].is_load
 
 
-@pytest.mark.parametrize("change", ["nothing", "weights", "dtype", "kernels", "layout"])
+@pytest.mark.parametrize("change", ["nothing", "weights", "dtype", "kernels", "layout", "overrides"])
 def test_after_a_restart_only_the_same_model_finds_the_entries(folder, start, tmp_path, change):
     """Here the scheduler wrongly keeps its record, which a new name would make it drop."""
     folder = shutil.copytree(folder, tmp_path / "model")
@@ -194,6 +194,7 @@ def test_after_a_restart_only_the_same_model_finds_the_entries(folder, start, tm
         "dtype": {"dtype": "float32"},
         "kernels": {"attention_backend": "reference"},
         "layout": {"layout": "tp2"},
+        "overrides": {"hf_overrides": {"rope_theta": 500}},
     }
     after = start(folder, **changes.get(change, {}))
     same = change == "nothing"
