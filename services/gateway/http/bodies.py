@@ -7,11 +7,12 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 from starlette.requests import ClientDisconnect, Request
 
+from fourstroke.gateway.memory import expect_work, hold, workspace
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import (
     CONTAINER_WEIGHT,
     Json,
-    has_more_values,
+    count_values,
     nests_deeper,
     parse_json,
 )
@@ -22,6 +23,10 @@ B = TypeVar("B", bound=Body)
 M = TypeVar("M", bound=BaseModel)
 
 _LARGE_BODY_BYTES = 1 << 15
+_REQUEST_BYTES = 32 << 10  # of tasks, buffers and the like
+_TEXT_BYTES = 4  # for each of the body's, since one emoji makes Python keep four for every character
+_VALUE_BYTES = 48  # of a parsed value, with an array or object counted as CONTAINER_WEIGHT of them
+_WORK_PER_BYTE = 64  # most of it is the tokenizer's
 
 
 async def read_body(request: Request, shape: type[B], settings: GatewaySettings) -> B:
@@ -31,15 +36,19 @@ async def read_body(request: Request, shape: type[B], settings: GatewaySettings)
     too_large = ApiError(f"The request body exceeds {limit} bytes (--max-body-bytes).", status=413)
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
+    hold(_REQUEST_BYTES)
     try:
         async for chunk in request.stream():
+            hold(len(chunk) * _TEXT_BYTES)  # not by Content-Length, which costs a client nothing to claim
             data += chunk
             if len(data) > limit:
                 raise too_large
     except ClientDisconnect:
         raise ApiError("The client left before it had sent the whole body.") from None
+    expect_work(len(data) * _WORK_PER_BYTE)
     if len(data) > _LARGE_BODY_BYTES:
-        return await asyncio.to_thread(parse_body, bytes(data), shape, settings)
+        async with workspace():
+            return await asyncio.to_thread(lambda: parse_body(bytes(data), shape, settings))
     return parse_body(bytes(data), shape, settings)
 
 
@@ -47,7 +56,9 @@ def parse_body(data: bytes, shape: type[B], settings: GatewaySettings) -> B:
     max_depth, max_values = settings.max_json_depth, settings.max_json_values
     too_deep = ApiError(f"The JSON body nests deeper than {max_depth} levels (--max-json-depth).")
     # Of a body with too many values only the beginning is parsed, which shows whether they are nested.
-    is_cut = has_more_values(data, max_values)
+    values = count_values(data, max_values)
+    if not (is_cut := values > max_values):
+        hold(values * _VALUE_BYTES)
     try:
         fields = parse_json((data[:_LARGE_BODY_BYTES] if is_cut else data).removeprefix(b"\xef\xbb\xbf"))
     except ValueError as error:
