@@ -304,7 +304,8 @@ TOPICS = (
     Topic(
         "the routes are fixed",
         "/openapi.json lists them; hide any with a proxy",
-        either="enable-server-load-tracking cohere-is-reasoning-model",
+        either="cohere-is-reasoning-model",
+        only_on="enable-server-load-tracking",
         only_off="disable-fastapi-docs enable-offline-docs enable-tokenizer-info-endpoint enable-scale-out",
         any_value="cohere-format",
     ),
