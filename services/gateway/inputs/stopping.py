@@ -42,11 +42,13 @@ def is_answer(model: ServedModel, request: GenerationRequest, prompt: Sequence[i
 def output_bounds(
     model: ServedModel, request: GenerationRequest, prompt_tokens: int
 ) -> tuple[int, int | None]:
-    """The fewest tokens and the most. Whatever the request states outranks the checkpoint."""
+    """The fewest tokens and the most. The request outranks the checkpoint, but not the operator."""
     fields, defaults, most = request.sampling, model.defaults, request.max_tokens
     if most is None:
         known = filter(None, (defaults.most_tokens(prompt_tokens), request.default_max_tokens))
         most = min((max(limit, fields.min_tokens) for limit in known), default=None)
+    if most and defaults.ceiling:
+        most = min(most, defaults.ceiling)
     stated = "min_tokens" in fields.model_fields_set
     return fields.min_tokens if stated else defaults.least_tokens(prompt_tokens), most
 

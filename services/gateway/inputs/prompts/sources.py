@@ -14,8 +14,8 @@ def find_sources(checkpoint: Checkpoint, chosen: str | None) -> dict[str, str]:
         is_text = "{{" in chosen or "{%" in chosen
         return {"default": chosen if is_text else _read_source(Path(chosen).expanduser())}
     paths = {
-        "default": checkpoint.folder / "chat_template.jinja",
-        "tool_use": checkpoint.folder / TOOL_TEMPLATE,
+        "default": checkpoint.path("chat_template.jinja"),
+        "tool_use": checkpoint.path(TOOL_TEMPLATE),
     }
     if found := {name: _read_source(path) for name, path in paths.items() if path.exists()}:
         return found
