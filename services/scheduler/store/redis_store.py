@@ -78,7 +78,7 @@ class RedisStore:
         packed = msgpack.packb(commit.commands, use_bin_type=False)  # Redis reads only the older format
         keys = [layout.META, layout.LEASE, layout.QUEUE, layout.RUNNING, layout.REQUEST, layout.BLOCKS]
         arguments = [fence, number, int(commit.whole), LEASE_MS, layout.LIFE_MS, int(renew), packed]
-        async with self._reaching(_PATIENCE_SECONDS + len(packed) / _SLOWEST_BYTES_PER_SECOND):
+        async with self._reaching(len(packed) / _SLOWEST_BYTES_PER_SECOND):
             outcome = await self._commit(keys, arguments)
         if outcome != b"ok":
             # Nothing can have overtaken a whole commit that was waited for, so only a new term helps.
@@ -128,9 +128,9 @@ class RedisStore:
         return float("inf")
 
     @contextlib.asynccontextmanager
-    async def _reaching(self, seconds: float = _PATIENCE_SECONDS) -> AsyncIterator[None]:
+    async def _reaching(self, extra_seconds: float = 0) -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(_PATIENCE_SECONDS + extra_seconds):
                 yield
         except (AuthenticationError, NoPermissionError) as error:
             raise StartupError(f"Redis refused the user or password: {error}") from None

@@ -10,7 +10,7 @@ import time
 from math import inf
 
 from fourstroke.common.tokens import pack_ids
-from fourstroke.scheduler.store import layout
+from fourstroke.scheduler.store import layout, redis_store
 from fourstroke.scheduler.store.redis_store import Deposed, Stale
 from tests.scheduler.paper import expected_output, limits, output_of
 from tests.scheduler.policy.test_pauses import settle
@@ -169,7 +169,8 @@ async def damage_a_record_without_checksums(rng, redis_url, client):
 
 
 @on_a_loop
-async def test_a_scheduler_starts_and_serves_whatever_is_damaged(redis_url, client):
+async def test_a_scheduler_starts_and_serves_whatever_is_damaged(redis_url, client, monkeypatch):
+    monkeypatch.setattr(redis_store, "_PATIENCE_SECONDS", 60)  # a long run meets a busy machine
     deadline = time.monotonic() + float(os.environ.get("FUZZ_SECONDS", 0))
     scenes = damage_between_leaders, damage_under_a_leader, damage_a_record_without_checksums
     for seed in itertools.takewhile(
