@@ -1,5 +1,8 @@
-# Three images: `front` (gateway, scheduler and detok; no torch), `worker-cpu` and `worker-cuda`.
+# `serve`, the default, holds everything. `front` (gateway, scheduler and detok; no torch), `worker-cpu` and
+# `worker-cuda` hold the services of compose and Kubernetes.
 ARG PYTHON=python:3.12.11-slim-bookworm
+# What `serve` runs on: cuda or cpu.
+ARG DEVICE=cuda
 
 FROM ${PYTHON} AS build
 ENV PIP_NO_CACHE_DIR=1 PATH=/opt/fourstroke/bin:$PATH
@@ -30,6 +33,7 @@ RUN --mount=from=wheel,source=/wheel,target=/wheel pip install /wheel/*.whl
 FROM ${PYTHON} AS runtime
 RUN useradd --uid 10001 --create-home fourstroke && install -d -o fourstroke /models /cache
 ENV PATH=/opt/fourstroke/bin:$PATH HF_HOME=/models FOURSTROKE_CACHE_DIR=/cache TRITON_CACHE_DIR=/cache/triton
+COPY --chmod=755 deploy/programs/pin_model.py /usr/local/bin/pin-model
 CMD ["fourstroke", "--help"]
 
 FROM runtime AS worker-cpu
@@ -48,3 +52,17 @@ USER 10001
 FROM runtime AS front
 COPY --from=build-front /opt/fourstroke /opt/fourstroke
 USER 10001
+
+# The user, the Hub's cache and the address are those of vllm/vllm-openai, so that its `docker run` lines carry over.
+FROM worker-${DEVICE} AS serve
+USER root
+RUN apt-get update && apt-get install -y --no-install-recommends tini && rm -rf /var/lib/apt/lists/*
+COPY --from=redis:8.2.11-bookworm /usr/local/bin/redis-server /usr/local/bin/redis-server
+RUN redis-server --version
+COPY --chmod=755 deploy/programs/serve_health.py /usr/local/bin/serve-health
+ENV HF_HOME=/root/.cache/huggingface FOURSTROKE_HOST=0.0.0.0
+EXPOSE 8000
+HEALTHCHECK --interval=10s --timeout=10s --start-period=6h CMD ["serve-health"]
+# Process 1 would ignore a signal that comes before its handler is set, and has to reap a dead worker's ranks.
+ENTRYPOINT ["tini", "-s", "--", "fourstroke", "serve"]
+CMD []

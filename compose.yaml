@@ -10,6 +10,11 @@ x-environment: &environment
   HF_TOKEN: ${HF_TOKEN:-}
   # With no value here, a variable is passed on only if it is set. An empty secret would be refused.
   FOURSTROKE_MODEL:
+  FOURSTROKE_REVISION:
+  FOURSTROKE_OTLP_TRACES_ENDPOINT:
+  OTEL_EXPORTER_OTLP_TRACES_PROTOCOL:
+  OTEL_EXPORTER_OTLP_TRACES_INSECURE:
+  FOURSTROKE_API_KEYS_FILE: # such as /keys/keys.toml
   FOURSTROKE_API_KEY:
   VLLM_API_KEY:
   FOURSTROKE_RPC_SECRET:
@@ -31,6 +36,7 @@ x-after-secrets: &after-secrets
 x-service: &service
   restart: unless-stopped
   init: true
+  entrypoint: [pin-model, run] # all keep to the commit that the first start found on the Hub
   stop_grace_period: ${STOP_GRACE_PERIOD:-45s} # longer than --shutdown-timeout
   env_file: [{ path: .env, required: false }]
   environment: *environment
@@ -71,11 +77,14 @@ services:
     <<: *front
     command: [fourstroke, gateway, --host, 0.0.0.0, --port, "8000"]
     ports: ["${GATEWAY_HOST:-127.0.0.1}:${GATEWAY_PORT:-8000}:8000"]
+    # A folder, because a mounted file would not show the new one that an editor puts in its place.
+    volumes: [models:/models, cache:/cache, secrets:/secrets:ro, "${KEYS_FOLDER:-./deploy/keys}:/keys:ro"]
     depends_on: # so it stops first, and drains while they still run
       <<: *after-secrets
       scheduler: &started { condition: service_started }
       detok: *started
       worker: *started
+      redis: *started
       response-redis: *started
     healthcheck:
       <<: *health
@@ -105,7 +114,7 @@ services:
       <<: *health
       test: [CMD, fourstroke, health, --target, "127.0.0.1:8103"]
 
-  # It holds the prompts of open requests, so it writes no file. If it restarts, the scheduler fills it again.
+  # It holds quotas and the prompts of open requests, and writes no file. If it restarts, the scheduler fills it again.
   redis:
     <<: *redis
     command: [

@@ -9,7 +9,7 @@ from collections import defaultdict
 import yaml
 
 from fourstroke.cli.serve.redis_server import find_or_install
-from tests.deploy.tools import ROOT, run
+from tests.deploy.tools import PROGRAMS, ROOT, run
 from tests.support.server import clean_environment, eventually, free_port
 
 
@@ -23,6 +23,9 @@ class Stack(contextlib.AbstractContextManager):
         # The image's own entry point drops root, and then runs its arguments.
         (scratch / "docker-entrypoint.sh").write_text('#!/bin/sh\nexec "$@"\n')
         (scratch / "docker-entrypoint.sh").chmod(0o755)
+        for name, path in PROGRAMS.items():
+            (scratch / name).unlink(missing_ok=True)
+            (scratch / name).symlink_to(path)
 
     def volume(self, name):
         (folder := self._scratch / "volumes" / name).mkdir(parents=True, exist_ok=True)
@@ -58,19 +61,15 @@ class Stack(contextlib.AbstractContextManager):
             for replica in range(count):
                 eventually(lambda name=name, replica=replica: self.is_healthy(name, replica), 500, name)
 
-    def up_prometheus(self, program):
-        """With its own configuration, except that the replicas are listed where compose's DNS would."""
+    def scrape_jobs(self):
+        """Those of compose's Prometheus, with the replicas listed as compose's DNS would."""
         config = yaml.safe_load((ROOT / "deploy/prometheus/prometheus.yml").read_text())
-        config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
-        config["rule_files"] = [str(ROOT / "deploy/prometheus" / name) for name in config["rule_files"]]
-        for job in config["scrape_configs"]:
-            [found] = job.pop("dns_sd_configs")
-            [name] = found["names"]
-            targets = [self.address(name, found["port"], replica) for replica in range(self.replicas[name])]
-            job["static_configs"] = [{"targets": targets}]
-        (path := self._scratch / "prometheus.yml").write_text(yaml.safe_dump(config))
-        listen = f"--web.listen-address={self.address('prometheus', 9090)}"
-        self._spawn("prometheus", [program, f"--config.file={path}", listen], None)
+        return {
+            job["job_name"]: [self.address(name, found["port"], each) for each in range(self.replicas[name])]
+            for job in config["scrape_configs"]
+            for found in job["dns_sd_configs"]
+            for name in found["names"]
+        }
 
     def _command(self, name):
         return [*(self._services[name]["entrypoint"] or ()), *(self._services[name]["command"] or ())]

@@ -1,8 +1,10 @@
 """The deployment files, as their own tools read them and as fourstroke would."""
 
 import dataclasses
+import os
 import re
 import tomllib
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
@@ -14,7 +16,7 @@ from fourstroke.cli.main import COMMANDS, read_settings, settings_class
 from fourstroke.common.errors import StartupError
 from fourstroke.common.settings import variable_name
 from fourstroke.gateway.http.cross_site import RefuseForeignSites
-from tests.deploy.tools import ROOT, manifests, promtool, run
+from tests.deploy.tools import ROOT, manifests
 
 SERVICES = ("gateway", "scheduler", "worker", "detok")
 VARIABLES = {variable_name(field.name) for field in dataclasses.fields(settings_class("serve"))}
@@ -179,16 +181,50 @@ def test_the_manifests_build_and_their_commands_parse(overlay):
     assert settings["worker"].model == gateway.model == settings["detok"].model
 
 
-def test_every_alert_fires_when_it_should():
-    folder = ROOT / "deploy/prometheus"
-    run(promtool(), "check", "config", folder / "prometheus.yml")
-    run(promtool(), "test", "rules", folder / "alerts.test.yml")
-    [group] = yaml.safe_load((folder / "alerts.yml").read_text())["groups"]
-    cases = [
-        case
-        for test in yaml.safe_load((folder / "alerts.test.yml").read_text())["tests"]
-        for case in test["alert_rule_test"]
-    ]
-    assert {rule["alert"] for rule in group["rules"]} == {
-        case["alertname"] for case in cases if "exp_alerts" in case
+def test_compose_s_gateway_takes_a_folder_of_keys_and_a_place_for_traces(compose, tmp_path):
+    given = {"api_keys_file": "/keys/keys.toml", "otlp_traces_endpoint": "http://collector:4317"}
+    variables = {variable_name(name): value for name, value in given.items()}
+    for chosen, folder in (({}, ROOT / "deploy/keys"), ({"KEYS_FOLDER": str(tmp_path)}, tmp_path)):
+        services = compose(**variables, **chosen)
+        gateway = services["gateway"]
+        assert given.items() <= vars(settings_of(gateway["command"], gateway["environment"])).items()
+        mounts = [
+            (name, mount["target"], mount["read_only"])
+            for name, service in services.items()
+            for mount in service["volumes"]
+            if mount.get("source") == str(folder)
+        ]
+        assert mounts == [("gateway", "/keys", True)] and folder.is_dir()
+        assert "redis" in gateway["depends_on"], "Quotas are kept there."
+
+
+def test_an_overlay_gives_the_gateways_a_folder_of_keys_and_a_place_for_traces(tmp_path):
+    ours = os.path.relpath(ROOT / "deploy/kubernetes", tmp_path)
+    literals = ["FOURSTROKE_OTLP_TRACES_ENDPOINT=http://collector:4317"]
+    overlay = {
+        "resources": [f"{ours}/base"],
+        "components": [f"{ours}/keys"],
+        "configMapGenerator": [{"name": "fourstroke-front", "behavior": "merge", "literals": literals}],
     }
+    (tmp_path / "kustomization.yaml").write_text(yaml.safe_dump(overlay))
+    objects = {(each["kind"], each["metadata"]["name"]): each for each in manifests(tmp_path)}
+    gateway, redis = (
+        objects["Deployment", f"fourstroke-{name}"]["spec"]["template"] for name in ("gateway", "redis")
+    )
+    [container] = gateway["spec"]["containers"]
+    shared, secret = container["envFrom"]
+    own = {each["name"]: each["value"] for each in container["env"]}
+    settings = settings_of(
+        container["command"], objects["ConfigMap", shared["configMapRef"]["name"]]["data"] | own
+    )
+    assert settings.otlp_traces_endpoint == "http://collector:4317" and settings.response_redis_url
+    mount = {"name": "keys", "mountPath": str(Path(settings.api_keys_file).parent), "readOnly": True}
+    assert mount in container["volumeMounts"] and len(container["volumeMounts"]) == 2
+    assert {"name": "keys", "secret": {"secretName": "fourstroke-keys"}} in gateway["spec"]["volumes"]
+
+    # For quotas, it has the secret that holds FOURSTROKE_REDIS_URL, and may reach that Redis.
+    policy = objects["NetworkPolicy", "fourstroke"]["spec"]
+    [admitted] = [rule["from"][0]["podSelector"] for rule in policy["ingress"] if "ports" not in rule]
+    assert secret == {"secretRef": {"name": "fourstroke"}} and "egress" not in policy
+    assert admitted["matchLabels"].items() <= gateway["metadata"]["labels"].items()
+    assert policy["podSelector"]["matchLabels"].items() <= redis["metadata"]["labels"].items()

@@ -1,23 +1,34 @@
 """Everything that `docker compose up` does, short of the containers."""
 
+import itertools
 import json
-import math
 import re
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import httpx
 import openai
 import pytest
-import yaml
 
+from tests.deploy.prometheus import (
+    DASHBOARD,
+    RULES,
+    SCRAPED,
+    TARGETS,
+    MockVllm,
+    Prometheus,
+    as_grafana_asks,
+    by_address,
+)
 from tests.deploy.stack import Stack
-from tests.deploy.tools import ROOT, conda_program, run
+from tests.deploy.tools import ROOT, run
+from tests.support.checkpoints import write_checkpoint
 from tests.support.disks import OLD_RESPONSES, on_disk, restore_old_volume
 from tests.support.metrics import Metrics
-from tests.support.server import PROBES, eventually
+from tests.support.server import PROBES, eventually, running_server
+from tests.support.streams import CLIENT
 
 pytestmark = pytest.mark.slow
 
@@ -62,52 +73,100 @@ def ask(stack, number=0):
     )
 
 
-def query(stack, expression):
-    try:
-        reply = PROBES.get(
-            f"http://{stack.address('prometheus', 9090)}/api/v1/query", params={"query": expression}
-        )
-    except httpx.TransportError:
-        return []
-    assert reply.status_code in (200, 503), reply.text
-    values = (
-        [float(series["value"][1]) for series in reply.json()["data"]["result"]] if reply.is_success else []
-    )
-    return [value for value in values if not math.isnan(value)]
-
-
-def test_the_stack_serves_scales_and_fills_its_dashboard(stack):
+def test_the_stack_serves_and_scales(stack):
     first = ask(stack)
     assert "Paris" in first.choices[0].message.content
 
     stack.up("worker")
     stack.up("detok")
     stack.wait_until_healthy()
-    stack.up_prometheus(conda_program("prometheus", "prometheus"))
-    eventually(lambda: query(stack, "sum(up)") == [6] and query(stack, "fourstroke_worker_groups") == [2])
+    jobs = stack.scrape_jobs()
+
+    def metrics(service):
+        return [Metrics(f"http://{address}") for address in jobs[f"fourstroke-{service}"]]
+
+    eventually(lambda: metrics("scheduler")[0]("fourstroke_worker_groups") == 2)
     with ThreadPoolExecutor(6) as pool:
         replies = [first, *pool.map(lambda number: ask(stack, number), range(1, 7))]
     assert {reply.choices[0].message.content for reply in replies} == {first.choices[0].message.content}
 
     counts = {
-        "sum(vllm:request_success_total)": 7,
-        "sum(vllm:prompt_tokens_total)": sum(reply.usage.prompt_tokens for reply in replies),
-        "sum(vllm:generation_tokens_total)": sum(reply.usage.completion_tokens for reply in replies),
-        "sum(vllm:num_requests_running)": 0,
-        'count(fourstroke_stage_seconds_count{stage="model"} > 0)': 2,
-        'count(fourstroke_stage_seconds_count{stage="decode"} > 0)': 2,
+        "vllm:request_success_total": 7,
+        "vllm:prompt_tokens_total": sum(reply.usage.prompt_tokens for reply in replies),
+        "vllm:generation_tokens_total": sum(reply.usage.completion_tokens for reply in replies),
+        "vllm:num_requests_running": 0,
     }
-    eventually(lambda: all(query(stack, each) == [count] for each, count in counts.items()), 30, counts)
+    eventually(
+        lambda: all(metrics("gateway")[0](name) == count for name, count in counts.items()), 30, counts
+    )
+    for service, stage in (("worker", "model"), ("detok", "decode")):
+        assert [each("fourstroke_stage_seconds_count", stage=stage) > 0 for each in metrics(service)] == [
+            True
+        ] * 2
 
-    panels = json.loads((ROOT / "deploy/grafana/dashboards/fourstroke.json").read_text())["panels"]
-    for target in (target for panel in panels for target in panel.get("targets", ())):
-        assert query(stack, target["expr"].replace("$__rate_interval", "10m")), target["expr"]
 
-    [group] = yaml.safe_load((ROOT / "deploy/prometheus/alerts.yml").read_text())["groups"]
-    for metric in {
-        name for rule in group["rules"] for name in re.findall(r"(?:vllm:|fourstroke_)\w+", rule["expr"])
-    }:
-        assert query(stack, metric), metric
+@pytest.fixture(scope="module")
+def neighbour(tmp_path_factory):
+    """A second deployment, under `serve`, which drafts."""
+    folder = write_checkpoint(
+        tmp_path_factory.mktemp("model"), num_hidden_layers=2, max_position_embeddings=1 << 16
+    )
+    drafting = json.dumps(
+        {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
+    )
+    with running_server(
+        folder, "--speculative-config", drafting, "--attention-backend", "reference"
+    ) as server:
+        yield server
+
+
+def test_panels_and_alerts_tell_it_from_another_deployment_and_a_vllm(stack, neighbour, tmp_path):
+    """Nobody has labelled anything, and the neighbour shares its job with the vLLM."""
+    other, jobs = neighbour.url.removeprefix("http://"), stack.scrape_jobs()
+    members = {"fourstroke": [address for job in jobs.values() for address in job], other: [other]}
+    with (
+        MockVllm(PROBES.get(f"{neighbour.url}/metrics").text) as vllm,
+        Prometheus(jobs | {"llm": [other, vllm.address]}, tmp_path) as prometheus,
+    ):
+        eventually(lambda: prometheus("count(fourstroke:target)") == [len(members["fourstroke"]) + 1])
+        eventually(lambda: prometheus("count(up == 1)") == [len(members["fourstroke"]) + 2])
+        [variable] = [each for each in DASHBOARD["templating"]["list"] if each["name"] == "deployment"]
+        series, label = re.fullmatch(r"label_values\((.*), (.*)\)", variable["query"]).groups()
+        assert set(prometheus.ask(f"label/{label}/values", **{"match[]": series})) == set(members)
+
+        per_token = next(target["expr"] for title, target in TARGETS if title == "Time per output token")
+        endless = {"prompt": "a b " * 20, "max_tokens": 60_000, "ignore_eos": True, "stream": True}
+        with CLIENT.stream("POST", f"{neighbour.url}/v1/completions", json=endless | {"temperature": 0}):
+            [seconds] = eventually(lambda: prometheus(as_grafana_asks(per_token, other)), 60)
+            assert seconds > 0 and Metrics(neighbour.url)("vllm:request_success_total") == 0
+
+        def is_filled():
+            """A series that appears with its first event has a rate only after a second one."""
+            client_of(stack).completions.create(model="", prompt=[5] * 40, max_tokens=3)
+            assert CLIENT.post(f"{neighbour.url}/v1/completions", json={"n": 0}).status_code == 400
+            return all(
+                any(prometheus(as_grafana_asks(target["expr"], name)) for name in members)
+                for _, target in TARGETS
+            )
+
+        eventually(is_filled, 60, "a value in every panel")
+        moment = time.time() - 1.5  # no scrape or rule that began by then is still under way
+        for (name, addresses), (title, target) in itertools.product(members.items(), TARGETS):
+            asked = as_grafana_asks(target["expr"], name)
+            expected = prometheus.series(by_address(asked, addresses), time=moment)
+            assert prometheus.series(asked, time=moment) == pytest.approx(expected), title
+
+        for rule in RULES:
+            for name, _ in SCRAPED.findall(rule["expr"]):
+                assert prometheus(f'{name}{{instance!="{vllm.address}"}}'), name
+        assert not prometheus(
+            'ALERTS{alertname=~"Fourstroke(NotServing|ProcessDown|CacheFull|SlowFirstToken)"}'
+        )
+        neighbour.process.terminate()
+        [alert] = eventually(lambda: prometheus.series('ALERTS{alertname="FourstrokeNotServing"}'), 60)
+        assert json.loads(alert)["deployment"] == other
+        [group] = prometheus.ask("rules")["groups"]
+        assert {rule["health"] for rule in group["rules"]} == {"ok"}
 
 
 def test_a_restarted_worker_finds_its_own_file_in_the_host_tier(stack):

@@ -1,5 +1,6 @@
 """Programs that the deployment files are checked with."""
 
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -12,6 +13,9 @@ from fourstroke.common.errors import StartupError
 from fourstroke.common.settings import cache_folder
 
 ROOT = Path(__file__).parents[2]
+DOCKERFILE = (ROOT / "Dockerfile").read_text()
+# Our own programs in the images, by their names there.
+PROGRAMS = {name: ROOT / path for path, name in re.findall(r"(deploy/\S+) /usr/local/bin/(\S+)", DOCKERFILE)}
 
 
 def run(*command, **options):
@@ -30,17 +34,18 @@ def conda_program(name, package):
 
 
 def manifests(overlay):
+    """`overlay` is the name of one of ours, or a folder."""
     kubectl = conda_program("kubectl", "kubernetes-client")
     return list(yaml.safe_load_all(run(kubectl, "kustomize", ROOT / "deploy/kubernetes" / overlay)))
 
 
-def promtool():
-    """conda-forge's Prometheus lacks it, so Debian's package is unpacked into the cache."""
-    folder = cache_folder() / "test-tools" / "promtool"
-    program = Path(shutil.which("promtool") or folder / "usr/bin/promtool")
+def debian_program(name, *choices):
+    """For what conda-forge lacks. The first choice of packages that apt has is unpacked into the cache."""
+    folder = cache_folder() / "test-tools" / name
+    program = Path(shutil.which(name) or folder / "usr/bin" / name)
     if not program.exists() and shutil.which("apt-get"):
         folder.mkdir(parents=True, exist_ok=True)
-        fetch = "apt-get download prometheus promtool || apt-get download prometheus"
+        fetch = " || ".join(f"apt-get download {packages}" for packages in choices)
         unpack = 'for package in *.deb; do dpkg -x "$package" . && rm "$package"; done'
         subprocess.run(["sh", "-c", f"{fetch}; {unpack}"], cwd=folder, capture_output=True)
-    return program if program.exists() else pytest.skip("promtool is not on PATH, and apt did not supply it.")
+    return program if program.exists() else pytest.skip(f"{name} is not on PATH, and apt did not supply it.")

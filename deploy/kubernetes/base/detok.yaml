@@ -15,6 +15,14 @@ spec:
       automountServiceAccountToken: false
       enableServiceLinks: false # they would set variables that begin with FOURSTROKE_
       securityContext: { runAsNonRoot: true }
+      initContainers:
+        - name: model-files
+          image: fourstroke-front
+          command: [pin-model, fetch, "http://fourstroke-model-files:8104"]
+          envFrom:
+            - configMapRef: { name: fourstroke-front }
+            - secretRef: { name: fourstroke }
+          volumeMounts: [{ name: models, mountPath: /models }]
       containers:
         - name: detok
           image: fourstroke-front
@@ -22,6 +30,7 @@ spec:
           envFrom:
             - configMapRef: { name: fourstroke-front }
             - secretRef: { name: fourstroke }
+          volumeMounts: [{ name: models, mountPath: /models }]
           resources:
             requests: { cpu: "1", memory: 512Mi }
           startupProbe:
@@ -34,6 +43,7 @@ spec:
           readinessProbe:
             grpc: { port: 8103 }
             timeoutSeconds: 5
+      volumes: [{ name: models, emptyDir: {} }]
 ---
 # Headless: callers link to every address behind the name.
 apiVersion: v1

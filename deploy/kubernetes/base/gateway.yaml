@@ -16,6 +16,14 @@ spec:
       enableServiceLinks: false # they would set variables that begin with FOURSTROKE_
       terminationGracePeriodSeconds: 140 # the pause below, plus FOURSTROKE_SHUTDOWN_TIMEOUT, plus some
       securityContext: { runAsNonRoot: true }
+      initContainers:
+        - name: model-files
+          image: fourstroke-front
+          command: [pin-model, fetch, "http://fourstroke-model-files:8104"]
+          envFrom:
+            - configMapRef: { name: fourstroke-front }
+            - secretRef: { name: fourstroke }
+          volumeMounts: [{ name: models, mountPath: /models }]
       containers:
         - name: gateway
           image: fourstroke-front
@@ -27,6 +35,7 @@ spec:
             - name: FOURSTROKE_RESPONSE_REDIS_URL
               value: redis://:$(REDIS_PASSWORD)@fourstroke-response-redis:6379
           ports: [{ name: http, containerPort: 8000 }]
+          volumeMounts: [{ name: models, mountPath: /models }]
           resources:
             requests: { cpu: "2", memory: 2Gi }
           lifecycle:
@@ -43,6 +52,7 @@ spec:
             httpGet: { path: /ready, port: http }
             periodSeconds: 5
             failureThreshold: 6
+      volumes: [{ name: models, emptyDir: {} }]
 ---
 apiVersion: v1
 kind: Service

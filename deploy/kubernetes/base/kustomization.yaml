@@ -2,7 +2,14 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
-  [gateway.yaml, scheduler.yaml, detok.yaml, worker.yaml, redis.yaml, response-redis.yaml, network-policy.yaml]
+  - gateway.yaml
+  - scheduler.yaml
+  - detok.yaml
+  - worker.yaml
+  - model-files.yaml
+  - redis.yaml
+  - response-redis.yaml
+  - network-policy.yaml
 labels:
   - pairs: { app.kubernetes.io/name: fourstroke }
     includeSelectors: true
@@ -16,6 +23,7 @@ configMapGenerator:
       - FOURSTROKE_WORKER_ADDRESS=fourstroke-worker:8102
       - FOURSTROKE_DETOK_ADDRESS=fourstroke-detok:8103
       - FOURSTROKE_SHUTDOWN_TIMEOUT=120
+      - HF_HUB_OFFLINE=1 # the model's files come from fourstroke-model-files
   - name: fourstroke-worker
     literals:
       - FOURSTROKE_MODEL=zai-org/GLM-5.2-FP8

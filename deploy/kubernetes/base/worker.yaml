@@ -16,10 +16,19 @@ spec:
       automountServiceAccountToken: false
       enableServiceLinks: false # they would set variables that begin with FOURSTROKE_
       securityContext: { runAsNonRoot: true, fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch }
+      initContainers:
+        - name: model-files
+          image: fourstroke-worker-cuda
+          command: [pin-model, fetch, "http://fourstroke-model-files:8104"]
+          envFrom:
+            - configMapRef: { name: fourstroke-worker }
+            - secretRef: { name: fourstroke }
+          volumeMounts: [{ name: models, mountPath: /models }]
       containers:
         - name: worker
           image: fourstroke-worker-cuda
-          command: [fourstroke, worker, --worker-listen, "0.0.0.0:8102", --metrics-listen, "0.0.0.0:9100"]
+          command:
+            [pin-model, run, fourstroke, worker, --worker-listen, "0.0.0.0:8102", --metrics-listen, "0.0.0.0:9100"]
           envFrom:
             - configMapRef: { name: fourstroke-worker }
             - secretRef: { name: fourstroke }

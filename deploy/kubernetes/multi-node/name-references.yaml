@@ -4,3 +4,5 @@ nameReference:
     fieldSpecs:
       - { kind: LeaderWorkerSet, path: spec/leaderWorkerTemplate/leaderTemplate/spec/containers/envFrom/configMapRef/name }
       - { kind: LeaderWorkerSet, path: spec/leaderWorkerTemplate/workerTemplate/spec/containers/envFrom/configMapRef/name }
+      - { kind: LeaderWorkerSet, path: spec/leaderWorkerTemplate/leaderTemplate/spec/initContainers/envFrom/configMapRef/name }
+      - { kind: LeaderWorkerSet, path: spec/leaderWorkerTemplate/workerTemplate/spec/initContainers/envFrom/configMapRef/name }

@@ -15,11 +15,21 @@ spec:
         automountServiceAccountToken: false
         enableServiceLinks: false
         securityContext: { runAsNonRoot: true, fsGroup: 10001, fsGroupChangePolicy: OnRootMismatch }
+        initContainers:
+          - name: model-files
+            image: fourstroke-worker-cuda
+            command: [pin-model, fetch, "http://fourstroke-model-files:8104"]
+            envFrom:
+              - configMapRef: { name: fourstroke-worker }
+              - secretRef: { name: fourstroke }
+            volumeMounts: [{ name: models, mountPath: /models }]
         containers:
           - &container
             name: worker
             image: fourstroke-worker-cuda
             command:
+              - pin-model
+              - run
               - torchrun
               - --nnodes=$(LWS_GROUP_SIZE)
               - --node-rank=$(LWS_WORKER_INDEX)
