@@ -43,7 +43,8 @@ class Stack(contextlib.AbstractContextManager):
         self.replicas[name] += 1
         self._start(name, self.replicas[name] - 1)
 
-    def kill_and_restart(self, name):
+    def kill_and_restart(self, name, **variables):
+        self._services[name]["environment"] |= variables
         self._processes[f"{name}0"].kill()
         self._processes[f"{name}0"].wait()
         self._start(name, 0)

@@ -11,7 +11,9 @@ from pathlib import Path
 
 import openai
 import pytest
+import redis
 
+from fourstroke.common.settings import read_secret
 from tests.deploy.prometheus import (
     DASHBOARD,
     RULES,
@@ -47,9 +49,16 @@ def front(wheel, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def stack(compose, front, tmp_path_factory):
+def keys(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("keys")
+    (folder / "keys.toml").write_text('[[keys]]\nname = "team"\nkey = "first"\n')
+    return folder
+
+
+@pytest.fixture(scope="module")
+def stack(compose, front, keys, tmp_path_factory):
     programs = {"front": front, "worker-cpu": Path(sys.executable).parent}
-    services = compose(FOURSTROKE_KV_OFFLOADING_SIZE="0.05")
+    services = compose(FOURSTROKE_KV_OFFLOADING_SIZE="0.05", KEYS_FOLDER=str(keys))
     services["gateway"]["environment"]["FOURSTROKE_RESPONSE_PURGE_INTERVAL"] = "1"
     with Stack(services, programs, tmp_path_factory.mktemp("stack")) as stack:
         restore_old_volume(stack.volume("redis"))
@@ -203,3 +212,23 @@ def test_a_volume_of_the_last_release_opens_and_then_holds_only_stored_responses
     assert responses.retrieve(stored.id) == stored
     responses.delete(stored.id)
     eventually(lambda: stored.id.encode() not in on_disk(volume), 30, "the response to leave the volume")
+
+
+def test_a_replaced_keys_file_is_seen_and_its_quota_is_kept_in_redis(stack, keys):
+    def status(key):
+        url, body = (
+            f"http://{stack.address('gateway', 8000)}/v1/completions",
+            {"prompt": "a", "max_tokens": 1},
+        )
+        return CLIENT.post(url, json=body, headers={"Authorization": f"Bearer {key}"}).status_code
+
+    stack.kill_and_restart("gateway", FOURSTROKE_API_KEYS_FILE="/keys/keys.toml")
+    stack.wait_until_healthy()
+    assert (status("first"), status("second")) == (200, 401)
+    (keys / "new").write_text('[[keys]]\nname = "team"\nkey = "second"\nrequests_per_minute = 1\n')
+    (keys / "new").replace(keys / "keys.toml")
+    eventually(lambda: status("first") == 401, 30)
+    assert (status("second"), status("second")) == (200, 429)
+    password = read_secret(stack.volume("secrets") / "redis-password")
+    with redis.Redis.from_url(f"redis://{stack.address('redis', 6379)}", password=password) as client:
+        assert client.keys("*quota*")
