@@ -17,5 +17,5 @@ if "serve" not in words:
     sys.exit("This container does not run `fourstroke serve`.")
 settings = read_settings(words[words.index("serve") :], dict(os.environ)).settings
 # A headless node has no gateway, and exits if its ranks fail.
-if "--headless" not in words and not gateway_is_ready(settings):
+if not settings.headless and not gateway_is_ready(settings):
     sys.exit("The server is not ready. GET /ready says why.")

@@ -70,6 +70,18 @@ def test_compose_keeps_its_first_commit_until_another_is_named(compose, hub, tmp
     assert start("worker") == {1}
 
 
+@pytest.mark.slow
+def test_a_tokenizer_of_another_revision_is_pinned_too_in_the_folder_for_downloads(hub, tmp_path):
+    variables = {"FOURSTROKE_REVISION": hub.head, "FOURSTROKE_TOKENIZER_REVISION": "main"}
+    environment = environment_of(
+        hub, tmp_path, variables | {"FOURSTROKE_DOWNLOAD_DIR": str(tmp_path / "own")}
+    )
+    for number in (2, 3):
+        hub.publish(number)
+        assert read_editions(["pin-model", "run", "fourstroke", "gateway"], environment) == {1, 2}
+    assert not list(tmp_path.glob("hub/models--*"))
+
+
 def test_a_folder_needs_no_pin_and_an_unknown_model_is_named(hub, tmp_path):
     for name in FILES:
         (tmp_path / name).write_text(edition(7))

@@ -120,9 +120,7 @@ def neighbour(tmp_path_factory):
     folder = write_checkpoint(
         tmp_path_factory.mktemp("model"), num_hidden_layers=2, max_position_embeddings=1 << 16
     )
-    drafting = json.dumps(
-        {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1, "prompt_lookup_max": 2}
-    )
+    drafting = json.dumps({"method": "ngram", "num_speculative_tokens": 2})
     with running_server(
         folder, "--speculative-config", drafting, "--attention-backend", "reference"
     ) as server:
@@ -149,17 +147,26 @@ def test_panels_and_alerts_tell_it_from_another_deployment_and_a_vllm(stack, nei
             [seconds] = eventually(lambda: prometheus(as_grafana_asks(per_token, other)), 60)
             assert seconds > 0 and Metrics(neighbour.url)("vllm:request_success_total") == 0
 
-        def is_filled():
-            """A series that appears with its first event has a rate only after a second one."""
-            client_of(stack).completions.create(model="", prompt=[5] * 40, max_tokens=3)
-            assert CLIENT.post(f"{neighbour.url}/v1/completions", json={"n": 0}).status_code == 400
-            return all(
-                any(prometheus(as_grafana_asks(target["expr"], name)) for name in members)
-                for _, target in TARGETS
-            )
+        def empty_panels():
+            return {
+                title
+                for title, target in TARGETS
+                if not any(prometheus(as_grafana_asks(target["expr"], name)) for name in members)
+            }
 
-        eventually(is_filled, 60, "a value in every panel")
-        moment = time.time() - 1.5  # no scrape or rule that began by then is still under way
+        repeating = {"prompt": [5] * 40, "allowed_token_ids": [5], "max_tokens": 8, "ignore_eos": True}
+        for _ in range(30):  # a series that appears with its first event has a rate only after a second one
+            for address, body in itertools.product(
+                (jobs["fourstroke-gateway"][0], other), (repeating, {"n": 0})
+            ):
+                CLIENT.post(f"http://{address}/v1/completions", json=body)
+            time.sleep(1)
+            if not empty_panels():
+                break
+        assert not empty_panels()
+        moment = time.time()
+        # Samples bear the time at which their scrape or rule began, so the past is settled only now.
+        eventually(lambda: prometheus("min(timestamp(up) or timestamp(fourstroke:target))")[0] > moment + 1)
         for (name, addresses), (title, target) in itertools.product(members.items(), TARGETS):
             asked = as_grafana_asks(target["expr"], name)
             expected = prometheus.series(by_address(asked, addresses), time=moment)
