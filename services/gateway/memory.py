@@ -13,7 +13,7 @@ from fourstroke.common.metrics import REGISTRY
 from fourstroke.gateway.protocol.errors import ApiError
 
 SMALL_BYTES = 256 << 10  # a request that holds no more has a reserve, so that large ones cannot shut it out
-WORKSPACE_BYTES = 512 << 20  # for what parsing and tokenizing need only for a moment
+WORKSPACE_BYTES = 640 << 20  # for what parsing and tokenizing need only for a moment
 _RESERVE = 1 / 8
 _HELD = Gauge(
     "fourstroke_held_bytes", "Memory that requests are charged for, as estimated.", registry=REGISTRY
@@ -53,7 +53,7 @@ class MemoryBudget:
     @contextlib.asynccontextmanager
     async def workspace(self, amount: int) -> AsyncIterator[None]:
         """Waits its turn. The largest job leaves room for ordinary ones beside it."""
-        amount = min(amount, WORKSPACE_BYTES * 3 // 4)
+        amount = min(amount, WORKSPACE_BYTES * 3 // 5)
         async with self._work_ended:
             await self._work_ended.wait_for(lambda: self._working + amount <= WORKSPACE_BYTES)
             self._working += amount

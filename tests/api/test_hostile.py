@@ -9,6 +9,7 @@ import pytest
 from fourstroke.gateway.memory import WORKSPACE_BYTES
 from fourstroke.gateway.settings import GatewaySettings
 from tests.api.client import COMPLETIONS
+from tests.support.hostile import MB
 from tests.support.metrics import Metrics
 from tests.support.server import eventually
 from tests.support.siege import EVERY_KIND, besiege, besieged_server
@@ -44,6 +45,14 @@ def test_a_crowd_of_large_requests_gets_503(server, kind, count):
     request = EVERY_KIND[kind]()
     toll = besiege(server, [request] * count, cap=GatewaySettings().max_held_bytes + WORKSPACE_BYTES)
     assert set(toll.statuses) == {request.status, 503}
+    assert goes_on(server)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["doubling_terminals", "mentions_of_a_long_tool"])
+def test_small_requests_that_swell_take_turns(server, kind):
+    request = EVERY_KIND[kind]()
+    assert set(besiege(server, [request] * 24, cap=WORKSPACE_BYTES + 100 * MB).statuses) == {request.status}
     assert goes_on(server)
 
 

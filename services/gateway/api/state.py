@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from fastapi import Request
 
@@ -12,9 +13,10 @@ from fourstroke.gateway.engine.client import EngineClient
 from fourstroke.gateway.engine.reply import Reply, new_id
 from fourstroke.gateway.http.bodies import B, read_body
 from fourstroke.gateway.http.streaming import ReplyResponse, ReplyWriter
+from fourstroke.gateway.inputs.limits import may_expand
 from fourstroke.gateway.inputs.model import ServedModel
 from fourstroke.gateway.inputs.processor import InputProcessor
-from fourstroke.gateway.memory import workspace
+from fourstroke.gateway.memory import expect_work, workspace
 from fourstroke.gateway.metrics import Metrics
 from fourstroke.gateway.owners import made_private
 from fourstroke.gateway.protocol.errors import ApiError
@@ -25,6 +27,10 @@ from fourstroke.gateway.settings import GatewaySettings
 from fourstroke.gateway.tenants.keyring import Keyring
 from fourstroke.gateway.tenants.quotas import Quotas
 from fourstroke.gateway.tracing import current_trace
+
+T = TypeVar("T")
+
+_EXPANSION_BYTES = 170 << 20  # the most that the limits let a grammar or a template make of a few words
 
 
 class Gateway:
@@ -53,24 +59,17 @@ class Gateway:
 
     async def tokenize(self, translate: Callable[[], GenerationRequest]) -> Sequence[int]:
         context = self.engine.max_model_len
-        async with workspace():
-            prompts = await asyncio.to_thread(
-                lambda: self._processor.tokenize(made_private(translate()), context)
-            )
+        prompts = await _prepare(translate, lambda request: self._processor.tokenize(request, context))
         return prompts.ids[0]
 
     async def admit(self, translate: Callable[[], GenerationRequest], reply_id: str) -> Reply:
-        """Translating and rendering a long history can take seconds, so both run on a thread."""
         context = self.engine.max_model_len
         if context is None:
             raise ApiError(self.engine.obstacle or "No worker has joined yet.", status=503)
         started = time.monotonic()
         try:
-            async with workspace():
-                # A client may choose the reply's id, so the jobs are named after one that is surely unique.
-                reply = await asyncio.to_thread(
-                    lambda: self._processor.process(made_private(translate()), new_id(""), context)
-                )
+            # A client may choose the reply's id, so the jobs are named after one that is surely unique.
+            reply = await _prepare(translate, lambda each: self._processor.process(each, new_id(""), context))
         finally:
             STAGE_SECONDS.labels("render").observe((ended := time.monotonic()) - started)
             current_trace().note("render", started, ended)
@@ -78,3 +77,19 @@ class Gateway:
 
     def answer(self, writer: ReplyWriter, stream: bool) -> ReplyResponse:
         return ReplyResponse(self.engine, self.quotas, self.settings, writer, stream)
+
+
+async def _prepare(translate: Callable[[], GenerationRequest], finish: Callable[[GenerationRequest], T]) -> T:
+    """Translating and rendering a long history can take seconds, so both run on a thread."""
+
+    def attempt() -> T | GenerationRequest:
+        request = made_private(translate())
+        return request if may_expand(request) else finish(request)
+
+    async with workspace():
+        outcome = await asyncio.to_thread(attempt)
+    if not isinstance(outcome, GenerationRequest):
+        return outcome
+    expect_work(_EXPANSION_BYTES)
+    async with workspace():
+        return await asyncio.to_thread(finish, outcome)

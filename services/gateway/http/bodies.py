@@ -26,7 +26,8 @@ _LARGE_BODY_BYTES = 1 << 15
 _REQUEST_BYTES = 32 << 10  # of tasks, buffers and the like
 _TEXT_BYTES = 4  # for each of the body's, since one emoji makes Python keep four for every character
 _VALUE_BYTES = 48  # of a parsed value, with an array or object counted as CONTAINER_WEIGHT of them
-_WORK_PER_BYTE = 64  # most of it is the tokenizer's
+_WORK_PER_BYTE = 64  # to parse and render a body of the smallest values
+_TOKENIZER_BYTES, _TOKENIZED_TOGETHER = 128, 1 << 20  # more for each byte of one slice
 
 
 async def read_body(request: Request, shape: type[B], settings: GatewaySettings) -> B:
@@ -45,11 +46,13 @@ async def read_body(request: Request, shape: type[B], settings: GatewaySettings)
                 raise too_large
     except ClientDisconnect:
         raise ApiError("The client left before it had sent the whole body.") from None
-    expect_work(len(data) * _WORK_PER_BYTE)
-    if len(data) > _LARGE_BODY_BYTES:
+    expect_work(min(len(data), _TOKENIZED_TOGETHER) * _TOKENIZER_BYTES + len(data) * _WORK_PER_BYTE)
+    body = bytes(data)
+    data.clear()
+    if len(body) > _LARGE_BODY_BYTES:
         async with workspace():
-            return await asyncio.to_thread(lambda: parse_body(bytes(data), shape, settings))
-    return parse_body(bytes(data), shape, settings)
+            return await asyncio.to_thread(parse_body, body, shape, settings)
+    return parse_body(body, shape, settings)
 
 
 def parse_body(data: bytes, shape: type[B], settings: GatewaySettings) -> B:

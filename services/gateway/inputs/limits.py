@@ -38,6 +38,18 @@ def check_limits(request: GenerationRequest, settings: GatewaySettings) -> None:
         raise ApiError(f"min_tokens cannot exceed max_tokens, which is {request.max_tokens}.", "min_tokens")
 
 
+def may_expand(request: GenerationRequest) -> bool:
+    """Whether it can take far more memory than its size: by a grammar, or by mentions of a tool."""
+    if request.response_format or request.sampling.structured_outputs:
+        return True
+    return isinstance(source := request.source, Conversation) and bool(
+        request.tool_choice == "required"
+        or request.named_tool
+        or any(tool.get("strict") for tool in source.tools)
+        or any(message.revealed_tools for message in source.messages)
+    )
+
+
 def check_expansion(size: int, settings: GatewaySettings) -> None:
     """Each choice travels with its own copy of prompt, grammar and tools, on links that all clients share."""
     if size > (limit := settings.max_expanded_bytes):
