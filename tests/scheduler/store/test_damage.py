@@ -9,6 +9,8 @@ import random
 import time
 from math import inf
 
+import pytest
+
 from fourstroke.common.tokens import pack_ids
 from fourstroke.scheduler.store import layout, redis_store
 from fourstroke.scheduler.store.redis_store import Deposed, Stale
@@ -18,6 +20,7 @@ from tests.scheduler.policy.test_properties import check_result, submit_random
 from tests.scheduler.store.test_record import LANE, TIER, Succession, on_a_loop, restore_sample
 
 LEAST_SEEDS = 45
+SECONDS = float(os.environ.get("FUZZ_SECONDS", 0))
 KEYS = [layout.META, layout.LEASE, layout.QUEUE, layout.RUNNING, layout.CULPRITS]
 KEYS += [layout.CACHED + LANE, layout.TIER + TIER]
 ODD = [
@@ -168,10 +171,11 @@ async def damage_a_record_without_checksums(rng, redis_url, client):
     return rig
 
 
+@pytest.mark.timeout(SECONDS + 600)
 @on_a_loop
 async def test_a_scheduler_starts_and_serves_whatever_is_damaged(redis_url, client, monkeypatch):
     monkeypatch.setattr(redis_store, "_PATIENCE_SECONDS", 60)  # a long run meets a busy machine
-    deadline = time.monotonic() + float(os.environ.get("FUZZ_SECONDS", 0))
+    deadline = time.monotonic() + SECONDS
     scenes = damage_between_leaders, damage_under_a_leader, damage_a_record_without_checksums
     for seed in itertools.takewhile(
         lambda n: n < LEAST_SEEDS or time.monotonic() < deadline, itertools.count()
