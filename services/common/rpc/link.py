@@ -16,7 +16,7 @@ M = TypeVar("M", bound=Message)
 
 SECRET_KEY = "fourstroke-secret-bin"
 IDENTITY_KEY = "fourstroke-identity-bin"
-MOST_JOINED_BYTES = 32 << 20  # a message past gRPC's limit would end a stream that all requests share
+MOST_JOINED_BYTES = 4 << 20  # reading a message takes several times its size, while all its requests wait
 
 
 def link_options(silence_ms: int) -> list[tuple[str, int]]:

@@ -12,6 +12,7 @@ from fourstroke.common.metrics import RECOVERIES
 from fourstroke.common.rpc.dialer import Dialer
 from fourstroke.common.rpc.leader import LeaderLink
 from fourstroke.common.rpc.link import Outbox
+from fourstroke.common.rpc.submissions import send_submission
 from fourstroke.common.tokens import pack_ids
 from fourstroke.gateway.engine.jobs import OpenJob, Rejected, Unavailable
 from fourstroke.v1.request_pb2 import Request
@@ -108,8 +109,7 @@ class SchedulerLink:
         if outbox is not None and self._capacity.max_model_len and submission.sent_on is not outbox:
             submission.sent_on = outbox
             if requests := submission.requests:
-                size = sum(request.ByteSize() for request in requests)
-                outbox.with_room(size).submissions.add(requests=requests)
+                send_submission(outbox, requests)
             else:
                 outbox.next.cache_resets.append(name)
 

@@ -1,4 +1,4 @@
-"""The keys in Redis and their contents. docs/reliability.md describes them for operators."""
+"""The keys in Redis and their contents. docs/internals/redis.md describes them."""
 
 import struct
 import zlib
