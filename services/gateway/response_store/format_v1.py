@@ -11,7 +11,7 @@ BATCH = 256
 async def ids_by_lineage(redis: Redis) -> list[str]:
     """The longest lineages come first, so each response comes before the one that it continues."""
     lengths: dict[str, int] = {}
-    async for ids in _batches(redis):
+    async for ids in id_batches(redis):
         pipeline = redis.pipeline(transaction=False)
         for response_id in ids:
             pipeline.hstrlen(PREFIX + response_id, "lineage")
@@ -22,7 +22,7 @@ async def ids_by_lineage(redis: Redis) -> list[str]:
 async def copy_all(source: Redis, target: Redis) -> list[str]:
     """Returns their keys."""
     copied: list[str] = []
-    async for ids in _batches(source):
+    async for ids in id_batches(source):
         keys = [PREFIX + response_id for response_id in ids]
         reading, writing = source.pipeline(), target.pipeline()
         for key in keys:
@@ -39,7 +39,7 @@ async def copy_all(source: Redis, target: Redis) -> list[str]:
     return copied
 
 
-async def _batches(redis: Redis) -> AsyncIterator[list[str]]:
+async def id_batches(redis: Redis) -> AsyncIterator[list[str]]:
     cursor = None
     while cursor != 0:
         cursor, keys = await redis.scan(cursor or 0, f"{PREFIX}*", BATCH)

@@ -1,8 +1,10 @@
 """Runs the operations of records.lua, and brings in responses of format v1 when one is needed."""
 
 import asyncio
+import contextlib
 import logging
 import time
+from collections.abc import Iterable
 from importlib.resources import files
 from typing import Any, Literal
 
@@ -16,11 +18,17 @@ from fourstroke.gateway.response_store import format_v1
 
 log = logging.getLogger(__name__)
 
-Operation = Literal["save", "read", "turn", "history", "delete", "convert"]
+Operation = Literal["make_room", "save", "read", "turn", "history", "delete", "count_old", "convert"]
+Argument = bytes | str | int
 
+FULL, TOO_LARGE = b"full", b"too large"  # outcomes
 PATIENCE_SECONDS = 5
 _RETRY_SECONDS = 0.1
-_PREFIXES = [format_v1.PREFIX, *(f"fourstroke:v2:{kind}:" for kind in ("response", "turn", "children"))]
+_RECOUNT_SECONDS = 60
+_KEYS = [
+    format_v1.PREFIX,
+    *(f"fourstroke:v2:{name}" for name in ("response:", "turn:", "children:", "sizes", "deadlines")),
+]
 
 
 class Records:
@@ -29,22 +37,27 @@ class Records:
         self._redis = redis
         self._former = former
         self._ttl = ttl
-        self._script = redis.register_script(files(__package__).joinpath("records.lua").read_text())
+        parts = (files(__package__).joinpath(name).read_text() for name in ("budget.lua", "records.lua"))
+        self._script = redis.register_script("".join(parts))
         self._upgrading = asyncio.Lock()
+        self._has_counted = False
 
-    async def run(self, operation: Operation, response_id: str, *arguments: bytes | str) -> Any:
+    async def run(self, operation: Operation, response_id: str, *arguments: Argument) -> Any:
         """On behalf of the current owner. It waits for a Redis that is restarting. Raises ApiError."""
         deadline = time.monotonic() + PATIENCE_SECONDS
         while True:
             try:
-                outcome = await self._run_converting(operation, response_id, *arguments)
+                if operation == "make_room" and not self._has_counted:
+                    async with asyncio.timeout(PATIENCE_SECONDS):
+                        await self._count_old(again=False)
+                outcome = await self._run_to_the_end(operation, response_id, *arguments)
                 is_missing = not outcome or (operation == "history" and not all(outcome))
                 if not is_missing or operation == "save" or self._former is None:
                     return outcome
                 if await self._former.exists(format_v1.PREFIX + response_id):
                     await self._take_over(self._former)
-                return await self._run_converting(operation, response_id, *arguments)
-            except exceptions.RedisError as error:
+                return await self._run_to_the_end(operation, response_id, *arguments)
+            except (exceptions.RedisError, TimeoutError) as error:
                 moved = await leave_if_replica(self._redis, error)
                 if (
                     not (moved or isinstance(error, exceptions.ConnectionError))
@@ -55,17 +68,42 @@ class Records:
                     raise ApiError("Stored responses are out of reach; try again.", status=503) from None
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _run_converting(self, operation: Operation, response_id: str, *arguments: bytes | str) -> Any:
-        while (
-            outcome := await self._call(self._redis, operation, response_id, *arguments)
-        ) == b"unconverted":
-            async with self._upgrading:
-                await self._convert_all()
-        return outcome
+    async def follow_old(self) -> None:
+        """Counts responses of format v1 for as long as there are any: old gateways may still add some."""
+        while True:
+            with contextlib.suppress(exceptions.RedisError):
+                if not await self._count_old(again=True):
+                    return
+            await asyncio.sleep(_RECOUNT_SECONDS)
 
-    async def _call(self, client: Redis, operation: Operation, response_id: str, *rest: bytes | str) -> Any:
+    async def _count_old(self, again: bool) -> int:
+        found = 0
+        async with self._upgrading:
+            if again or not self._has_counted:
+                async for ids in format_v1.id_batches(self._redis):
+                    await self._call_for_each("count_old", ids)
+                    found += len(ids)
+                self._has_counted = True
+        return found
+
+    async def _run_to_the_end(self, operation: Operation, response_id: str, *arguments: Argument) -> Any:
+        while True:
+            outcome = await self._call(self._redis, operation, response_id, *arguments)
+            if outcome == b"unconverted":
+                async with self._upgrading:
+                    await self._convert_all()
+            elif outcome != b"again":
+                return outcome
+
+    async def _call_for_each(self, operation: Operation, ids: Iterable[str]) -> None:
+        pipeline = self._redis.pipeline(transaction=False)
+        for response_id in ids:
+            await self._call(pipeline, operation, response_id)
+        await pipeline.execute()
+
+    async def _call(self, client: Redis, operation: Operation, response_id: str, *rest: Argument) -> Any:
         return await self._script(
-            _PREFIXES, [operation, response_id, current_owner.get(), self._ttl, *rest], client
+            _KEYS, [operation, response_id, current_owner.get(), self._ttl, *rest], client
         )
 
     async def _take_over(self, former: Redis) -> None:
@@ -82,8 +120,5 @@ class Records:
         Children go first. Thus no response can be deleted before they are known.
         """
         ids = await format_v1.ids_by_lineage(self._redis)
-        pipeline = self._redis.pipeline(transaction=False)
         for start in range(0, len(ids), format_v1.BATCH):
-            for response_id in ids[start : start + format_v1.BATCH]:
-                await self._call(pipeline, "convert", response_id)
-            await pipeline.execute()
+            await self._call_for_each("convert", ids[start : start + format_v1.BATCH])

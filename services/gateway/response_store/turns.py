@@ -12,11 +12,27 @@ class StoredTurn(NamedTuple):
     outputs: list[Json]
 
 
-def write_turns(turns: Sequence[StoredTurn]) -> bytes:
-    return dump_json([turn._asdict() for turn in turns])
+class TurnRecord(NamedTuple):
+    """The last outputs stand apart, since clients that refer to them may have sent long inputs."""
+
+    messages: bytes  # empty if it was not loaded
+    outputs: bytes  # empty if release 0.1.0 stored it
 
 
-def read_turns(data: bytes) -> list[StoredTurn]:
+def write_turns(turns: Sequence[StoredTurn]) -> TurnRecord:
+    *earlier, last = turns
+    entries = [turn._asdict() for turn in (*earlier, StoredTurn(last.inputs, []))]
+    return TurnRecord(dump_json(entries), dump_json(last.outputs))
+
+
+def read_turns(record: TurnRecord) -> list[StoredTurn]:
+    turns = _read_messages(record.messages) if record.messages else [StoredTurn([], [])]
+    if record.outputs:
+        turns[-1].outputs.extend(parse_json(record.outputs))
+    return turns
+
+
+def _read_messages(data: bytes) -> list[StoredTurn]:
     entries = parse_json(data)
     if "inputs" in entries[0]:
         return [StoredTurn(**entry) for entry in entries]

@@ -48,4 +48,4 @@ def test_every_kind_of_item_survives_being_stored(front):
     data = write_turns([StoredTurn(sent.stored("resp_1"), [])])
     continued = ResponsesInput(InputTokensBody(), History("resp_1", read_turns(data)), {})
     assert dump_json(continued.conversation()) == dump_json(sent.conversation())
-    assert b"AAAA" not in data
+    assert b"AAAA" not in b"".join(data)

@@ -1,8 +1,6 @@
 """Stored responses in a real Redis that keeps an append-only file."""
 
 import asyncio
-import contextlib
-import functools
 import random
 import signal
 
@@ -10,71 +8,27 @@ import pytest
 from openai.types.responses import ResponseItemList
 
 from fourstroke.common.redis_client import MOST_CONNECTIONS
-from fourstroke.gateway.api.responses.body import InputTokensBody
-from fourstroke.gateway.api.responses.input import ResponsesInput
 from fourstroke.gateway.api.responses.listing import PageQuery, list_input
 from fourstroke.gateway.engine.reply import new_id
 from fourstroke.gateway.owners import current_owner
 from fourstroke.gateway.protocol.errors import ApiError
-from fourstroke.gateway.protocol.jsontext import dump_json
+from fourstroke.gateway.protocol.jsontext import dump_json, parse_json
 from fourstroke.gateway.protocol.request import FunctionCall, Message
-from fourstroke.gateway.response_store import ResponseStore
-from fourstroke.gateway.response_store.turns import StoredTurn
-from fourstroke.gateway.settings import GatewaySettings
+from tests.gateway.response_store.talk import (
+    OLD,
+    asynchronous,
+    messages,
+    new_keys,
+    opened,
+    said,
+    say,
+    turn,
+    until,
+)
 from tests.scheduler.conftest import answers
 from tests.support.cluster import Cluster
-from tests.support.disks import OLD_RESPONSES, on_disk, restore_old_volume
+from tests.support.disks import OLD_RESPONSES, on_disk
 from tests.support.server import eventually
-
-OLD = {name: response["id"] for name, response in OLD_RESPONSES.items()}
-
-
-@pytest.fixture
-def cluster():
-    """It begins with what the last release wrote. Uncompressed, a rewritten file can be searched."""
-    with Cluster(None, redis_flags=["--appendonly", "yes", "--rdbcompression", "no"]) as cluster:
-        restore_old_volume(cluster.scratch)
-        cluster.start_all()
-        eventually(lambda: answers(cluster.redis))
-        yield cluster
-
-
-def asynchronous(test):
-    return functools.wraps(test)(lambda *args, **fixtures: asyncio.run(test(*args, **fixtures)))
-
-
-@contextlib.asynccontextmanager
-async def opened(cluster, **settings):
-    settings = {"redis_url": cluster.settings["redis_url"], "response_purge_interval": 0} | settings
-    store = ResponseStore(GatewaySettings(**settings))
-    async with store.connected():
-        yield store
-
-
-def turn(text):
-    return StoredTurn([{"role": "user", "content": text}], [])
-
-
-def messages(history):
-    return ResponsesInput(InputTokensBody(), history, {}).conversation().messages
-
-
-async def say(store, text, after=None):
-    response = {"id": new_id("resp_")}
-    await store.save(response, after and await store.history(after), turn(text))
-    return response["id"]
-
-
-async def said(store, response_id):
-    return [each.content for each in messages(await store.history(response_id)) if each.role != "assistant"]
-
-
-async def until(condition):
-    await asyncio.to_thread(eventually, condition, 30)
-
-
-def new_keys(cluster):
-    return cluster.redis.keys("fourstroke:v2:*")
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -98,7 +52,8 @@ async def test_whatever_is_deleted_the_rest_is_whole_and_nothing_else_is_kept(cl
         for response_id, texts in living.items():
             assert await said(store, response_id) == texts
             await store.delete(response_id)
-    assert new_keys(cluster) == []
+    assert client.keys("fourstroke:v2:*:*") == []
+    assert {*client.zrange("fourstroke:v2:deadlines", 0, -1)} == {*client.keys("fourstroke:v1:*")}
 
 
 @asynchronous
@@ -126,7 +81,7 @@ async def test_an_answer_whose_parent_goes_meanwhile_keeps_its_history(cluster, 
         history = await hasty.history(parent := await say(hasty, "first"))
         if fate == "deleted":
             await store.delete(parent)
-        await until(lambda: not new_keys(cluster))
+        await until(lambda: not cluster.redis.keys("fourstroke:v2:*:*"))
         await store.save(response := {"id": new_id("resp_")}, history, turn("second"))
         assert await said(store, response["id"]) == ["first", "second"]
 
@@ -179,14 +134,14 @@ async def test_responses_of_format_v1_open_whole(cluster, home, deleted):
     kept = {name: response for name, response in OLD_RESPONSES.items() if name not in (*deleted, "deleted")}
 
     async def readable():
-        return {name: found for name in OLD if (found := await store.response(OLD[name]))}
+        return {name: parse_json(found) for name in OLD if (found := await store.response(OLD[name]))}
 
     current_owner.set("anyone")
     async with (
         opened(cluster, response_redis_url=url) as store,
         opened(cluster, response_redis_url=url) as other,
     ):
-        assert await store.response(new_id("resp_")) is None and not new_keys(holder)
+        assert await store.response(new_id("resp_")) is None and not holder.redis.keys("fourstroke:v2:*:*")
         assert (await readable())["root"] == OLD_RESPONSES["root"]
         for name in deleted:
             assert await store.delete(OLD[name])
@@ -235,7 +190,7 @@ async def test_what_is_deleted_or_expired_leaves_the_disk_and_the_rest_survives_
         await asyncio.sleep(0)
         cluster.start("redis")
         assert await waiting == ["the survivor"]
-        assert await store.response(OLD["leaf"]) == OLD_RESPONSES["leaf"]
+        assert parse_json(await store.response(OLD["leaf"])) == OLD_RESPONSES["leaf"]
 
 
 @asynchronous

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from fastapi import Request, Response
 
 from fourstroke.gateway.api.responses.body import InputTokensBody, ResponsesBody
-from fourstroke.gateway.api.responses.input import ResponsesInput
+from fourstroke.gateway.api.responses.fetching import fetch_input
 from fourstroke.gateway.api.responses.listing import PageQuery, list_input
 from fourstroke.gateway.api.responses.writer import ResponsesWriter
 from fourstroke.gateway.api.routing import Routes
@@ -30,7 +30,7 @@ async def create_response(gateway: Gateway, body: ResponsesBody) -> Response:
     """Write the next assistant turn as a list of items."""
     current_trace().adopt(body.request_id)
     reply_id = new_id("resp_")  # it is the key of a record, so no client may choose it
-    source = await ResponsesInput.fetch(gateway, body)
+    source = await fetch_input(gateway.responses, body, gateway.settings)
     try:
         with _own_names():
             reply = await gateway.admit(
@@ -48,7 +48,7 @@ async def create_response(gateway: Gateway, body: ResponsesBody) -> Response:
 @routes.takes("/v1/responses/input_tokens", InputTokensBody)
 async def count_input_tokens(gateway: Gateway, body: InputTokensBody) -> Response:
     """How many tokens the model would read for this input."""
-    source = await ResponsesInput.fetch(gateway, body)
+    source = await fetch_input(gateway.responses, body, gateway.settings)
     with _own_names():
         ids = await gateway.tokenize(
             lambda: GenerationRequest(source.conversation(), SamplingFields(), body.max_output_tokens)
@@ -63,7 +63,7 @@ async def show_response(request: Request, response_id: str) -> Response:
     store = Gateway.of(request).responses
     if (response := await store.response(response_id)) is None:
         raise ApiError(store.not_found(response_id), status=404)
-    return json_response(response)
+    return Response(response, media_type="application/json")
 
 
 @routes.get("/v1/responses/{response_id}/input_items")

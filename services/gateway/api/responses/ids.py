@@ -4,7 +4,7 @@ import re
 from typing import Literal
 
 _PREFIXES = {"reasoning": "rs", "message": "msg", "function_call": "fc", "custom_tool_call": "ctc"}
-_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})[io]\d+")
+_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})([io])\d+")
 
 
 def item_id(item_type: str, response_id: str, side: Literal["input", "output"], place: int) -> str:
@@ -14,3 +14,8 @@ def item_id(item_type: str, response_id: str, side: Literal["input", "output"], 
 def response_of(item: str) -> str | None:
     found = _ITEM_ID.fullmatch(item)
     return f"resp_{found[1]}" if found else None
+
+
+def is_output(item: str) -> bool:
+    found = _ITEM_ID.fullmatch(item)
+    return found is not None and found[2] == "o"

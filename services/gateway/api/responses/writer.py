@@ -79,11 +79,12 @@ class ResponsesWriter(ReplyWriter):
             turn = await asyncio.to_thread(self._finish)
         else:
             turn = self._finish()
-        if turn:
-            try:
-                await self._store.save(self._final, self._source.history, turn)
-            except ApiError:  # the answer is still good; it only cannot be continued
-                self._final["store"] = False
+        if turn and not await self._store.save(self._final, self._source.history, turn):
+            # The answer is still good. Its client must send it back whole, so reasoning is sealed for that.
+            self._stored = False
+            for item in self._items.values():
+                item.is_sealed = True
+            await asyncio.to_thread(self._finish)
 
     def _finish(self) -> StoredTurn | None:
         choice, usage = self.reply.choices[0], self.reply.usage
