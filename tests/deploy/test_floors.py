@@ -57,7 +57,7 @@ provider.shutdown()
 
 @pytest.fixture(scope="module")
 def lowest():
-    return resolve("lowest-direct")
+    return resolve(PROJECT["project"]["dependencies"], "lowest-direct")
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from fourstroke.common.settings import cache_folder
 
-PYPROJECT = Path(__file__).parents[2] / "pyproject.toml"
-PROJECT = tomllib.loads(PYPROJECT.read_text())
+PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
 OLDEST_PYTHON = PROJECT["project"]["requires-python"].removeprefix(">=")
 TOOLS = cache_folder() / "test-tools"
 
@@ -21,8 +20,10 @@ def uv(*words, given=None):
     return done.stdout
 
 
-def resolve(resolution, *flags):
-    """The version of each package that the project would be installed with."""
+def resolve(requirements, resolution, *flags):
+    """The version of each package that these requirements would install."""
     plain = "--no-annotate", "--no-header", "--only-binary", ":all:", "--python-version", OLDEST_PYTHON
-    lines = uv("pip", "compile", PYPROJECT, "--resolution", resolution, *plain, *flags).split()
-    return dict(line.split("==") for line in lines)
+    pins = uv(
+        "pip", "compile", "-", "--resolution", resolution, *plain, *flags, given="\n".join(requirements)
+    )
+    return dict(pin.split("==") for pin in pins.split())

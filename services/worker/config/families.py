@@ -80,7 +80,7 @@ _FLOAT32 = Tiles(
 
 def _packed_tiles(few: Tile, many: Tile, most: Tile) -> Tiles:
     """Only the products' tiles count. A step over packed weights takes 128 inputs or more."""
-    few_down = replace(few, span=768, slices=16)
+    few_down = replace(few, span=768, slices=16, registers=255)
     lone = replace(few, rows=8, slices=3 * few.columns // 32), replace(few_down, rows=8, stages=3, span=128)
     return replace(
         _FLOAT32,

@@ -93,7 +93,7 @@ async def test_a_chain_grows_linearly_in_memory_and_on_the_disk(cluster):
         for _ in range(2):
             for _ in range(150):
                 last = await say(store, "Go on.", last)
-            memory = sum(map(client.memory_usage, new_keys(cluster)))
+            memory = sum(map(client.memory_usage, client.keys("fourstroke:v2:*:*")))
             sizes.append((memory, len(on_disk(cluster.scratch / "appendonlydir"))))
         assert len(await said(store, last)) == 300
     (memory, disk), (later_memory, later_disk) = sizes
