@@ -1,4 +1,6 @@
-"""Replies while there is no room to store them."""
+"""Replies while there is no room to store them, and requests that load all that they may."""
+
+import sys
 
 import pytest
 import redis
@@ -8,6 +10,7 @@ from tests.api.client import CHAT, HI, RESPONSES
 from tests.api.conftest import serving
 from tests.scheduler.conftest import answers
 from tests.support.cluster import Cluster
+from tests.support.heavy_responses import CASES, measure
 from tests.support.metrics import Metrics
 from tests.support.server import eventually
 
@@ -48,3 +51,12 @@ def test_responses_that_flood_the_only_redis_stop_no_generation(tmp_path):
             assert len(stored) > 15 and not_stored(client) == len(replies) - len(stored) > 30
             assert client.ask(CHAT, messages=HI, max_tokens=5)["choices"]
             assert all(client.get(f"{RESPONSES}/{each['id']}").json() == each for each in stored)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads the peak from /proc.")
+@pytest.mark.parametrize("name", list(CASES)[:-1])  # the longest chain takes long to store
+def test_loading_grows_the_gateway_by_under_500_mb(agent, name):
+    status, growth, _ = measure(agent.server, CASES[name])
+    # What is within the limit is loaded, and then found to overflow the context.
+    assert status == (413 if name == "Ten times the limit" else 400) and growth < 500e6
