@@ -1,16 +1,14 @@
 """The package on the oldest Python, with the lowest version of every dependency that it allows."""
 
 import json
+import os
 import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import anthropic
-import grpc
 import openai
 import pytest
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
@@ -18,6 +16,7 @@ from packaging.version import Version
 from tests.deploy.tools import run
 from tests.support import server as support
 from tests.support.checkpoints import write_checkpoint
+from tests.support.collector import attributes, collecting
 from tests.support.hub import MODEL, MockHub
 from tests.support.installs import OLDEST_PYTHON, PROJECT, TOOLS, resolve, uv
 from tests.support.metrics import Metrics
@@ -43,15 +42,12 @@ for module in pkgutil.walk_packages(fourstroke.__path__, "fourstroke."):
     if not module.name.endswith("__main__"):
         importlib.import_module(module.name)
 """
-EXPORT_SPAN = """
-import importlib, sys
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor
-exporters = importlib.import_module(f"opentelemetry.exporter.otlp.proto.{sys.argv[1]}.trace_exporter")
-provider = TracerProvider()
-provider.add_span_processor(BatchSpanProcessor(exporters.OTLPSpanExporter(endpoint=sys.argv[2])))
-provider.get_tracer("test").start_span("a span").end()
-provider.shutdown()
+EXPORT_OVER_HTTP = """
+import sys
+from fourstroke.gateway.http.spans import SpanWriter
+writer = SpanWriter(sys.argv[1])
+writer._tracer.start_span("a span").end()
+writer._provider.shutdown()
 """
 
 
@@ -69,14 +65,20 @@ def python(lowest, wheel):
 
 
 @pytest.fixture(scope="module")
-def server(python, tmp_path_factory):
+def collector():
+    with collecting() as collector:
+        yield collector
+
+
+@pytest.fixture(scope="module")
+def server(python, collector, tmp_path_factory):
     """It downloads its model. With a cache of its own, it also installs Redis and compiles its kernels."""
     folder = write_checkpoint(tmp_path_factory.mktemp("model"), num_hidden_layers=2)
     with MockHub() as hub, pytest.MonkeyPatch.context() as patch:
         hub.commit({path.name: path.read_bytes() for path in folder.iterdir()})
         patch.setattr(support, "FOURSTROKE", [str(python), "-m", "fourstroke"])
         patch.delenv("HF_HUB_OFFLINE", raising=False)
-        variables = {
+        variables = collector.variables | {
             "HF_ENDPOINT": hub.url,
             "HF_HUB_CACHE": str(tmp_path_factory.mktemp("hub")),
             "FOURSTROKE_CACHE_DIR": str(TOOLS / "floors-cache"),
@@ -147,13 +149,15 @@ def test_the_commands_talk_to_it(python, server):
     assert json.loads(run(*command, "bench", *url, *load, "--output-json", "-"))
 
 
-def test_both_exporters_deliver_a_span(python):
-    arrived = []
+def test_a_trace_is_exported_over_grpc(server, collector):
+    parent = {"traceparent": f"00-{'a' * 32}-{'b' * 16}-01"}
+    CLIENT.post(f"{server.url}/v1/chat/completions", json={"messages": HI, "max_tokens": 1}, headers=parent)
+    root, phases = collector.trace("a" * 32)
+    assert phases and attributes(root)["http.response.status_code"] == 200
 
-    class Collector(trace_service_pb2_grpc.TraceServiceServicer):
-        def Export(self, request, context):
-            arrived.append(request.SerializeToString())
-            return trace_service_pb2.ExportTraceServiceResponse()
+
+def test_a_span_is_exported_over_http(python):
+    arrived = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -161,15 +165,8 @@ def test_both_exporters_deliver_a_span(python):
             self.send_response(200)
             self.end_headers()
 
-    rpc = grpc.server(ThreadPoolExecutor(1))
-    trace_service_pb2_grpc.add_TraceServiceServicer_to_server(Collector(), rpc)
-    port = rpc.add_insecure_port("127.0.0.1:0")
-    rpc.start()
-    try:
-        run(python, "-c", EXPORT_SPAN, "grpc", f"http://127.0.0.1:{port}")
-    finally:
-        rpc.stop(0)
     with HTTPServer(("127.0.0.1", 0), Handler) as http:
         threading.Thread(target=http.handle_request, daemon=True).start()
-        run(python, "-c", EXPORT_SPAN, "http", f"http://127.0.0.1:{http.server_port}/v1/traces")
-    assert [b"a span" in each for each in arrived] == [True, True]
+        variables = os.environ | {"OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/protobuf"}
+        run(python, "-c", EXPORT_OVER_HTTP, f"http://127.0.0.1:{http.server_port}/v1/traces", env=variables)
+    assert [b"a span" in each for each in arrived] == [True]

@@ -10,6 +10,7 @@ import psutil
 
 from fourstroke.gateway.api.responses.ids import item_id
 from fourstroke.gateway.engine.reply import new_id
+from fourstroke.gateway.protocol.jsontext import count_values, dump_json
 from fourstroke.gateway.response_store import History, ResponseStore
 from fourstroke.gateway.response_store.allowance import TURN_BYTES, LoadAllowance
 from fourstroke.gateway.response_store.turns import StoredTurn
@@ -23,6 +24,10 @@ def _message(*texts):
     return {"type": "message", "role": "user", "content": [{"type": "input_text", "text": t} for t in texts]}
 
 
+# Nearly as many as may be loaded. A stored message also has an id.
+MESSAGES = GatewaySettings.max_json_values // 2 // (count_values(dump_json(_message("x")), LIMIT) + 6)
+
+
 class Case(NamedTuple):
     responses: int
     items: list  # of each response
@@ -32,9 +37,9 @@ class Case(NamedTuple):
 CASES = {
     # One emoji makes Python spend four bytes on each character of a text.
     "A chain of long texts": Case(8, [_message("😀" + "x" * (LIMIT // 8 - 2 * TURN_BYTES))]),
-    "A chain of short messages": Case(8, [_message("x")] * 4400),
+    "A chain of short messages": Case(8, [_message("x")] * (MESSAGES // 8)),
     "References to long texts": Case(8, [_message("😀" + "x" * (LIMIT // 8 - 2 * TURN_BYTES))], 1),
-    "One item, referred to again and again": Case(1, [_message("x")], 34_000),
+    "One item, referred to again and again": Case(1, [_message("x")], MESSAGES),
     "Ten times the limit": Case(40, [_message("x" * (LIMIT // 4))]),
     "The longest chain": Case(LIMIT // (TURN_BYTES + 200), [_message("x")]),
 }

@@ -12,12 +12,14 @@ import sys
 import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from prometheus_client import Counter
 
 from fourstroke.common.metrics import REGISTRY
 from fourstroke.common.redis_client import open_redis
+from fourstroke.gateway.memory import hold, workspace
 from fourstroke.gateway.protocol.errors import ApiError, quote
 from fourstroke.gateway.protocol.jsontext import Json, dump_json
 from fourstroke.gateway.response_store.allowance import TURN_BYTES, LoadAllowance
@@ -106,7 +108,11 @@ class ResponseStore:
         found = await self._load("turn", response_id, allowance.bytes_left, TURN_BYTES, *fields)
         if found == TOO_LARGE:
             raise allowance.refusal("input")
-        return allowance.take_turn(found[0] if with_inputs else None, found[-1]) if found else None
+        if not found:
+            return None
+        record = TurnRecord(found[0] if with_inputs else b"", found[-1] or b"")
+        allowance.take_bytes(sum(map(len, record)), 1, "input")
+        return record
 
     async def history(
         self, response_id: str, allowance: LoadAllowance | None = None, renew: bool = True
@@ -118,7 +124,10 @@ class ResponseStore:
         if found == TOO_LARGE:
             raise allowance.refusal("previous_response_id")
         if found and all(found):
-            return History(response_id, await asyncio.to_thread(_read_history, found, allowance))
+            records = [TurnRecord(messages, outputs or b"") for messages, outputs in reversed(found)]
+            allowance.take_bytes(sum(map(len, chain(*records))), len(records), "previous_response_id")
+            async with workspace():
+                return History(response_id, await asyncio.to_thread(_read_history, records, allowance))
         broken = f"The response with id {quote(response_id)} continues one that is no longer stored."
         message = broken if found else self.not_found(response_id)
         raise ApiError(message, "previous_response_id", code="previous_response_not_found")
@@ -126,6 +135,7 @@ class ResponseStore:
     async def response(self, response_id: str) -> bytes | None:
         """As the JSON that it was answered in."""
         found: bytes | None = await self._load("read", response_id, sys.maxsize)
+        hold(len(found or b""))
         return found
 
     async def delete(self, response_id: str) -> bool:
@@ -159,9 +169,6 @@ class ResponseStore:
         return await self._records.run(operation, response_id, *arguments)
 
 
-def _read_history(
-    newest_first: Sequence[Sequence[bytes | None]], allowance: LoadAllowance
-) -> list[StoredTurn]:
-    records = [allowance.take_turn(*fields) for fields in reversed(newest_first)]
-    allowance.check_values("previous_response_id")
+def _read_history(records: Sequence[TurnRecord], allowance: LoadAllowance) -> list[StoredTurn]:
+    allowance.take_values(chain(*records), "previous_response_id")
     return [turn for record in records for turn in read_turns(record)]

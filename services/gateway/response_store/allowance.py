@@ -1,43 +1,41 @@
 """How much one request may load of stored responses, which its own size says nothing about."""
 
+from collections.abc import Iterable
+
+from fourstroke.gateway.memory import expect_work, hold
 from fourstroke.gateway.protocol.errors import ApiError
-from fourstroke.gateway.protocol.jsontext import CONTAINER_WEIGHT, has_more_values
-from fourstroke.gateway.response_store.turns import TurnRecord
+from fourstroke.gateway.protocol.jsontext import count_values
 from fourstroke.gateway.settings import GatewaySettings
 
 TURN_BYTES = 4096  # counted for each response, since Redis does nothing else while it walks a chain
-_BYTES_DIVISOR, _VALUES_DIVISOR = 2, 4
+_HELD_PER_BYTE = 4  # one wide character makes Python keep four bytes for each of the others
+_HELD_PER_VALUE = _WORK_PER_BYTE = 64  # as for a body
 
 
 class LoadAllowance:
-    """It grows with the limits of a body. It does not shrink with them: a chain is how to send less."""
+    """Half of what a body may hold. Lowered limits leave it alone, since a chain is how to send less."""
 
     def __init__(self, settings: GatewaySettings) -> None:
-        self._most_bytes = max(settings.max_body_bytes, GatewaySettings.max_body_bytes) // _BYTES_DIVISOR
-        self._most_values = max(settings.max_json_values, GatewaySettings.max_json_values) // _VALUES_DIVISOR
+        self._most_bytes = max(settings.max_body_bytes, GatewaySettings.max_body_bytes) // 2
+        self._most_values = max(settings.max_json_values, GatewaySettings.max_json_values) // 2
         self.bytes_left = self._most_bytes
-        self._texts: list[bytes] = []
+        self._values_left = self._most_values
 
-    def take_turn(self, messages: bytes | None, outputs: bytes | None) -> TurnRecord:
-        """Redis has checked that it fits."""
-        record = TurnRecord(messages or b"", outputs or b"")
-        self.bytes_left -= TURN_BYTES + sum(map(len, record))
-        self._texts += record
-        return record
-
-    def take_copies(self, text: bytes, copies: int) -> None:
-        self.bytes_left -= len(text) * copies
+    def take_bytes(self, size: int, turns: int, param: str) -> None:
+        """Raises ApiError, also if the gateway has no memory for them."""
+        self.bytes_left -= size + turns * TURN_BYTES
         if self.bytes_left < 0:
-            raise self.refusal("input")
-        self._texts.append(text * copies)
+            raise self.refusal(param)
+        hold(size * _HELD_PER_BYTE)
+        expect_work(size * _WORK_PER_BYTE)
 
-    def check_values(self, param: str) -> None:
-        """Of all that was taken. Call it before parsing, and on a thread."""
-        if has_more_values(b"".join(self._texts), self._most_values):
-            counted = (
-                f"{self._most_values} JSON values, with an array or object counted as {CONTAINER_WEIGHT}"
-            )
-            raise _too_much(f"{counted} (see --max-json-values)", param)
+    def take_values(self, texts: Iterable[bytes], param: str, copies: int = 1) -> None:
+        """Call it before they are parsed, and on a thread."""
+        values = copies * sum(count_values(text, self._values_left) for text in texts)
+        self._values_left -= values
+        if self._values_left < 0:
+            raise _too_much(f"{self._most_values} JSON values, as --max-json-values counts them", param)
+        hold(values * _HELD_PER_VALUE)
 
     def refusal(self, param: str) -> ApiError:
         counted = f"{self._most_bytes} bytes, with {TURN_BYTES} more for each response"

@@ -6,7 +6,9 @@ from fourstroke.gateway.api.responses.body import InputTokensBody
 from fourstroke.gateway.api.responses.fetching import fetch_input
 from fourstroke.gateway.api.responses.ids import item_id
 from fourstroke.gateway.engine.reply import new_id
+from fourstroke.gateway.memory import MemoryBudget
 from fourstroke.gateway.protocol.errors import ApiError
+from fourstroke.gateway.protocol.jsontext import CONTAINER_WEIGHT
 from fourstroke.gateway.response_store import History
 from fourstroke.gateway.response_store.allowance import TURN_BYTES, LoadAllowance
 from fourstroke.gateway.response_store.turns import StoredTurn
@@ -15,7 +17,9 @@ from tests.gateway.response_store.talk import asynchronous, opened
 
 LIMIT = LoadAllowance(GatewaySettings()).bytes_left
 LONG = {"content": "x" * (LIMIT * 2 // 5)}  # two fit, and three do not
-INTRICATE = {"arguments": [[]] * 50_000}  # the same, by its values
+INTRICATE = {
+    "arguments": [[]] * (GatewaySettings.max_json_values // 5 // (CONTAINER_WEIGHT + 1))
+}  # the same, by its values
 
 
 @pytest.fixture
@@ -75,6 +79,18 @@ async def test_references_stay_within_a_lowered_limit_on_a_body(cluster):
         _, asked, _ = await put(store, {"content": "x" * 600})
         assert await fetch(store, None, [asked], max_body_bytes=1000)
         assert "exceed 1000 bytes" in await refusal(store, None, [asked] * 2, max_body_bytes=1000)
+
+
+@asynchronous
+async def test_what_is_loaded_counts_towards_the_memory_of_all_requests(cluster):
+    budget = MemoryBudget(10**6, is_shared=False)
+    async with opened(cluster) as store:
+        previous, asked, _ = await put(store, {"content": "x" * 150_000})
+        for loading in ((previous, ()), (None, [asked])):
+            with budget.charging(""):
+                await fetch(store, *loading)
+                with budget.charging(""), pytest.raises(ApiError, match="--max-held-bytes"):
+                    await fetch(store, *loading)
 
 
 @asynchronous

@@ -4,17 +4,21 @@ import asyncio
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 from fourstroke.gateway.api.responses.body import InputTokensBody
 from fourstroke.gateway.api.responses.ids import is_output, response_of
 from fourstroke.gateway.api.responses.input import ResponsesInput, _is_reference
 from fourstroke.gateway.api.responses.items import Item, ReferenceItem
+from fourstroke.gateway.memory import workspace
 from fourstroke.gateway.protocol.errors import ApiError, quote
 from fourstroke.gateway.protocol.jsontext import Json, dump_json
 from fourstroke.gateway.response_store import ResponseStore
 from fourstroke.gateway.response_store.allowance import LoadAllowance
 from fourstroke.gateway.response_store.turns import TurnRecord, read_turns
 from fourstroke.gateway.settings import GatewaySettings
+
+_FEW_ITEMS = 256  # that are looked through on the event loop
 
 
 @dataclass(slots=True)
@@ -37,11 +41,14 @@ async def fetch_input(
 ) -> ResponsesInput:
     allowance, previous = LoadAllowance(settings), body.previous_response_id
     history = await store.history(previous, allowance) if previous else None
-    if isinstance(body.input, str):
-        return ResponsesInput(body, history, {})
-    references = await asyncio.to_thread(_find_references, body.input)
-    records = await _load(store, references, allowance)
-    found = await asyncio.to_thread(_pick, records, references, allowance, settings) if records else {}
+    if len(items := body.items) > _FEW_ITEMS:
+        references = await asyncio.to_thread(_find_references, items)
+    else:
+        references = _find_references(items)
+    found: dict[str, Json] = {}
+    if records := await _load(store, references, allowance):
+        async with workspace():
+            found = await asyncio.to_thread(_pick, records, references, allowance, settings)
     if missing := [name for name in references.needed if name not in found]:
         raise _not_found(store, missing[0])
     return ResponsesInput(body, history, found)
@@ -83,7 +90,7 @@ def _pick(
     allowance: LoadAllowance,
     settings: GatewaySettings,
 ) -> dict[str, Json]:
-    allowance.check_values("input")
+    allowance.take_values(chain(*records.values()), "input")
     found: dict[str, Json] = {}
     for response_id, record in records.items():
         turn = read_turns(record)[-1]
@@ -96,8 +103,9 @@ def _pick(
         if (size := size + len(text) * uses) > limit:
             problem = f"The items that input refers to exceed {limit} bytes (--max-body-bytes)."
             raise ApiError(problem, "input", status=413)
-        allowance.take_copies(text, uses - 1)
-    allowance.check_values("input")
+        if repeats := uses - 1:
+            allowance.take_bytes(len(text) * repeats, 0, "input")
+            allowance.take_values([text], "input", repeats)
     return found
 
 
