@@ -57,6 +57,6 @@ def test_responses_that_flood_the_only_redis_stop_no_generation(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads the peak from /proc.")
 @pytest.mark.parametrize("name", list(CASES)[:-1])  # the longest chain takes long to store
 def test_loading_grows_the_gateway_by_under_500_mb(agent, name):
-    status, growth, _ = measure(agent.server, CASES[name])
+    status, growth, *_ = measure(agent.server, CASES[name])
     # What is within the limit is loaded, and then found to overflow the context.
     assert status == (413 if name == "Ten times the limit" else 400) and growth < 500e6

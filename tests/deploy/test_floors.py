@@ -45,9 +45,10 @@ for module in pkgutil.walk_packages(fourstroke.__path__, "fourstroke."):
 EXPORT_OVER_HTTP = """
 import sys
 from fourstroke.gateway.http.spans import SpanWriter
+from fourstroke.gateway.tracing import Trace
 writer = SpanWriter(sys.argv[1])
-writer._tracer.start_span("a span").end()
-writer._provider.shutdown()
+writer.write(Trace("a span"), {}, "GET", "/", 200, "")
+writer.flush()
 """
 
 

@@ -49,6 +49,7 @@ class Cost(NamedTuple):
     status: int
     growth: int  # bytes
     stall: float  # the most CPU seconds that the gateway spent while one probe waited
+    redis: float  # CPU seconds
 
 
 async def _store(redis_url, case):
@@ -65,16 +66,20 @@ async def _store(redis_url, case):
     return {"input": references or "Hi", "previous_response_id": earlier and earlier.response_id}
 
 
+def _seconds(process):
+    return sum(process.cpu_times()[:2])
+
+
 def measure(server, case):
     body = asyncio.run(_store(server.response_redis_url, case)) | {"max_output_tokens": 1}
-    gateway = psutil.Process(server.pids()["gateway"])
+    gateway, redis = (psutil.Process(server.pids()[name]) for name in ("gateway", "response-redis"))
     Path(f"/proc/{gateway.pid}/clear_refs").write_text("5")  # forgets the peak so far
-    before, stall = gateway.memory_info().rss, 0.0
+    before, redis_before, stall = gateway.memory_info().rss, _seconds(redis), 0.0
     with ThreadPoolExecutor(1) as pool:
         reply = pool.submit(CLIENT.post, f"{server.url}/v1/responses", json=body)
         while not reply.done():
-            started = sum(gateway.cpu_times()[:2])
+            started = _seconds(gateway)
             CLIENT.get(f"{server.url}/live")
-            stall = max(stall, sum(gateway.cpu_times()[:2]) - started)
+            stall = max(stall, _seconds(gateway) - started)
     peak = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{gateway.pid}/status").read_text())[1]) << 10
-    return Cost(reply.result().status_code, peak - before, stall)
+    return Cost(reply.result().status_code, peak - before, stall, _seconds(redis) - redis_before)
