@@ -80,7 +80,7 @@ _FLOAT32 = Tiles(
 
 def _packed_tiles(few: Tile, many: Tile, most: Tile) -> Tiles:
     """Only the products' tiles count. A step over packed weights takes 128 inputs or more."""
-    few_down = replace(few, span=768, slices=16, registers=255)
+    few_down = replace(few, span=768, slices=16)
     lone = replace(few, rows=8, slices=3 * few.columns // 32), replace(few_down, rows=8, stages=3, span=128)
     return replace(
         _FLOAT32,
@@ -96,6 +96,10 @@ _MANY_PACKED = Tile(64, 128, warps=8, stages=4, depth_bytes=256)
 _MOST_PACKED = Tile(128, 128, warps=8, stages=3, depth_bytes=256)
 _PACKED = _packed_tiles(_FEW_PACKED, _MANY_PACKED, _MOST_PACKED)
 _HOPPER_PACKED = _packed_tiles(_FEW_PACKED, replace(_MANY_PACKED, stages=3, depth_bytes=512), _MOST_PACKED)
+# Left to itself, Triton 3.7's ptxas spills asymmetric INT8 to stay at 80 registers.
+_SM120_PACKED = replace(
+    _PACKED, few_experts=replace(_PACKED.few_experts, down=replace(_PACKED.few_experts.down, registers=255))
+)
 # With any other shape the widened weights pass through shared memory, and not straight to tensor memory.
 _BLACKWELL_PACKED = _packed_tiles(
     *(replace(tile, columns=128, warps=4) for tile in (_FEW_PACKED, _MANY_PACKED, _MOST_PACKED))
@@ -176,7 +180,7 @@ FAMILIES = {
         Family("sm89", 89, 99 * KIB, 142, True, _SMALL_SHARED_MEMORY),
         Family("sm90", 90, 227 * KIB, 132, True, _HOPPER, packed_tiles=_HOPPER_PACKED, cublas_fp8=True),
         Family("sm100", 100, 227 * KIB, 148, True, _BLACKWELL, packed_tiles=_BLACKWELL_PACKED),
-        Family("sm120", 120, 99 * KIB, 188, True, _SMALL_SHARED_MEMORY),
+        Family("sm120", 120, 99 * KIB, 188, True, _SMALL_SHARED_MEMORY, packed_tiles=_SM120_PACKED),
     )
 }
 
