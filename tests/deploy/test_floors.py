@@ -61,7 +61,17 @@ def lowest():
 def python(lowest, wheel):
     uv("venv", "--allow-existing", "--python", OLDEST_PYTHON, HOME)
     pins = "\n".join([*(f"{name}=={version}" for name, version in lowest.items()), wheel.as_uri()])
-    uv("pip", "sync", "--python", HOME, "--reinstall-package", "fourstroke", "-", given=pins)
+    uv(
+        "pip",
+        "sync",
+        "--python",
+        HOME,
+        "--compile-bytecode",
+        "--reinstall-package",
+        "fourstroke",
+        "-",
+        given=pins,
+    )
     return HOME / "bin/python"
 
 

@@ -158,12 +158,14 @@ _HOPPER = replace(
     absorbed_fp8=(_FEW_HEADS, (ANY, _MANY_HEADS)),
     expanded=Tile(128, 64, warps=8, stages=2),
 )
-if triton_version() >= (3, 8):  # Two of the tiles that were timed spill registers under later compilers.
+# Two of the tiles that were timed spill registers under later compilers.
+if triton_version() >= (3, 7):
     _HOPPER = replace(
         _HOPPER,
-        prefill_scores=_AMPERE.prefill_scores,
         absorbed_fp8=(_FEW_HEADS, (32, _MANY_HEADS), (ANY, replace(_MANY_HEADS, rows=32, tokens_left=True))),
     )
+if triton_version() >= (3, 8):
+    _HOPPER = replace(_HOPPER, prefill_scores=_AMPERE.prefill_scores)
 _BLACKWELL = replace(
     _AMPERE,
     matmuls=_MATMULS,
