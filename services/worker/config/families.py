@@ -155,16 +155,11 @@ _HOPPER = replace(
     matmuls=_MATMULS,
     prefill_scores=Tile(64, 256, stages=3, span=256, waves=16),
     absorbed=(_FEW_HEADS, (32, _MANY_HEADS), (ANY, replace(_MANY_HEADS, tokens_left=True))),
-    absorbed_fp8=(_FEW_HEADS, (ANY, _MANY_HEADS)),
+    # With 64 heads over FP8, 64 keys spill registers.
+    absorbed_fp8=(_FEW_HEADS, (32, _MANY_HEADS), (ANY, replace(_MANY_HEADS, rows=32, tokens_left=True))),
     expanded=Tile(128, 64, warps=8, stages=2),
 )
-# Two of the tiles that were timed spill registers under later compilers.
-if triton_version() >= (3, 7):
-    _HOPPER = replace(
-        _HOPPER,
-        absorbed_fp8=(_FEW_HEADS, (32, _MANY_HEADS), (ANY, replace(_MANY_HEADS, rows=32, tokens_left=True))),
-    )
-if triton_version() >= (3, 8):
+if triton_version() >= (3, 8):  # The tile that was timed spills registers under later compilers.
     _HOPPER = replace(_HOPPER, prefill_scores=_AMPERE.prefill_scores)
 _BLACKWELL = replace(
     _AMPERE,

@@ -95,7 +95,7 @@ def _pick(
     for response_id, record in records.items():
         turn = read_turns(record)[-1]
         for stored in (*turn.inputs, *turn.outputs):
-            if (name := stored.get("id")) in references.uses and response_of(name) == response_id:
+            if (name := stored.get("id", "")) in references.uses and response_of(name) == response_id:
                 found[name] = stored
     size, limit = 0, settings.max_body_bytes
     for name, stored in found.items():
