@@ -96,6 +96,10 @@ _MANY_PACKED = Tile(64, 128, warps=8, stages=4, depth_bytes=256)
 _MOST_PACKED = Tile(128, 128, warps=8, stages=3, depth_bytes=256)
 _PACKED = _packed_tiles(_FEW_PACKED, _MANY_PACKED, _MOST_PACKED)
 _HOPPER_PACKED = _packed_tiles(_FEW_PACKED, replace(_MANY_PACKED, stages=3, depth_bytes=512), _MOST_PACKED)
+# Left to itself, Triton 3.7's ptxas spills asymmetric INT8 to stay at 80 registers.
+_SM120_PACKED = replace(
+    _PACKED, few_experts=replace(_PACKED.few_experts, down=replace(_PACKED.few_experts.down, registers=255))
+)
 # With any other shape the widened weights pass through shared memory, and not straight to tensor memory.
 _BLACKWELL_PACKED = _packed_tiles(
     *(replace(tile, columns=128, warps=4) for tile in (_FEW_PACKED, _MANY_PACKED, _MOST_PACKED))
@@ -151,15 +155,12 @@ _HOPPER = replace(
     matmuls=_MATMULS,
     prefill_scores=Tile(64, 256, stages=3, span=256, waves=16),
     absorbed=(_FEW_HEADS, (32, _MANY_HEADS), (ANY, replace(_MANY_HEADS, tokens_left=True))),
-    absorbed_fp8=(_FEW_HEADS, (ANY, _MANY_HEADS)),
+    # With 64 heads over FP8, 64 keys spill registers.
+    absorbed_fp8=(_FEW_HEADS, (32, _MANY_HEADS), (ANY, replace(_MANY_HEADS, rows=32, tokens_left=True))),
     expanded=Tile(128, 64, warps=8, stages=2),
 )
-if triton_version() >= (3, 8):  # Two of the tiles that were timed spill registers under later compilers.
-    _HOPPER = replace(
-        _HOPPER,
-        prefill_scores=_AMPERE.prefill_scores,
-        absorbed_fp8=(_FEW_HEADS, (32, _MANY_HEADS), (ANY, replace(_MANY_HEADS, rows=32, tokens_left=True))),
-    )
+if triton_version() >= (3, 8):  # The tile that was timed spills registers under later compilers.
+    _HOPPER = replace(_HOPPER, prefill_scores=_AMPERE.prefill_scores)
 _BLACKWELL = replace(
     _AMPERE,
     matmuls=_MATMULS,
@@ -176,7 +177,7 @@ FAMILIES = {
         Family("sm89", 89, 99 * KIB, 142, True, _SMALL_SHARED_MEMORY),
         Family("sm90", 90, 227 * KIB, 132, True, _HOPPER, packed_tiles=_HOPPER_PACKED, cublas_fp8=True),
         Family("sm100", 100, 227 * KIB, 148, True, _BLACKWELL, packed_tiles=_BLACKWELL_PACKED),
-        Family("sm120", 120, 99 * KIB, 188, True, _SMALL_SHARED_MEMORY),
+        Family("sm120", 120, 99 * KIB, 188, True, _SMALL_SHARED_MEMORY, packed_tiles=_SM120_PACKED),
     )
 }
 
