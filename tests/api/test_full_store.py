@@ -19,6 +19,12 @@ def not_stored(client):
     return Metrics(client.server.url)("fourstroke_responses_not_stored_total")
 
 
+def test_both_of_serve_s_redis_servers_have_a_limit(agent):
+    for url, limit in [(agent.server.redis_url, 1920 << 20), (agent.server.response_redis_url, 2 << 30)]:
+        with redis.from_url(url) as store:
+            assert store.info("memory")["maxmemory"] == limit
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_reply_that_finds_no_room_is_served_and_says_so(agent, stream):
     kept, before = agent.ask(RESPONSES, input=HI), not_stored(agent)

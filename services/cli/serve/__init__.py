@@ -43,7 +43,7 @@ def _run_all(settings: ServeSettings) -> None:
         environment = dict(os.environ) | _wiring(group.folder, stores) | tier
         children = [_service(name, group.folder, environment) for name in SERVICES]
         if program:
-            children[1:1] = [_redis(name, program, group.folder) for name in stores]
+            children[1:1] = [_redis(name, program, group.folder, settings) for name in stores]
         Supervisor(group, children, settings).run()
 
 
@@ -70,8 +70,9 @@ def _missing_stores(settings: ServeSettings) -> list[str]:
     return [RECORDS, RESPONSES] if settings.store_responses and not settings.response_redis_url else [RECORDS]
 
 
-def _redis(name: str, program: Path, folder: Path) -> Child:
-    command = redis_server.command(program, folder / name, keeps_file=name == RESPONSES)
+def _redis(name: str, program: Path, folder: Path, settings: ServeSettings) -> Child:
+    limit = redis_server.maxmemory_for_responses if name == RESPONSES else redis_server.maxmemory_for_records
+    command = redis_server.command(program, folder / name, name == RESPONSES, limit(settings))
     return Child(name, command, os.environ, redis_socket=folder / name)
 
 

@@ -37,7 +37,7 @@ def maxmemory_for_responses(settings: ServeSettings) -> int:
     return 2 * max(settings.max_response_store_bytes or 0, _LEAST_RESPONSE_BYTES)
 
 
-def command(program: Path, socket: Path, keeps_file: bool, maxmemory: int = 0) -> list[str]:
+def command(program: Path, socket: Path, keeps_file: bool, maxmemory: int) -> list[str]:
     """It has no port. Its file, if any, is in the socket's folder."""
     options = {
         "port": 0,

@@ -8,7 +8,7 @@ from itertools import chain
 
 from fourstroke.gateway.api.responses.body import InputTokensBody
 from fourstroke.gateway.api.responses.ids import is_output, response_of
-from fourstroke.gateway.api.responses.input import ResponsesInput, _is_reference
+from fourstroke.gateway.api.responses.input import ResponsesInput, is_reference
 from fourstroke.gateway.api.responses.items import Item, ReferenceItem
 from fourstroke.gateway.memory import workspace
 from fourstroke.gateway.protocol.errors import ApiError, quote
@@ -56,7 +56,7 @@ async def fetch_input(
 
 def _find_references(items: Sequence[Item]) -> _References:
     references = _References()
-    for item in filter(_is_reference, reversed(items)):
+    for item in filter(is_reference, reversed(items)):
         references.uses[item.id] += 1
         if is_needed := isinstance(item, ReferenceItem):
             references.needed.append(item.id)

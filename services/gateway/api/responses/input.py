@@ -1,6 +1,5 @@
 """A request's whole input: its own items, those that it refers to, and the responses that it continues."""
 
-import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -19,10 +18,9 @@ from fourstroke.gateway.api.responses.items import (
     ToolsItem,
 )
 from fourstroke.gateway.api.responses.tools import Toolbox
-from fourstroke.gateway.api.state import Gateway
 from fourstroke.gateway.api.transcript import Transcript
-from fourstroke.gateway.protocol.errors import ApiError, quote
-from fourstroke.gateway.protocol.jsontext import Json, count_values, dump_json
+from fourstroke.gateway.protocol.errors import ApiError
+from fourstroke.gateway.protocol.jsontext import Json
 from fourstroke.gateway.protocol.request import Conversation, Message
 from fourstroke.gateway.response_store import History
 
@@ -35,17 +33,11 @@ class ResponsesInput:
     history: History | None
     referred: Mapping[str, Json]  # by id
 
-    @classmethod
-    async def fetch(cls, gateway: Gateway, body: InputTokensBody) -> "ResponsesInput":
-        previous = body.previous_response_id
-        history = await gateway.responses.history(previous) if previous else None
-        return cls(body, history, await _fetch_referred(gateway, body.items))
-
     @cached_property
     def items(self) -> list[Item]:
         """The request's own, with each reference replaced."""
         found = dict(zip(self.referred, _reader().validate_python(list(self.referred.values())), strict=True))
-        return [found.get(item.id, item) if _is_reference(item) else item for item in self.body.items]
+        return [found.get(item.id, item) if is_reference(item) else item for item in self.body.items]
 
     @cached_property
     def toolbox(self) -> Toolbox:
@@ -106,7 +98,7 @@ def _read_messages(items: Sequence[Item]) -> list[Message]:
     return transcript.messages()
 
 
-def _is_reference(item: Item) -> bool:
+def is_reference(item: Item) -> bool:
     """Clients that keep only summaries send reasoning back as an id with no text."""
     return isinstance(item, ReferenceItem) or (isinstance(item, ReasoningItem) and not item.text)
 
@@ -114,33 +106,6 @@ def _is_reference(item: Item) -> bool:
 def _count_uses(items: Sequence[Item]) -> dict[str | None, Counter[str]]:
     """By the response that would hold the item, the latest first."""
     uses: dict[str | None, Counter[str]] = defaultdict(Counter)
-    for item in filter(_is_reference, reversed(items)):
+    for item in filter(is_reference, reversed(items)):
         uses[response_of(item.id)][item.id] += 1
     return uses
-
-
-async def _fetch_referred(gateway: Gateway, items: Sequence[Item]) -> dict[str, Json]:
-    store, settings = gateway.responses, gateway.settings
-    limit, most_values = settings.max_body_bytes, settings.max_json_values
-    needed = {item.id for item in items if isinstance(item, ReferenceItem)}
-    wanted = await asyncio.to_thread(_count_uses, items) if len(items) > _FEW_ITEMS else _count_uses(items)
-    found: dict[str, Json] = {}
-    size, values, has_missed = 0, 0, False
-    for response_id, uses in wanted.items():
-        turn = None
-        # Once one has expired, older reasoning has too, and is not worth a lookup each.
-        if response_id and not (has_missed and needed.isdisjoint(uses)):
-            turn = await store.turn(response_id)
-            has_missed |= turn is None
-        for stored in (*turn.inputs, *turn.outputs) if turn else ():
-            if stored.get("id") in uses:
-                found[stored["id"]] = stored
-                data, count = dump_json(stored), uses[stored["id"]]
-                size, values = size + len(data) * count, values + count_values(data, most_values) * count
-                if size > limit or values > most_values:
-                    bounds = f"{limit} bytes (--max-body-bytes) or {most_values} values (--max-json-values)"
-                    raise ApiError(f"The items that input refers to exceed {bounds}.", "input", status=413)
-        if missing := [name for name in uses if name in needed and name not in found]:
-            problem = f"The item with id {quote(missing[0])} was not found: {store.cause_of_absence}."
-            raise ApiError(f"{problem} Send it whole.", "input", status=404)
-    return found
