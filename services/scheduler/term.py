@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
+from fourstroke.common.metrics import RECOVERIES
 from fourstroke.common.rpc.dialer import Dialer
 from fourstroke.common.rpc.identity import without_weights
 from fourstroke.common.rpc.link import Outbox
@@ -41,8 +42,12 @@ class Term:
         self.fence = fence
         self.scheduler = Scheduler(settings.decode_pace)
         self.readers = Readers()
-        self.committer = Committer(self.scheduler, store, fence, self.readers.publish, self._changed)
-        self.groups = Groups(self.scheduler, store, self.committer, workers, fence, self._changed)
+        self.committer = Committer(
+            self.scheduler, store, fence, self.readers.publish, self._changed, self._note_loss
+        )
+        self.groups = Groups(
+            self.scheduler, store, self.committer, workers, fence, self._changed, self._note_loss
+        )
         self.intake = Intake(self.scheduler, self.committer, self.groups, settings)
         self.capacity = Capacity()
         self.gateways: set[GatewayLink] = set()
@@ -121,6 +126,12 @@ class Term:
                 link.outbox.next.capacity.CopyFrom(capacity)
         self._on_change(self)
         self.groups.pump()
+
+    def _note_loss(self, lost: str, sequences: Collection[Sequence]) -> None:
+        RECOVERIES.labels(lost).inc(len(sequences))
+        for sequence in sequences:
+            if link := self.intake.owners.get(sequence.id):
+                link.outbox.next.interruptions.add(id=sequence.id, lost=lost, generated=sequence.generated)
 
     def _hang_up(self) -> None:
         for link in self.gateways:

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from fourstroke.v1 import request_pb2 as fourstroke_dot_v1_dot_request__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x66ourstroke/v1/scheduler.proto\x12\rfourstroke.v1\x1a\x1b\x66ourstroke/v1/request.proto\"\xf6\x01\n\rSubmitRequest\x12$\n\x06\x63laims\x18\x03 \x03(\x0b\x32\x14.fourstroke.v1.Claim\x12.\n\x0bsubmissions\x18\x01 \x03(\x0b\x32\x19.fourstroke.v1.Submission\x12\x10\n\x08released\x18\x02 \x03(\t\x12\x38\n\x06paused\x18Z \x03(\x0b\x32(.fourstroke.v1.SubmitRequest.PausedEntry\x12\x14\n\x0c\x63\x61\x63he_resets\x18[ \x03(\t\x1a-\n\x0bPausedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x08:\x02\x38\x01\"Q\n\x05\x43laim\x12\'\n\x07request\x18\x01 \x01(\x0b\x32\x16.fourstroke.v1.Request\x12\x0e\n\x06output\x18\x02 \x01(\x0c\x12\x0f\n\x07weights\x18\x1e \x01(\t\"I\n\nSubmission\x12(\n\x08requests\x18\x01 \x03(\x0b\x32\x16.fourstroke.v1.Request\x12\x11\n\tcontinued\x18\\ \x01(\x08\"\x97\x01\n\x0eSubmitResponse\x12(\n\x08verdicts\x18\x01 \x03(\x0b\x32\x16.fourstroke.v1.Verdict\x12)\n\x08\x63\x61pacity\x18\x02 \x01(\x0b\x32\x17.fourstroke.v1.Capacity\x12\r\n\x05\x66\x65nce\x18\x03 \x01(\x04\x12!\n\x04load\x18\x04 \x01(\x0b\x32\x13.fourstroke.v1.Load\"\xaa\x01\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12%\n\x06\x65vents\x18\x02 \x01(\x0b\x32\x15.fourstroke.v1.Events\x12\x0e\n\x06\x62locks\x18\x03 \x01(\x04\x12\x13\n\x0bheld_blocks\x18\x04 \x01(\x04\x12\x12\n\nblock_size\x18\x05 \x01(\r\x12\x14\n\x0ctier_entries\x18\x46 \x01(\x04\x12\x1b\n\x13\x66illed_tier_entries\x18G \x01(\x04\"\x7f\n\x06\x45vents\x12\x13\n\x0bpreemptions\x18\x01 \x01(\r\x12/\n\x0bspeculation\x18\x02 \x01(\x0b\x32\x1a.fourstroke.v1.Speculation\x12/\n\ttransfers\x18\x46 \x03(\x0b\x32\x1c.fourstroke.v1.EndedTransfer\"U\n\rEndedTransfer\x12\x0f\n\x07is_load\x18\x01 \x01(\x08\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\x0f\n\x07seconds\x18\x03 \x01(\x02\x12\x13\n\x0blost_blocks\x18\x04 \x01(\r\"N\n\x07Verdict\x12\n\n\x02id\x18\x01 \x01(\t\x12\'\n\x07refusal\x18\x02 \x01(\x0e\x32\x16.fourstroke.v1.Refusal\x12\x0e\n\x06reason\x18\x03 \x01(\t\"D\n\x08\x43\x61pacity\x12\x10\n\x08obstacle\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\x12\x0f\n\x07loading\x18\x03 \x01(\x08\"5\n\rFollowRequest\x12\x10\n\x08\x66ollowed\x18\x01 \x03(\t\x12\x12\n\nunfollowed\x18\x02 \x03(\t\"J\n\x0e\x46ollowResponse\x12)\n\x08progress\x18\x01 \x03(\x0b\x32\x17.fourstroke.v1.Progress\x12\r\n\x05\x66\x65nce\x18\x02 \x01(\x04*I\n\x07Refusal\x12\x17\n\x13REFUSAL_UNSPECIFIED\x10\x00\x12\x13\n\x0fREFUSAL_INVALID\x10\x01\x12\x10\n\x0cREFUSAL_BUSY\x10\x02\x32\xa8\x01\n\x10SchedulerService\x12I\n\x06Submit\x12\x1c.fourstroke.v1.SubmitRequest\x1a\x1d.fourstroke.v1.SubmitResponse(\x01\x30\x01\x12I\n\x06\x46ollow\x12\x1c.fourstroke.v1.FollowRequest\x1a\x1d.fourstroke.v1.FollowResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x66ourstroke/v1/scheduler.proto\x12\rfourstroke.v1\x1a\x1b\x66ourstroke/v1/request.proto\"\xf6\x01\n\rSubmitRequest\x12$\n\x06\x63laims\x18\x03 \x03(\x0b\x32\x14.fourstroke.v1.Claim\x12.\n\x0bsubmissions\x18\x01 \x03(\x0b\x32\x19.fourstroke.v1.Submission\x12\x10\n\x08released\x18\x02 \x03(\t\x12\x38\n\x06paused\x18Z \x03(\x0b\x32(.fourstroke.v1.SubmitRequest.PausedEntry\x12\x14\n\x0c\x63\x61\x63he_resets\x18[ \x03(\t\x1a-\n\x0bPausedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x08:\x02\x38\x01\"Q\n\x05\x43laim\x12\'\n\x07request\x18\x01 \x01(\x0b\x32\x16.fourstroke.v1.Request\x12\x0e\n\x06output\x18\x02 \x01(\x0c\x12\x0f\n\x07weights\x18\x1e \x01(\t\"I\n\nSubmission\x12(\n\x08requests\x18\x01 \x03(\x0b\x32\x16.fourstroke.v1.Request\x12\x11\n\tcontinued\x18\\ \x01(\x08\"\xcb\x01\n\x0eSubmitResponse\x12(\n\x08verdicts\x18\x01 \x03(\x0b\x32\x16.fourstroke.v1.Verdict\x12)\n\x08\x63\x61pacity\x18\x02 \x01(\x0b\x32\x17.fourstroke.v1.Capacity\x12\r\n\x05\x66\x65nce\x18\x03 \x01(\x04\x12!\n\x04load\x18\x04 \x01(\x0b\x32\x13.fourstroke.v1.Load\x12\x32\n\rinterruptions\x18Z \x03(\x0b\x32\x1b.fourstroke.v1.Interruption\";\n\x0cInterruption\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04lost\x18\x02 \x01(\t\x12\x11\n\tgenerated\x18\x03 \x01(\r\"\xaa\x01\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12%\n\x06\x65vents\x18\x02 \x01(\x0b\x32\x15.fourstroke.v1.Events\x12\x0e\n\x06\x62locks\x18\x03 \x01(\x04\x12\x13\n\x0bheld_blocks\x18\x04 \x01(\x04\x12\x12\n\nblock_size\x18\x05 \x01(\r\x12\x14\n\x0ctier_entries\x18\x46 \x01(\x04\x12\x1b\n\x13\x66illed_tier_entries\x18G \x01(\x04\"\x7f\n\x06\x45vents\x12\x13\n\x0bpreemptions\x18\x01 \x01(\r\x12/\n\x0bspeculation\x18\x02 \x01(\x0b\x32\x1a.fourstroke.v1.Speculation\x12/\n\ttransfers\x18\x46 \x03(\x0b\x32\x1c.fourstroke.v1.EndedTransfer\"U\n\rEndedTransfer\x12\x0f\n\x07is_load\x18\x01 \x01(\x08\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\x12\x0f\n\x07seconds\x18\x03 \x01(\x02\x12\x13\n\x0blost_blocks\x18\x04 \x01(\r\"N\n\x07Verdict\x12\n\n\x02id\x18\x01 \x01(\t\x12\'\n\x07refusal\x18\x02 \x01(\x0e\x32\x16.fourstroke.v1.Refusal\x12\x0e\n\x06reason\x18\x03 \x01(\t\"D\n\x08\x43\x61pacity\x12\x10\n\x08obstacle\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\x12\x0f\n\x07loading\x18\x03 \x01(\x08\"5\n\rFollowRequest\x12\x10\n\x08\x66ollowed\x18\x01 \x03(\t\x12\x12\n\nunfollowed\x18\x02 \x03(\t\"J\n\x0e\x46ollowResponse\x12)\n\x08progress\x18\x01 \x03(\x0b\x32\x17.fourstroke.v1.Progress\x12\r\n\x05\x66\x65nce\x18\x02 \x01(\x04*I\n\x07Refusal\x12\x17\n\x13REFUSAL_UNSPECIFIED\x10\x00\x12\x13\n\x0fREFUSAL_INVALID\x10\x01\x12\x10\n\x0cREFUSAL_BUSY\x10\x02\x32\xa8\x01\n\x10SchedulerService\x12I\n\x06Submit\x12\x1c.fourstroke.v1.SubmitRequest\x1a\x1d.fourstroke.v1.SubmitResponse(\x01\x30\x01\x12I\n\x06\x46ollow\x12\x1c.fourstroke.v1.FollowRequest\x1a\x1d.fourstroke.v1.FollowResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,8 +34,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SUBMITREQUEST_PAUSEDENTRY']._loaded_options = None
   _globals['_SUBMITREQUEST_PAUSEDENTRY']._serialized_options = b'8\001'
-  _globals['_REFUSAL']._serialized_start=1308
-  _globals['_REFUSAL']._serialized_end=1381
+  _globals['_REFUSAL']._serialized_start=1421
+  _globals['_REFUSAL']._serialized_end=1494
   _globals['_SUBMITREQUEST']._serialized_start=78
   _globals['_SUBMITREQUEST']._serialized_end=324
   _globals['_SUBMITREQUEST_PAUSEDENTRY']._serialized_start=279
@@ -45,21 +45,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SUBMISSION']._serialized_start=409
   _globals['_SUBMISSION']._serialized_end=482
   _globals['_SUBMITRESPONSE']._serialized_start=485
-  _globals['_SUBMITRESPONSE']._serialized_end=636
-  _globals['_LOAD']._serialized_start=639
-  _globals['_LOAD']._serialized_end=809
-  _globals['_EVENTS']._serialized_start=811
-  _globals['_EVENTS']._serialized_end=938
-  _globals['_ENDEDTRANSFER']._serialized_start=940
-  _globals['_ENDEDTRANSFER']._serialized_end=1025
-  _globals['_VERDICT']._serialized_start=1027
-  _globals['_VERDICT']._serialized_end=1105
-  _globals['_CAPACITY']._serialized_start=1107
-  _globals['_CAPACITY']._serialized_end=1175
-  _globals['_FOLLOWREQUEST']._serialized_start=1177
-  _globals['_FOLLOWREQUEST']._serialized_end=1230
-  _globals['_FOLLOWRESPONSE']._serialized_start=1232
-  _globals['_FOLLOWRESPONSE']._serialized_end=1306
-  _globals['_SCHEDULERSERVICE']._serialized_start=1384
-  _globals['_SCHEDULERSERVICE']._serialized_end=1552
+  _globals['_SUBMITRESPONSE']._serialized_end=688
+  _globals['_INTERRUPTION']._serialized_start=690
+  _globals['_INTERRUPTION']._serialized_end=749
+  _globals['_LOAD']._serialized_start=752
+  _globals['_LOAD']._serialized_end=922
+  _globals['_EVENTS']._serialized_start=924
+  _globals['_EVENTS']._serialized_end=1051
+  _globals['_ENDEDTRANSFER']._serialized_start=1053
+  _globals['_ENDEDTRANSFER']._serialized_end=1138
+  _globals['_VERDICT']._serialized_start=1140
+  _globals['_VERDICT']._serialized_end=1218
+  _globals['_CAPACITY']._serialized_start=1220
+  _globals['_CAPACITY']._serialized_end=1288
+  _globals['_FOLLOWREQUEST']._serialized_start=1290
+  _globals['_FOLLOWREQUEST']._serialized_end=1343
+  _globals['_FOLLOWRESPONSE']._serialized_start=1345
+  _globals['_FOLLOWRESPONSE']._serialized_end=1419
+  _globals['_SCHEDULERSERVICE']._serialized_start=1497
+  _globals['_SCHEDULERSERVICE']._serialized_end=1665
 # @@protoc_insertion_point(module_scope)

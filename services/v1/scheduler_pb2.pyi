@@ -171,6 +171,7 @@ class SubmitResponse(_message.Message):
     CAPACITY_FIELD_NUMBER: _builtins.int
     FENCE_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    INTERRUPTIONS_FIELD_NUMBER: _builtins.int
     fence: _builtins.int
     """Sent first. Of two schedulers that speak, the one with the higher fence leads."""
     @_builtins.property
@@ -183,6 +184,8 @@ class SubmitResponse(_message.Message):
     def load(self) -> Global___Load:
         """Whenever it changes, but at most ten times a second."""
 
+    @_builtins.property
+    def interruptions(self) -> _containers.RepeatedCompositeFieldContainer[Global___Interruption]: ...
     def __init__(
         self,
         *,
@@ -190,14 +193,44 @@ class SubmitResponse(_message.Message):
         capacity: Global___Capacity | None = ...,
         fence: _builtins.int = ...,
         load: Global___Load | None = ...,
+        interruptions: _abc.Iterable[Global___Interruption] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "fence", b"fence", "load", b"load", "verdicts", b"verdicts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "fence", b"fence", "interruptions", b"interruptions", "load", b"load", "verdicts", b"verdicts"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SubmitResponse: _TypeAlias = SubmitResponse  # noqa: Y015
+
+@_typing.final
+class Interruption(_message.Message):
+    """A request waits because a process was lost. This is only for its trace."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    LOST_FIELD_NUMBER: _builtins.int
+    GENERATED_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    lost: _builtins.str
+    """"worker" or "redis" """
+    generated: _builtins.int
+    """Tokens that it had by then, some of which may still be on their way."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        lost: _builtins.str = ...,
+        generated: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generated", b"generated", "id", b"id", "lost", b"lost"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Interruption: _TypeAlias = Interruption  # noqa: Y015
 
 @_typing.final
 class Load(_message.Message):

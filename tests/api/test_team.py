@@ -248,7 +248,7 @@ def test_a_request_is_one_trace_that_continues_the_callers(team):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("lost", ["detok", "scheduler", "worker"])
+@pytest.mark.parametrize("lost", ["detok", "scheduler", "worker", "redis"])
 def test_a_recovery_is_a_span(team, lost):
     trace_id = traced(team("new"))
     with team("new").opened(COMPLETIONS, prompt="Go", max_tokens=1000, ignore_eos=True) as lines:

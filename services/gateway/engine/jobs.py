@@ -111,6 +111,6 @@ class OpenJob:
     weights: str = ""  # the digest of those that wrote the delivered tokens
     accepted: bool = False
 
-    def interrupt(self, lost: str) -> None:
+    def interrupt(self, lost: str, generated: int = 0) -> None:
         if self.stats and self.accepted:
-            self.stats.interrupt(lost)
+            self.stats.interrupt(lost, generated)

@@ -153,6 +153,9 @@ class SchedulerLink:
                 self._send(name, submission)
         if message.HasField("load"):
             self._on_load(message.load)
+        for interruption in message.interruptions:
+            if opened := self._jobs.get(interruption.id):
+                opened.interrupt(interruption.lost, interruption.generated)
         for verdict in message.verdicts:
             self._decide(verdict)
 

@@ -48,13 +48,16 @@ class RequestStats:
         self._pays_for_prompt = not request.sampling.choice  # as in `usage`, a prompt counts once
         self._cached = self._generated = 0
         self._first = self._last = self._started = 0.0
-        self._interruption: tuple[str, float] | None = None
+        self._lost = ""  # the kind of process whose recovery it waits for
+        self._lost_at, self._generated_by_then = 0.0, 0
 
-    def interrupt(self, lost: str) -> None:
-        """A process is lost. The recovery lasts until the next token."""
-        # A detok ends its links when it loses the scheduler, and that news may come first.
-        if self._interruption is None or self._interruption[0] == "detok":
-            self._interruption = lost, self._interruption[1] if self._interruption else time.monotonic()
+    def interrupt(self, lost: str, generated: int) -> None:
+        """The recovery lasts until a token comes that is past those `generated` already."""
+        if not self._lost:
+            self._lost_at = time.monotonic()
+        # A detok that loses the scheduler ends its links, and that news may come first.
+        if self._lost in ("", "detok"):
+            self._lost, self._generated_by_then = lost, generated
 
     def advance(self, progress: Progress) -> None:
         metrics, now, tokens = self._call.metrics, time.monotonic(), len(progress.tokens)
@@ -65,7 +68,7 @@ class RequestStats:
             self._begin(progress, now)
         if progress.error == LOGITS_NOT_FINITE:
             metrics.corrupted.inc()
-        if self._interruption:
+        if self._lost and self._generated + tokens > self._generated_by_then:
             self._note_recovery(now)
         self._last = now
         self._generated += tokens
@@ -115,9 +118,9 @@ class RequestStats:
             call.lease.count_prompt(self._prompt_tokens, self._cached)
 
     def _note_recovery(self, now: float) -> None:
-        if self._interruption:
-            (lost, since), self._interruption = self._interruption, None
-            self._note("recovery", since, now, lost=lost)
+        if self._lost:
+            self._note("recovery", self._lost_at, now, lost=self._lost)
+            self._lost = ""
 
     def _note_phases(self, now: float, reason: str) -> None:
         trace, submitted = self._call.trace, self._call.submitted

@@ -5,19 +5,20 @@ import logging
 import random
 import struct
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import grpc
 
-from fourstroke.common.metrics import RECOVERIES, STAGE_SECONDS
+from fourstroke.common.metrics import STAGE_SECONDS
 from fourstroke.common.rpc.dialer import Dialer, Refused
 from fourstroke.common.rpc.identity import mismatch, without_weights
 from fourstroke.scheduler.policy.host_tier import HostTier
 from fourstroke.scheduler.policy.journal import BlockNote
 from fourstroke.scheduler.policy.lane import Lane
 from fourstroke.scheduler.policy.scheduler import Scheduler
+from fourstroke.scheduler.policy.sequence import Sequence
 from fourstroke.scheduler.store import layout
 from fourstroke.scheduler.store.committer import Committer
 from fourstroke.scheduler.store.redis_store import Deposed, RedisStore, Unreachable
@@ -67,6 +68,7 @@ class Groups:
         dialer: Dialer,
         fence: int,
         on_change: Callable[[], None],
+        on_loss: Callable[[str, Collection[Sequence]], None],
     ) -> None:
         self.joined: list[Group] = []
         self.loading = 0
@@ -77,6 +79,7 @@ class Groups:
         self._committer = committer
         self._fence = fence
         self._on_change = on_change
+        self._on_loss = on_loss
         self._incarnations: set[str] = set()  # linked now, under whichever address
         self._lost_keys: dict[str, set[str]] = {}  # in Redis, of the last worker at each address
 
@@ -171,9 +174,11 @@ class Groups:
                 self.pump()
                 _PLAN_SECONDS.observe(time.perf_counter() - started)
         except grpc.aio.AioRpcError:
-            running = sum(len(lane.running) for lane in lanes)
-            log.warning("Lost the worker at %s; %d requests will go on elsewhere or later", address, running)
-            RECOVERIES.labels("worker").inc(running)
+            running = [sequence for lane in lanes for sequence in lane.running]
+            log.warning(
+                "Lost the worker at %s; %d requests will go on elsewhere or later", address, len(running)
+            )
+            self._on_loss("worker", running)
             raise
         finally:
             self.joined.remove(group)

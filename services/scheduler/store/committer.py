@@ -7,8 +7,9 @@ import math
 import time
 from collections.abc import Callable, Collection
 
-from fourstroke.common.metrics import RECOVERIES, STAGE_SECONDS
+from fourstroke.common.metrics import STAGE_SECONDS
 from fourstroke.scheduler.policy.scheduler import Scheduler
+from fourstroke.scheduler.policy.sequence import Sequence
 from fourstroke.scheduler.store import layout
 from fourstroke.scheduler.store.recorder import Command, Commit, JournalRecorder
 from fourstroke.scheduler.store.redis_store import RedisStore, Stale, Unreachable
@@ -32,6 +33,7 @@ class Committer:
         fence: int,
         publish: Callable[[list[Progress]], None],
         on_change: Callable[[], None],
+        on_loss: Callable[[str, Collection[Sequence]], None],
     ) -> None:
         self.identity = Identity()
         self.trouble: str | None = "The scheduler is starting."
@@ -41,6 +43,7 @@ class Committer:
         self._fence = fence
         self._publish = publish
         self._on_change = on_change  # called when `trouble` or `keeps_up` changes
+        self._on_loss = on_loss
         self._recorder = JournalRecorder(scheduler)
         self._due = asyncio.Event()
         self._extra: list[Command] = []
@@ -86,12 +89,12 @@ class Committer:
                 await self._measure_room()
             except Stale:
                 log.warning("Redis has lost commits; writing everything back")
-                RECOVERIES.labels("redis").inc(len(self._scheduler.sequences))
+                self._on_loss("redis", self._scheduler.sequences.values())
                 continue
             except Unreachable as error:
                 if self.trouble is None:
                     log.warning("Redis is out of reach, so generation pauses: %s", error)
-                    RECOVERIES.labels("redis").inc(len(self._scheduler.sequences))
+                    self._on_loss("redis", self._scheduler.sequences.values())
                 self._set_trouble("Redis is out of reach.")
                 await asyncio.sleep(RETRY_SECONDS)
                 continue
