@@ -44,7 +44,7 @@ def test_what_is_inside_strings_is_not_counted(seed, monkeypatch):
     texts = ["".join(draw.choices('[{,"\\é', k=draw.randrange(12))) for _ in range(30)]
     data = json.dumps([{text: text} for text in texts], ensure_ascii=bool(seed % 2)).encode()
     weight = 29 + 30 * jsontext.KEY_WEIGHT + 31 * jsontext.CONTAINER_WEIGHT
-    assert [jsontext.has_more_values(data, limit) for limit in (weight - 1, weight)] == [True, False]
+    assert jsontext.count_values(data, weight) == weight
 
 
 @pytest.mark.parametrize("field", ["stop_token_ids", "logit_bias"])
@@ -63,19 +63,6 @@ def test_a_run_of_white_space_has_a_limit(front, before):
         front.jobs(CompletionBody, prompt=f"{'a' * before}{blanks} b")
     with pytest.raises(ApiError, match="context"):
         front.jobs(CompletionBody, prompt=f"{'a' * before}{blanks}b")
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_only_a_long_string_beyond_ascii_is_too_long(seed, monkeypatch):
-    monkeypatch.setattr(jsontext, "_SCANNED_BYTES", 7)
-    draw = random.Random(seed)
-    texts = ["".join(draw.choices('a"\\é', [20, 2, 2, 1], k=draw.randrange(8, 30))) for _ in range(4)]
-    written = [json.dumps(text, ensure_ascii=bool(seed % 2)).encode() for text in texts]
-    longest = max(
-        (len(data) - 2 for data, text in zip(written, texts, strict=True) if "é" in text), default=0
-    )
-    data = b"[" + b",".join(written) + b"]"
-    assert [limit for limit in range(7, 99) if jsontext.has_longer_text(data, limit)] == [*range(7, longest)]
 
 
 def test_only_unpaired_surrogates_are_mended():
@@ -118,6 +105,11 @@ def test_a_tool_is_described_once_however_often_it_is_added(front, monkeypatch):
     additions = [{"type": "tool_addition", "tool": {"name": "f"}}] * 50
     assert front.jobs(MessagesBody, messages=[user(additions)], tools=[{"name": "f"}], max_tokens=1)
     assert len(described) == 1
+
+
+def test_system_messages_may_not_multiply_their_own_length(front):
+    with pytest.raises(ApiError, match="9000 system messages times their 2700000 characters"):
+        front.jobs(messages=[{"role": "system", "content": "a" * 300}] * 9000)
 
 
 def test_a_table_of_wrong_values_makes_few_errors(front):
