@@ -1,6 +1,7 @@
 """The detok as a process: token logs come from the leading scheduler, and deltas go to gateways."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Iterable
 from functools import partial
 
@@ -23,7 +24,7 @@ from fourstroke.v1.request_pb2 import Progress
 from fourstroke.v1.scheduler_pb2 import FollowRequest
 from fourstroke.v1.scheduler_pb2_grpc import SchedulerServiceStub
 
-_REPLAY_BURST = 256  # tokens of a script that are decoded before other requests get a turn
+_REPLAY_SECONDS = 0.002  # for which a script is decoded before other requests get a turn
 _DECODE_SECONDS = STAGE_SECONDS.labels("decode")
 
 
@@ -117,13 +118,14 @@ class DetokService(DetokServiceServicer):
 
 async def _replay(reading: Reading, script: Progress) -> None:
     """One token at a time, so that a stream has the chunks that the model's own output would."""
-    tokens = list(script.tokens)
+    tokens, resumed = list(script.tokens), time.monotonic()
     for offset, token in enumerate(tokens[:-1]):
         if reading.finished or reading.gateway.closed:
             return
         reading.feed(Progress(id=reading.id, tokens=[token], offset=offset))
-        if offset % _REPLAY_BURST == _REPLAY_BURST - 1:
+        if time.monotonic() - resumed > _REPLAY_SECONDS:
             await asyncio.sleep(0)
+            resumed = time.monotonic()
     reading.feed(Progress(id=reading.id, tokens=tokens[-1:], offset=len(tokens[:-1]), finish=script.finish))
 
 

@@ -117,7 +117,7 @@ class GatewaySettings(ModelSettings, RedisSettings):
     max_body_bytes: int = option(64 << 20, integer(1), "largest request body")
     max_json_depth: int = option(100, integer(8, 190), "deepest nesting of a request body")
     max_json_values: int = option(
-        1 << 22, integer(1), "most values in a body; an array or object counts as 8"
+        1 << 22, integer(1), "most values in a body; an array or object counts as 24, a key as 7"
     )
     max_n: int = option(128, integer(1), "most choices per prompt")
     max_sequences: int = option(1024, integer(1), "most prompts times choices in one request")

@@ -11,6 +11,7 @@ from fourstroke.gateway.memory import expect_work, hold, workspace
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import (
     CONTAINER_WEIGHT,
+    KEY_WEIGHT,
     Json,
     count_values,
     nests_deeper,
@@ -70,7 +71,8 @@ def parse_body(data: bytes, shape: type[B], settings: GatewaySettings) -> B:
         if not is_cut:
             raise ApiError(f"The request body is not valid JSON: {error}.") from None
     if is_cut:
-        counted = f"{max_values} values, with an array or object counted as {CONTAINER_WEIGHT}"
+        weights = f"an array or object counted as {CONTAINER_WEIGHT} and a key as {KEY_WEIGHT}"
+        counted = f"{max_values} values, with {weights}"
         raise ApiError(f"The JSON body has over {counted} (--max-json-values).", status=413)
     if not isinstance(fields, dict):
         raise ApiError("The request body must be a JSON object.")
