@@ -8,12 +8,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from fourstroke.cli.serve import redis_server
-from fourstroke.cli.serve.checks import check_model, check_port
+from fourstroke.cli.serve.checks import check_machine, check_model, check_port
 from fourstroke.cli.serve.child_group import ChildGroup
+from fourstroke.cli.serve.headless import READY_FILE, HeadlessSupervisor
 from fourstroke.cli.serve.settings import ServeSettings
 from fourstroke.cli.serve.supervisor import Child, Supervisor
 from fourstroke.common.errors import StartupError
 from fourstroke.common.settings import variable_name
+from fourstroke.worker.distributed.launch import READY_VARIABLE
 
 SERVICES = ("worker", "scheduler", "detok", "gateway")  # the slowest to start comes first
 RECORDS, RESPONSES = "redis", "response-redis"
@@ -21,6 +23,18 @@ _URL_SETTINGS = {RECORDS: "redis_url", RESPONSES: "response_redis_url"}
 
 
 def run(settings: ServeSettings) -> None:
+    check_machine(settings)
+    (_run_headless if settings.headless else _run_all)(settings)
+
+
+def _run_headless(settings: ServeSettings) -> None:
+    check_model(settings)
+    with _tier_variables(settings) as tier, ChildGroup() as group:
+        environment = dict(os.environ) | tier | {READY_VARIABLE: str(group.folder / READY_FILE)}
+        HeadlessSupervisor(group, [_service("worker", group.folder, environment)], settings).run()
+
+
+def _run_all(settings: ServeSettings) -> None:
     check_port(settings)
     check_model(settings)
     stores = _missing_stores(settings)
@@ -29,7 +43,7 @@ def run(settings: ServeSettings) -> None:
         environment = dict(os.environ) | _wiring(group.folder, stores) | tier
         children = [_service(name, group.folder, environment) for name in SERVICES]
         if program:
-            children[1:1] = [_redis(name, program, group.folder) for name in stores]
+            children[1:1] = [_redis(name, program, group.folder, settings) for name in stores]
         Supervisor(group, children, settings).run()
 
 
@@ -56,8 +70,9 @@ def _missing_stores(settings: ServeSettings) -> list[str]:
     return [RECORDS, RESPONSES] if settings.store_responses and not settings.response_redis_url else [RECORDS]
 
 
-def _redis(name: str, program: Path, folder: Path) -> Child:
-    command = redis_server.command(program, folder / name, keeps_file=name == RESPONSES)
+def _redis(name: str, program: Path, folder: Path, settings: ServeSettings) -> Child:
+    limit = redis_server.maxmemory_for_responses if name == RESPONSES else redis_server.maxmemory_for_records
+    command = redis_server.command(program, folder / name, name == RESPONSES, limit(settings))
     return Child(name, command, os.environ, redis_socket=folder / name)
 
 

@@ -5,10 +5,11 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
-from fourstroke.common.metrics import RECOVERIES, STAGE_SECONDS
+from fourstroke.common.metrics import STAGE_SECONDS
 from fourstroke.scheduler.policy.scheduler import Scheduler
+from fourstroke.scheduler.policy.sequence import Sequence
 from fourstroke.scheduler.store import layout
 from fourstroke.scheduler.store.recorder import Command, Commit, JournalRecorder
 from fourstroke.scheduler.store.redis_store import RedisStore, Stale, Unreachable
@@ -32,6 +33,7 @@ class Committer:
         fence: int,
         publish: Callable[[list[Progress]], None],
         on_change: Callable[[], None],
+        on_loss: Callable[[str, Collection[Sequence]], None],
     ) -> None:
         self.identity = Identity()
         self.trouble: str | None = "The scheduler is starting."
@@ -41,10 +43,11 @@ class Committer:
         self._fence = fence
         self._publish = publish
         self._on_change = on_change  # called when `trouble` or `keeps_up` changes
+        self._on_loss = on_loss
         self._recorder = JournalRecorder(scheduler)
         self._due = asyncio.Event()
         self._extra: list[Command] = []
-        self._callbacks: list[Callable[[], None]] = []
+        self._callbacks: list[tuple[Callable[[], None], Collection[str]]] = []
         self._resend: set[str] = set()
         self._steps_ahead = 0
         self._number = 0
@@ -60,9 +63,9 @@ class Committer:
         self._steps_ahead += steps
         self._due.set()
 
-    def then(self, callback: Callable[[], None]) -> None:
-        """Call back once the scheduler, as it is now, is in Redis."""
-        self._callbacks.append(callback)
+    def then(self, callback: Callable[[], None], requests: Collection[str] = ()) -> None:
+        """Call back once these new requests are in Redis, and all else as it is now."""
+        self._callbacks.append((callback, requests))
         self.soon()
 
     async def committed(self) -> None:
@@ -86,12 +89,12 @@ class Committer:
                 await self._measure_room()
             except Stale:
                 log.warning("Redis has lost commits; writing everything back")
-                RECOVERIES.labels("redis").inc(len(self._scheduler.sequences))
+                self._on_loss("redis", self._scheduler.sequences.values())
                 continue
             except Unreachable as error:
                 if self.trouble is None:
                     log.warning("Redis is out of reach, so generation pauses: %s", error)
-                    RECOVERIES.labels("redis").inc(len(self._scheduler.sequences))
+                    self._on_loss("redis", self._scheduler.sequences.values())
                 self._set_trouble("Redis is out of reach.")
                 await asyncio.sleep(RETRY_SECONDS)
                 continue
@@ -124,8 +127,13 @@ class Committer:
 
         self._publish(commit.progress)
         ready, self._callbacks = self._callbacks[:callbacks], self._callbacks[callbacks:]
-        for callback in ready:
-            callback()
+        for callback, requests in ready:
+            if commit.deferred.isdisjoint(requests):
+                callback()
+            else:
+                self.then(callback, requests)
+        if commit.deferred:
+            self.soon()
         was_behind = not self.keeps_up
         self._steps_ahead -= steps
         self._set_trouble(None)
@@ -139,7 +147,7 @@ class Committer:
             identity = self.identity.SerializeToString()
             commit.commands.append(("HSET", layout.META, "layout", layout.VERSION, "identity", identity))
         else:
-            commit.progress += filter(None, map(self._whole_log, self._resend))
+            commit.progress += filter(None, map(self._whole_log, self._resend - commit.deferred))
         if renew:
             for lane in self._scheduler.lanes.values():
                 commit.commands.append(("PEXPIRE", layout.CACHED + lane.name, layout.LIFE_MS))
