@@ -397,3 +397,8 @@ def blank_lines_in_a_grammar():
 @_hostile(CHAT, 400)
 def huge_divisor():
     return _answer({"type": "integer", "multipleOf": 2**31})
+
+
+@_hostile(CHAT, 400)
+def least_integer():
+    return _answer({"type": "integer", "enum": [-(2**63)]})

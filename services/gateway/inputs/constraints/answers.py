@@ -9,10 +9,10 @@ from typing import Any
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from fourstroke.gateway.inputs.constraints.budget import spend
-from fourstroke.gateway.inputs.constraints.divisors import check_divisors, divisors_in
 from fourstroke.gateway.inputs.constraints.errors import ConstraintError, Unenforceable, blame
 from fourstroke.gateway.inputs.constraints.lark import LEAF, MAX_DEPTH, Grammar, either, literal, regex
 from fourstroke.gateway.inputs.constraints.loops import with_loops
+from fourstroke.gateway.inputs.constraints.numbers import check_inline_schemas
 from fourstroke.gateway.inputs.constraints.schemas import json_rule
 
 _ANY_OBJECT = {"type": "object"}
@@ -100,7 +100,7 @@ def _write_grammar(grammar: Grammar, source: Any) -> str:
     source = source if _LARK.search(source) else _from_gbnf(source)
     if not _is_shallow(source):
         raise Unenforceable(f"it has more than {MAX_DEPTH} rules and groups")
-    check_divisors(divisors_in(source))
+    check_inline_schemas(source)
     trial = Grammar()
     trial.finish(trial.embed(source))
     looped = with_loops(source)

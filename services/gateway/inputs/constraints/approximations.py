@@ -7,10 +7,10 @@ from typing import Any
 
 from fourstroke.common.schema_types import Schema, follow_ref
 from fourstroke.gateway.inputs.constraints.budget import PART_STEPS, spend, spend_on_patterns
+from fourstroke.gateway.inputs.constraints.numbers import LARGEST_BOUND
 from fourstroke.gateway.inputs.constraints.patterns import enforceable_patterns
 from fourstroke.gateway.inputs.constraints.string_formats import FORMATS
 
-_LARGEST_BOUND = 2**63 - 1024  # the last double that fits llguidance's integers
 _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 _LARGEST_NUDGED = 10**6  # a double keeps nine decimals of it
 _MOST_PERMUTED = 4  # values, which make 65 lists
@@ -95,10 +95,10 @@ def _is_short(value: Any) -> bool:
 def _restate_bounds(draft: Draft) -> None:
     """Generators write the limits of a machine's types, which are too wide for llguidance."""
     for keyword, sign in _BOUNDS.items():
-        if isinstance(bound := draft.get(keyword), int | float) and bound * sign > _LARGEST_BOUND:
+        if isinstance(bound := draft.get(keyword), int | float) and bound * sign > LARGEST_BOUND:
             del draft[keyword]
             if draft.get("type") == "integer":
-                draft[keyword] = sign * _LARGEST_BOUND
+                draft[keyword] = sign * LARGEST_BOUND
 
 
 def _restate_narrow_range(draft: Draft) -> None:

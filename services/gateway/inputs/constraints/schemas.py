@@ -7,9 +7,9 @@ from typing import Any
 from fourstroke.common.schema_types import follow_ref
 from fourstroke.gateway.inputs.constraints.approximations import approximate
 from fourstroke.gateway.inputs.constraints.budget import spend
-from fourstroke.gateway.inputs.constraints.divisors import check_divisors
 from fourstroke.gateway.inputs.constraints.errors import Unenforceable
 from fourstroke.gateway.inputs.constraints.lark import MAX_CHARACTERS, MAX_DEPTH, Grammar
+from fourstroke.gateway.inputs.constraints.numbers import NUMBER_KEYWORDS, check_divisors, check_negatives
 from fourstroke.gateway.inputs.constraints.string_formats import FORMATS
 
 # Between two JSON tokens: a space, or a new line and its indentation. More would let a model loop on blanks.
@@ -79,6 +79,7 @@ class _Bundler:
         if _count_optional_properties(schema) > MAX_OPTIONAL_PROPERTIES:
             raise Unenforceable(f"an object has more than {MAX_OPTIONAL_PROPERTIES} optional properties")
         self.patterns.update(_patterns_of(schema))
+        check_negatives([schema[keyword] for keyword in schema.keys() & NUMBER_KEYWORDS])
         if "multipleOf" in schema:
             check_divisors([schema["multipleOf"]])
             if is_combined or schema.keys() & COMBINERS:

@@ -215,3 +215,17 @@ def test_the_divisors_of_different_values_do_not_multiply():
     assert build_grammar(
         structured_outputs={"json": closed({f"{n}": {"multipleOf": n} for n in range(1, 30)})}
     )
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [
+        {"json": INTEGER | {"enum": [-(2**63) - 1, 3]}},
+        {"json": {"const": {"a": [-(2**63)]}}},
+        {"json": INTEGER | {"maximum": -1e30}},
+        {"grammar": 'start: %json {"type": "integer", "const": -9223372036854775808}'},
+    ],
+)
+def test_a_number_that_would_overflow_the_stack_is_refused(asked):
+    with pytest.raises(ConstraintError, match="a number below"):
+        build_grammar(structured_outputs=asked)
