@@ -110,7 +110,8 @@ def _pattern(validator, pattern, value, schema):
 
 def _unique_items(validator, unique, value, schema):
     items = schema.get("items")
-    is_short = isinstance(items, dict) and len(items.get("enum", "unbounded")) <= 4
+    values = items.get("enum") if isinstance(items, dict) else None
+    is_short = values and len(values) <= 4 and not any(isinstance(each, list | dict) for each in values)
     if is_short and schema.get("type") == "array" and "prefixItems" not in schema:
         yield from Draft202012Validator.VALIDATORS["uniqueItems"](validator, unique, value, schema)
 
