@@ -14,7 +14,7 @@ _MOST_PHASES = 128  # so that a request of many choices cannot crowd other trace
 Attributes = Mapping[str, str | int | float]
 
 
-class Phase(NamedTuple):
+class Interval(NamedTuple):
     name: str
     start: float  # by time.monotonic
     end: float
@@ -30,7 +30,7 @@ class Trace:
     tenant: str | None = None  # its name, once that is known
     refusal: str = ""  # what the client was told instead of an answer
     headers: Mapping[str, str] = field(default_factory=dict)  # that the reply gets, whatever its status
-    phases: list[Phase] = field(default_factory=list)
+    phases: list[Interval] = field(default_factory=list)
     attributes: dict[str, str | int | float] = field(default_factory=dict)  # never a client's text
 
     def adopt(self, chosen: str) -> str:
@@ -41,7 +41,7 @@ class Trace:
 
     def note(self, name: str, start: float, end: float, attributes: Attributes | None = None) -> None:
         if len(self.phases) < _MOST_PHASES:
-            self.phases.append(Phase(name, start, end, attributes or {}))
+            self.phases.append(Interval(name, start, end, attributes or {}))
 
 
 _current: ContextVar[Trace] = ContextVar("trace")

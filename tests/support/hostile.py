@@ -198,6 +198,7 @@ def many_turns_to_drop():
         "input": [{"role": "user", "content": "a b " * 40}] * 80_000,
         "truncation": "auto",
         "store": False,
+        "stream": True,
     }
 
 

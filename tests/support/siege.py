@@ -72,20 +72,32 @@ class Toll(NamedTuple):
 @contextlib.contextmanager
 def besieged_server(folder, *flags):
     edit_json(write_chat_model(folder, "glm-5.2") / "config.json", max_position_embeddings=1 << 20)
-    with running_server(folder, "--num-gpu-blocks-override", 70_000, *flags) as server:
+    with running_server(
+        folder, "--num-gpu-blocks-override", 70_000, *flags, env={"OMP_NUM_THREADS": "1"}
+    ) as server:
         yield server
+
+
+def _resident(process):
+    """With the children in which a gateway builds grammars."""
+    total = process.memory_info().rss
+    for child in process.children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if child.cmdline() != process.cmdline():  # until it execs, it shows its parent's memory
+                total += child.memory_info().rss
+    return total
 
 
 def besiege(server, requests, cap=MOST_GROWTH):
     """Sends them all at once. A service that grows by more than `cap` is killed, as its cgroup would do."""
     processes = {name: psutil.Process(pid) for name, pid in server.pids().items() if name in SERVICES}
-    before = {name: process.memory_info().rss for name, process in processes.items()}
+    before = {name: _resident(process) for name, process in processes.items()}
     growth, is_over = dict.fromkeys(before, 0), threading.Event()
 
     def watch():
-        while not is_over.wait(0.005):
+        while not is_over.wait(0.02):
             for name, process in processes.items():
-                growth[name] = max(growth[name], process.memory_info().rss - before[name])
+                growth[name] = max(growth[name], _resident(process) - before[name])
                 if growth[name] > cap:
                     process.kill()
                     raise AssertionError(f"The {name} grew by {growth[name] // MB} MB.")

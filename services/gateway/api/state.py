@@ -13,6 +13,7 @@ from fourstroke.gateway.engine.client import EngineClient
 from fourstroke.gateway.engine.reply import Reply, new_id
 from fourstroke.gateway.http.bodies import B, read_body
 from fourstroke.gateway.http.streaming import ReplyResponse, ReplyWriter
+from fourstroke.gateway.inputs.constraints.compilers import GrammarCompilers
 from fourstroke.gateway.inputs.limits import may_expand
 from fourstroke.gateway.inputs.model import ServedModel
 from fourstroke.gateway.inputs.processor import InputProcessor
@@ -41,7 +42,7 @@ class Gateway:
         self.responses = ResponseStore(settings)
         self.keyring = Keyring(settings, has_redis=bool(settings.redis_url))
         self.quotas = Quotas(settings)
-        self._processor = InputProcessor(model, settings)
+        self._processor = InputProcessor(model, settings, GrammarCompilers())
 
     @staticmethod
     def of(request: Request) -> "Gateway":

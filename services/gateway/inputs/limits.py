@@ -38,16 +38,21 @@ def check_limits(request: GenerationRequest, settings: GatewaySettings) -> None:
         raise ApiError(f"min_tokens cannot exceed max_tokens, which is {request.max_tokens}.", "min_tokens")
 
 
+def constrained_field(request: GenerationRequest) -> str | None:
+    """A field that holds a client's schema or grammar, if one is to be enforced."""
+    if request.sampling.structured_outputs:
+        return "structured_outputs"
+    if request.response_format and request.response_format.get("type") != "text":
+        return "response_format"
+    tools = request.source.tools if isinstance(request.source, Conversation) else ()
+    is_forced = request.tool_choice == "required" or request.named_tool is not None
+    return "tools" if is_forced or any(tool.get("strict") for tool in tools) else None
+
+
 def may_expand(request: GenerationRequest) -> bool:
     """Whether it can take far more memory than its size: by a grammar, or by mentions of a tool."""
-    if request.response_format or request.sampling.structured_outputs:
-        return True
-    return isinstance(source := request.source, Conversation) and bool(
-        request.tool_choice == "required"
-        or request.named_tool
-        or any(tool.get("strict") for tool in source.tools)
-        or any(message.revealed_tools for message in source.messages)
-    )
+    messages = request.source.messages if isinstance(request.source, Conversation) else ()
+    return bool(constrained_field(request)) or any(message.revealed_tools for message in messages)
 
 
 def check_expansion(size: int, settings: GatewaySettings) -> None:

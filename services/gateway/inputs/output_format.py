@@ -1,8 +1,12 @@
 """The worker's grammar and the detok's parsing follow from a request's tools and format."""
 
+from functools import partial
+
 from fourstroke.common.formats import HERMES
 from fourstroke.common.markup import TOOL_NAME
 from fourstroke.gateway.inputs.constraints import ConstraintError, Tool, build_grammar, has_exact_answer
+from fourstroke.gateway.inputs.constraints.compilers import GrammarCompilers
+from fourstroke.gateway.inputs.limits import constrained_field
 from fourstroke.gateway.inputs.model import ServedModel
 from fourstroke.gateway.protocol.errors import ApiError, quote
 from fourstroke.gateway.protocol.jsontext import Json, dump_json
@@ -37,8 +41,13 @@ def decoding_params(model: ServedModel, request: GenerationRequest, thinking: Th
 
 
 def request_grammar(
-    model: ServedModel, settings: GatewaySettings, request: GenerationRequest, thinking: Thinking.ValueType
+    model: ServedModel,
+    settings: GatewaySettings,
+    request: GenerationRequest,
+    thinking: Thinking.ValueType,
+    compilers: GrammarCompilers | None,
 ) -> str:
+    """Without `compilers`, it is built in this process."""
     tools = _callable_tools(request)
     left_to_model = tools and request.tool_choice == "auto" and not request.named_tool
     if left_to_model and not settings.enable_auto_tool_choice:
@@ -46,8 +55,10 @@ def request_grammar(
     template = model.require_template(with_tools=True) if tools else model.template
     # A model that never learnt tools, if forced to call, repeats its call rather than end the turn.
     would_loop = request.tool_choice == "required" and not (template and template.knows_tools)
+    field = constrained_field(request)
+    build = partial(compilers.build, field) if compilers and field else build_grammar
     try:
-        return build_grammar(
+        return build(
             response_format=request.response_format,
             structured_outputs=request.sampling.structured_outputs,
             tools=[Tool(t["name"], t.get("parameters"), t.get("strict", False)) for t in tools],

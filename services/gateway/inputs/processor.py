@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from fourstroke.common.tokens import pack_ids
 from fourstroke.gateway.engine.jobs import Job
 from fourstroke.gateway.engine.reply import Choice, Reply
+from fourstroke.gateway.inputs.constraints.compilers import GrammarCompilers
 from fourstroke.gateway.inputs.limits import check_expansion, check_limits
 from fourstroke.gateway.inputs.model import ServedModel
 from fourstroke.gateway.inputs.output_format import decoding_params, request_grammar
@@ -38,6 +39,7 @@ _ENTRY_BYTES = 64  # that an end token, a bias or a bad word takes in each servi
 class InputProcessor:
     model: ServedModel
     settings: GatewaySettings
+    compilers: GrammarCompilers | None = None
 
     def process(self, request: GenerationRequest, reply_id: str, context: int) -> Reply:
         """The reply gets one job for each prompt and choice, in that order. Raises ApiError."""
@@ -51,7 +53,7 @@ class InputProcessor:
         decoding = decoding_params(model, request, prompts.thinking)
         if loops := repetition_detection(request.sampling):
             decoding.repetition_detection.CopyFrom(loops)
-        sampling.grammar = request_grammar(model, settings, request, prompts.thinking)
+        sampling.grammar = request_grammar(model, settings, request, prompts.thinking, self.compilers)
         plain_ends = end_tokens(model, request.sampling)
         answer_ends = plain_ends | turn_markers(model, request.sampling, constrained=bool(sampling.grammar))
         ends = [answer_ends if is_answer(model, request, ids) else plain_ends for ids in prompts.ids]

@@ -13,7 +13,7 @@ ONE_MACHINE = {
 
 
 @dataclass(frozen=True)
-class Machine:
+class NodeConfig:
     """One of several."""
 
     ranks: range
@@ -30,7 +30,7 @@ class Machine:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-def find_machine(settings: WorkerSettings) -> Machine | None:
+def find_machine(settings: WorkerSettings) -> NodeConfig | None:
     """None if the flags name no other machine."""
     replica = settings.tensor_parallel_size * settings.pipeline_parallel_size
     everyone = range(replica * settings.data_parallel_size)
@@ -52,7 +52,7 @@ def find_machine(settings: WorkerSettings) -> Machine | None:
             "--headless is for the machines after the first: give --nnodes and --node-rank, or "
             "--data-parallel-start-rank. `fourstroke worker` runs the first ranks without the API."
         )
-    return None if ranks == everyone else Machine(ranks, place, _host(settings), port)
+    return None if ranks == everyone else NodeConfig(ranks, place, _host(settings), port)
 
 
 def _by_node(settings: WorkerSettings, ranks: int, replica: int) -> range:

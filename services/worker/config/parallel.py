@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fourstroke.common.errors import StartupError
-from fourstroke.worker.config.machines import Machine, find_machine
+from fourstroke.worker.config.machines import NodeConfig, find_machine
 from fourstroke.worker.config.model import GroupedConfig, ModelConfig
 from fourstroke.worker.config.settings import StepSettings, WorkerSettings
 
@@ -28,7 +28,7 @@ class ParallelConfig:
     expert_parallel: bool = False
     least_split_rows: int = StepSettings.sequence_parallel_rows
     # This one, if the flags name several. It is left out of what ranks compare.
-    machine: Machine | None = field(default=None, repr=False, compare=False)
+    machine: NodeConfig | None = field(default=None, repr=False, compare=False)
 
     @classmethod
     def of(cls, settings: StepSettings) -> "ParallelConfig":

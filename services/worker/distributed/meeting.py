@@ -27,7 +27,7 @@ from fourstroke.v1.meeting_pb2_grpc import (
     MeetingServiceStub,
     add_MeetingServiceServicer_to_server,
 )
-from fourstroke.worker.config.machines import Machine
+from fourstroke.worker.config.machines import NodeConfig
 from fourstroke.worker.config.settings import StepSettings, WorkerSettings
 from fourstroke.worker.distributed.interfaces import own_address, use_interface_of
 
@@ -47,7 +47,7 @@ class Meeting(MeetingServiceServicer):
     """The first machine's end. `lose` hears of a rank whose machine has left after the start."""
 
     def __init__(
-        self, machine: Machine, ranks: int, settings: WorkerSettings, lose: Callable[[int, str], None]
+        self, machine: NodeConfig, ranks: int, settings: WorkerSettings, lose: Callable[[int, str], None]
     ) -> None:
         self._machine = machine
         self._settings = settings
@@ -147,7 +147,7 @@ class Meeting(MeetingServiceServicer):
 class Attendance:
     """Another machine's end."""
 
-    def __init__(self, machine: Machine, settings: WorkerSettings) -> None:
+    def __init__(self, machine: NodeConfig, settings: WorkerSettings) -> None:
         self._machine = machine
         self._settings = settings
 
@@ -207,7 +207,7 @@ class Attendance:
         return port
 
 
-def _require_secret(machine: Machine, settings: WorkerSettings) -> None:
+def _require_secret(machine: NodeConfig, settings: WorkerSettings) -> None:
     if not is_loopback(machine.host) and not secret_proof(settings):
         raise StartupError(
             f"Other hosts could join at {machine.address}: give every machine the same --rpc-secret."

@@ -20,7 +20,7 @@ from fourstroke.v1.worker_pb2 import Batch, BatchResult, DescribeResponse, Trans
 from fourstroke.worker.checkpoint import identify_with_weights, open_checkpoint
 from fourstroke.worker.config import probe
 from fourstroke.worker.config.engine import make_engine_config
-from fourstroke.worker.config.machines import Machine
+from fourstroke.worker.config.machines import NodeConfig
 from fourstroke.worker.config.settings import WorkerSettings
 from fourstroke.worker.distributed.agreement import check_same_files
 from fourstroke.worker.distributed.launch import READY_VARIABLE, STORE_VARIABLE, Children, Seat
@@ -125,7 +125,7 @@ class Member:
             sys.stderr.flush()
             os._exit(status)
 
-    def _meet(self, machine: Machine) -> int:
+    def _meet(self, machine: NodeConfig) -> int:
         """Waits for the other machines, and gives the port of the group's store."""
         raise NotImplementedError
 
@@ -209,7 +209,7 @@ class Leader(Member):
                 seconds = max(part.seconds for part in parts)
                 self.end_transfer(TransferResult(pool=pool, whole=whole, bytes=moved, seconds=seconds))
 
-    def _meet(self, machine: Machine) -> int:
+    def _meet(self, machine: NodeConfig) -> int:
         meeting = Meeting(machine, self._parallel.ranks, self._settings, self._lose)
         self._store = host_store(meeting.open())
         self._meeting = meeting
@@ -247,7 +247,7 @@ class Follower(Member):
                 self._steps.put(Step(batch, self._report))
             raise ConnectionError("The broadcast of steps has broken off.")
 
-    def _meet(self, machine: Machine) -> int:
+    def _meet(self, machine: NodeConfig) -> int:
         attendance = Attendance(machine, self._settings)
         port, self._has_met = attendance.join(), True
         threading.Thread(target=self._attend, args=(attendance,), daemon=True).start()
