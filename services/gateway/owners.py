@@ -27,7 +27,6 @@ class Tenant:
 EVERYONE = Tenant(admin=True)  # the clients of a server with no key
 
 current_tenant: ContextVar[Tenant] = ContextVar("tenant", default=EVERYONE)
-current_owner: ContextVar[str] = ContextVar("owner", default="")
 
 
 def owner_of_key(key_digest: bytes) -> str:

@@ -67,6 +67,7 @@ def team(tmp_path_factory):
         ),
         *("--ssl-certfile", folder / "cert.pem", "--ssl-keyfile", folder / "key.pem", "--log-level", "debug"),
     )
+    flags += ("--no-enable-request-id-headers",)
     with collecting() as collector:
         server = Server(folder, *COMMON, *flags, env=collector.variables | {"OMP_NUM_THREADS": "1"})
         try:
@@ -86,6 +87,7 @@ def cached(client, prompt):
 def test_vllms_small_routes_need_no_key_and_only_tls_is_spoken(team):
     anyone = team(None)
     assert anyone.get("/ping").status_code == anyone.post("/ping").status_code == 200
+    assert "x-request-id" not in anyone.get("/ping").headers
     assert anyone.get("/version").json() == {"version": version("fourstroke")}
     with team("old").opened(COMPLETIONS, **ENDLESS, n=2):
         assert anyone.get("/load").json() == {"server_load": 1}

@@ -5,7 +5,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fourstroke.gateway.http.streaming import json_response
-from fourstroke.gateway.owners import Tenant, current_owner, current_tenant
+from fourstroke.gateway.owners import Tenant, current_tenant
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.tenants.keyring import Keyring
 from fourstroke.gateway.tracing import current_trace
@@ -31,7 +31,6 @@ class RequireKey:
         if scope["type"] == "http" and scope["path"] not in OPEN_PATHS:
             if tenant := self._identify(Headers(scope=scope)):
                 current_tenant.set(tenant)
-                current_owner.set(tenant.owner)
                 current_trace().tenant = tenant.name
             else:
                 app = refuse(scope["path"], ApiError(_KEY_NEEDED, status=401, code="invalid_api_key"))

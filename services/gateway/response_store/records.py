@@ -12,7 +12,7 @@ from redis import exceptions
 from redis.asyncio import Redis
 
 from fourstroke.common.redis_client import leave_if_replica
-from fourstroke.gateway.owners import current_owner
+from fourstroke.gateway.owners import current_tenant
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.response_store import format_v1
 
@@ -103,7 +103,7 @@ class Records:
 
     async def _call(self, client: Redis, operation: Operation, response_id: str, *rest: Argument) -> Any:
         return await self._script(
-            _KEYS, [operation, response_id, current_owner.get(), self._ttl, *rest], client
+            _KEYS, [operation, response_id, current_tenant.get().owner, self._ttl, *rest], client
         )
 
     async def _take_over(self, former: Redis) -> None:

@@ -10,7 +10,7 @@ from openai.types.responses import ResponseItemList
 from fourstroke.common.redis_client import MOST_CONNECTIONS
 from fourstroke.gateway.api.responses.listing import PageQuery, list_input
 from fourstroke.gateway.engine.reply import new_id
-from fourstroke.gateway.owners import current_owner
+from fourstroke.gateway.owners import Tenant, current_tenant
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import dump_json, parse_json
 from fourstroke.gateway.protocol.request import FunctionCall, Message
@@ -104,15 +104,15 @@ async def test_a_chain_grows_linearly_in_memory_and_on_the_disk(cluster):
 async def test_only_its_owner_finds_a_response_and_one_without_an_owner_is_open(cluster):
     async with opened(cluster) as store:
         unowned = await say(store, "open")
-        current_owner.set("first")
+        current_tenant.set(Tenant(owner="first"))
         private = await say(store, "private", unowned)
         for stranger in ("second", ""):
-            current_owner.set(stranger)
+            current_tenant.set(Tenant(owner=stranger))
             assert await store.response(private) is None and not await store.delete(private)
             with pytest.raises(ApiError, match="was not found"):
                 await store.history(private)
             assert await said(store, unowned) == ["open"]
-        current_owner.set("first")
+        current_tenant.set(Tenant(owner="first"))
         assert await said(store, private) == ["open", "private"]
 
 
@@ -136,7 +136,7 @@ async def test_responses_of_format_v1_open_whole(cluster, home, deleted):
     async def readable():
         return {name: parse_json(found) for name in OLD if (found := await store.response(OLD[name]))}
 
-    current_owner.set("anyone")
+    current_tenant.set(Tenant(owner="anyone"))
     async with (
         opened(cluster, response_redis_url=url) as store,
         opened(cluster, response_redis_url=url) as other,

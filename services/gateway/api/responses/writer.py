@@ -29,6 +29,8 @@ _ECHOED = {
 
 
 class ResponsesWriter(ReplyWriter):
+    closes_with_whole = True
+
     def __init__(self, reply: Reply, body: ResponsesBody, source: ResponsesInput, gateway: Gateway) -> None:
         super().__init__(reply)
         self._body = body
