@@ -25,7 +25,9 @@ def _message(*texts):
 
 
 # Nearly as many as may be loaded. A stored message also has an id.
-MESSAGES = GatewaySettings.max_json_values // 2 // (count_values(dump_json(_message("x")), LIMIT) + 6)
+MESSAGES = (
+    GatewaySettings.max_json_values // 2 // count_values(dump_json(_message("x") | {"id": "x"}), LIMIT) - 8
+)
 
 
 class Case(NamedTuple):

@@ -10,7 +10,9 @@ import sys
 
 PACKAGE = "fourstroke.worker.kernels.cpu"
 
-target, simd = (importlib.import_module(f"{PACKAGE}.{name}") for name in ("target", "simd"))
+target, simd, kernel_cache = (
+    importlib.import_module(f"{PACKAGE}.{name}") for name in ("target", "simd", "kernel_cache")
+)
 target.HAS_AVX512 = True
 target.HAS_BF16_DOT, target.PREFERS_INTEGERS = (
     os.environ["EMULATED_PRODUCTS"] == products for products in ("bf16", "integer")
@@ -33,7 +35,7 @@ def call_or_emulate(builder, name, result, *arguments, call=simd.call):
 simd.call = call_or_emulate
 # The package has loaded its other modules already, with the real processor's constants.
 for name in [name for name in sys.modules if name.startswith(PACKAGE)]:
-    if sys.modules[name] not in (target, simd):
+    if sys.modules[name] not in (target, simd, kernel_cache):
         del sys.modules[name]
 package = importlib.import_module(PACKAGE)
 assert package.target is target and sys.modules[f"{PACKAGE}.tiles"].TILE_ROWS == 12
