@@ -13,8 +13,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-import orjson
-
 from fourstroke.common.errors import StartupError
 
 T = TypeVar("T")
@@ -96,6 +94,8 @@ def keys(text: str) -> tuple[str, ...]:
 
 def json_fields(text: str) -> dict[str, Any]:
     """Strict JSON, as in a checkpoint's files: it has no NaN."""
+    import orjson  # not at the top, since `make test-gpu` loads this module with no more than torch installed
+
     with contextlib.suppress(ValueError):
         if isinstance(fields := orjson.loads(text), dict):
             return fields
