@@ -40,6 +40,9 @@ class StepPlanner:
         work = StepWork.slowest(lane.next_step.work() for lane in lanes)
         for lane, rows, waiting in zip(lanes, spare_rows, prefills, strict=True):
             if staying := [each for each in waiting if not each[1].leaving]:
+                if pace != "off" and any(sequence.scores_prompt for sequence, _ in staying):
+                    # Each scored row also runs the output head, which the estimates of cost leave out.
+                    rows = min(rows, max(lane.budget // 4, LEAST_PREFILL_ROWS))
                 self._share_prefills(lane, paced_budget(pace, self._cost, work, rows, lane.stages), staying)
 
     def learn(self, response: RunResponse) -> None:

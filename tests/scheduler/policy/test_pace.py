@@ -128,3 +128,12 @@ def test_a_linear_cost_is_learnt_despite_a_stall(seed):
 def test_a_fit_gives_no_term_a_negative_weight():
     assert fit_non_negative([[1, 1, 0], [1, 2, 0]], [3, 5]) == pytest.approx([1, 2, 0], rel=0.01)
     assert fit_non_negative([[1, 1, 0], [1, 2, 0]], [5, 3]) == pytest.approx([4, 0, 0], rel=0.01)
+
+
+@pytest.mark.parametrize(("streams", "most"), [(0, 1), (1, 1 / 4)])
+def test_a_prompt_that_is_scored_beside_a_stream_takes_a_quarter_of_a_step(streams, most):
+    simulation = streaming(CPU, streams, pace=1000) if streams else Simulation(CPU, pace=1000)
+    [lane] = simulation.scheduler.lanes.values()
+    sequence = simulation.submit(4 * lane.budget, 1, prompt_logprobs=0)
+    simulation.scheduler.plan([lane])
+    assert sequence.allocation.computed == most * lane.budget
