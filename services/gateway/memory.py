@@ -14,6 +14,8 @@ from fourstroke.gateway.protocol.errors import ApiError
 
 SMALL_BYTES = 256 << 10  # a request that holds no more has a reserve, so that large ones cannot shut it out
 WORKSPACE_BYTES = 640 << 20  # for what parsing and tokenizing need only for a moment
+TEXT_BYTES = 4  # held for each byte of JSON, since one emoji makes Python keep four for every character
+WORK_PER_BYTE = 64  # to parse and render JSON of the smallest values
 _RESERVE = 1 / 8
 _HELD = Gauge(
     "fourstroke_held_bytes", "Memory that requests are charged for, as estimated.", registry=REGISTRY

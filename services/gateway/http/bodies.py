@@ -7,7 +7,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 from starlette.requests import ClientDisconnect, Request
 
-from fourstroke.gateway.memory import expect_work, hold, workspace
+from fourstroke.gateway.memory import TEXT_BYTES, WORK_PER_BYTE, expect_work, hold, workspace
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import (
     CONTAINER_WEIGHT,
@@ -25,10 +25,8 @@ M = TypeVar("M", bound=BaseModel)
 
 _LARGE_BODY_BYTES = 1 << 15
 _REQUEST_BYTES = 32 << 10  # of tasks, buffers and the like
-_TEXT_BYTES = 4  # for each of the body's, since one emoji makes Python keep four for every character
 _VALUE_BYTES = 48  # of a parsed value, with an array or object counted as CONTAINER_WEIGHT of them
-_WORK_PER_BYTE = 64  # to parse and render a body of the smallest values
-_TOKENIZER_BYTES, _TOKENIZED_TOGETHER = 128, 1 << 20  # more for each byte of one slice
+_TOKENIZER_BYTES, _TOKENIZED_TOGETHER = 128, 1 << 20  # the work for each byte of one slice
 
 
 async def read_body(request: Request, shape: type[B], settings: GatewaySettings) -> B:
@@ -41,13 +39,13 @@ async def read_body(request: Request, shape: type[B], settings: GatewaySettings)
     hold(_REQUEST_BYTES)
     try:
         async for chunk in request.stream():
-            hold(len(chunk) * _TEXT_BYTES)  # not by Content-Length, which costs a client nothing to claim
+            hold(len(chunk) * TEXT_BYTES)  # not by Content-Length, which costs a client nothing to claim
             data += chunk
             if len(data) > limit:
                 raise too_large
     except ClientDisconnect:
         raise ApiError("The client left before it had sent the whole body.") from None
-    expect_work(min(len(data), _TOKENIZED_TOGETHER) * _TOKENIZER_BYTES + len(data) * _WORK_PER_BYTE)
+    expect_work(min(len(data), _TOKENIZED_TOGETHER) * _TOKENIZER_BYTES + len(data) * WORK_PER_BYTE)
     body = bytes(data)
     data.clear()
     if len(body) > _LARGE_BODY_BYTES:

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable
 
-from fourstroke.gateway.memory import expect_work, hold
+from fourstroke.gateway.memory import TEXT_BYTES, WORK_PER_BYTE, expect_work, hold
 from fourstroke.gateway.protocol.errors import ApiError
 from fourstroke.gateway.protocol.jsontext import count_values
 from fourstroke.gateway.settings import GatewaySettings
 
 TURN_BYTES = 4096  # counted for each response, since Redis does nothing else while it walks a chain
-_HELD_PER_BYTE = 4  # one wide character makes Python keep four bytes for each of the others
-_HELD_PER_VALUE = _WORK_PER_BYTE = 64  # as for a body
+_HELD_PER_VALUE = 64
 
 
 class LoadAllowance:
@@ -26,8 +25,8 @@ class LoadAllowance:
         self.bytes_left -= size + turns * TURN_BYTES
         if self.bytes_left < 0:
             raise self.refusal(param)
-        hold(size * _HELD_PER_BYTE)
-        expect_work(size * _WORK_PER_BYTE)
+        hold(size * TEXT_BYTES)
+        expect_work(size * WORK_PER_BYTE)
 
     def take_values(self, texts: Iterable[bytes], param: str, copies: int = 1) -> None:
         """Call it before they are parsed, and on a thread."""

@@ -1,6 +1,5 @@
 """A request's whole input: its own items, those that it refers to, and the responses that it continues."""
 
-from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -8,7 +7,7 @@ from functools import cache, cached_property
 from pydantic import TypeAdapter
 
 from fourstroke.gateway.api.responses.body import InputTokensBody
-from fourstroke.gateway.api.responses.ids import item_id, response_of
+from fourstroke.gateway.api.responses.ids import item_id
 from fourstroke.gateway.api.responses.items import (
     Item,
     ReasoningItem,
@@ -101,11 +100,3 @@ def _read_messages(items: Sequence[Item]) -> list[Message]:
 def is_reference(item: Item) -> bool:
     """Clients that keep only summaries send reasoning back as an id with no text."""
     return isinstance(item, ReferenceItem) or (isinstance(item, ReasoningItem) and not item.text)
-
-
-def _count_uses(items: Sequence[Item]) -> dict[str | None, Counter[str]]:
-    """By the response that would hold the item, the latest first."""
-    uses: dict[str | None, Counter[str]] = defaultdict(Counter)
-    for item in filter(is_reference, reversed(items)):
-        uses[response_of(item.id)][item.id] += 1
-    return uses
